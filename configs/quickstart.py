@@ -18,11 +18,13 @@ def get_config():
     config.reasoning.separator = ""
     config.reasoning.step_reward = quickstart.step_reward
     config.reasoning.has_answer = quickstart.has_answer
+    config.reasoning.hint = quickstart.hint
+    config.tree.interval = 4
     config.pipeline = "grpo"
     config.steps = 800
     config.batch.groups = 8
     config.batch.group_size = 8
-    config.sampling.max_prompt_tokens = 48
+    config.sampling.max_prompt_tokens = 50
     config.sampling.max_new_tokens = 64
     config.optimizer.learning_rate = 5e-4
     config.eval.every = 50

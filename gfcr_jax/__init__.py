@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         control,
         core,
         data,
+        environments,
         filter,
         generate,
         models,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from gfcr_jax._config import default_config
     from gfcr_jax.core import Mean, Needs, Transform, chain
     from gfcr_jax.recipes import Recipe
+    from gfcr_jax.reporting import report
     from gfcr_jax.training import evaluate, export, profile, stored_rollouts, train
 
 __all__ = [
@@ -36,6 +38,7 @@ __all__ = [
     "core",
     "data",
     "default_config",
+    "environments",
     "evaluate",
     "export",
     "filter",
@@ -45,6 +48,7 @@ __all__ = [
     "profile",
     "recipes",
     "replay",
+    "report",
     "rewards",
     "stored_rollouts",
     "train",
@@ -54,6 +58,7 @@ __all__ = [
 _HOMES = {
     "default_config": "_config",
     "Recipe": "recipes",
+    "report": "reporting",
     **dict.fromkeys(("Mean", "Needs", "Transform", "chain"), "core"),
     **dict.fromkeys(("evaluate", "export", "profile", "stored_rollouts", "train"), "training"),
 }

@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The exception that stands for a user's mistake, and the one for a step that was asked to stop."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,10 @@ class UserError(ValueError):
 
     The command line prints the message alone and exits with status 2.
     """
+
+
+class Interrupted(Exception):
+    """Decoding stopped early, because the run was asked to stop."""
 
 
 def require(condition: object, message: str) -> None:

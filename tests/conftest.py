@@ -1,15 +1,44 @@
+import json
 import os
 
 # Before JAX or a Hugging Face library is imported: no test may ask a cloud metadata server or report use.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")  # nor write to the user's home
 
 import jax
 import pytest
 
+from gfcr_jax import models
+from tests.support import tiny_model
+from tests.toy_chat import write_ascii_tokenizer
 
-@pytest.fixture(autouse=True)
-def _compile_quickly(request):
-    """Tiny programs spend their time compiling. Whole runs and real models keep XLA's optimisations."""
-    is_long = any(request.node.get_closest_marker(name) for name in ("optimised", "hub"))
-    jax.config.update("jax_disable_most_optimizations", not is_long)
+
+def pytest_configure(config):
+    """These flags halve a tiny model's compile time. They double a real one's, so `-m hub` runs without."""
+    if config.option.markexpr != "hub":
+        older_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1" + older_emitters)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tiny programs spend their time compiling. Only whole runs and real models are optimised at all.
+
+    Optimising changes rounding, and so what a model learns. Lest that follow from the test before, this comes
+    ahead of the module's fixtures, and lets go of programs that were compiled the other way.
+    """
+    is_short = not any(item.get_closest_marker(name) for name in ("optimised", "hub"))
+    if is_short != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", is_short)
+        jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def stand_in_model(tmp_path_factory):
+    """A tiny random chat model, for examples that name a real one."""
+    folder = tmp_path_factory.mktemp("model")
+    models.save(tiny_model(vocab_size=128), folder)
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": 2048}))
+    return str(write_ascii_tokenizer(folder))

@@ -40,6 +40,15 @@ NUMERALS = types.SimpleNamespace(  # a tokenizer whose texts are the ids, with s
 
 
 class ListRows:
+    format = types.SimpleNamespace(  # every prompt is one token, and every turn between the model's is a 7
+        encode=lambda prompt: [3],
+        with_text=lambda prompt, text: f"{prompt} {text}",
+        with_examples=lambda prompt, examples: f"{len(examples)} examples, {prompt}",
+        next_turn=lambda prompt, messages, ended_with: [7],
+        count_tokens=lambda text: 1,
+        messages=lambda prompt, turns: [],
+    )
+
     def __init__(self, rows):
         self._rows, self.column_names = rows, tuple(rows[0])
 
@@ -64,7 +73,7 @@ def make_spec(transform=None, *, prompts=8, groups=2, size=4, tokens=8, prompt_t
         max_prompt_tokens=prompt_tokens,
         max_new_tokens=tokens,
     )
-    return dataclasses.replace(spec, needs=transform.needs(spec)) if transform else spec
+    return spec.meeting(transform.needs) if transform else spec
 
 
 def make_context(spec, *, seed=0, step=1, decode=None, score=None, rows=None):
@@ -211,7 +220,7 @@ class Sampling:
     """The real engine and scheduler over some prompts. Small blocks make every sequence span several."""
 
     def __init__(
-        self, prompts, *, model=None, size=4, tokens=16, slots=4, eos=(0,), truncation=NO_TRUNCATION
+        self, prompts, *, model=None, size=4, tokens=16, slots=4, eos=(0,), truncation=NO_TRUNCATION, **engine
     ):
         self.model, self.prompts, self.table = model or tiny_model(), prompts, table(prompts)
         longest = max(map(len, prompts))
@@ -227,7 +236,7 @@ class Sampling:
             eos_ids=eos,
             truncation=truncation,
         )
-        self.engine = Engine(core, "tiny")
+        self.engine = Engine(core, "tiny", **engine)
         self.forward = PackedForward(microbatch_tokens=48, logits_chunk=8, truncation=truncation)
         self._decode = jax.jit(
             lambda model, pool, until, seed, version: InStepScheduler(
@@ -259,6 +268,19 @@ def dense_logprobs(model, prompts, pool):
     logits = jnp.stack([logits[row, :, start - 1 : start - 1 + width] for row, start in enumerate(starts)])
     logprobs = jax.nn.log_softmax(logits / pool.temperature[:, None, None, None])
     return jnp.where(pool.token_mask, jnp.take_along_axis(logprobs, pool.tokens[..., None], -1)[..., 0], 0)
+
+
+def skip_reuse_and_drop(config):
+    """A stateful part at every stage. The committed runs were made with it, so it must not change."""
+    rollouts = gfcr.chain(
+        gfcr.control.greso(),
+        gfcr.generate.april(),
+        gfcr.filter.reward(config.reward),
+        gfcr.replay.reuse_correct(capacity=config.replay.capacity),
+        gfcr.control.drop_flat(),
+        gfcr.filter.group_advantage(),
+    )
+    return gfcr.Recipe(rollouts, gfcr.objectives.dapo())
 
 
 def small_config(**keys):

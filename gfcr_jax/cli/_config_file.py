@@ -7,7 +7,7 @@ import difflib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,14 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_KEY_METHODS = ("__getattr__", "__getitem__", "__setattr__", "__setitem__")
+# What other trainers call a key, where the spelling is no help.
+_USUAL_NAMES = {
+    "lr": "learning_rate",
+    "batch_size": "groups",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+}
 
 
 def add_config_argument(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +64,78 @@ def loaded_config(name: str, flags: Sequence[str] = ()) -> Iterator["ConfigDict"
             lines = [error.lineno]
         if not lines:
             raise
-        raise UserError(f"{path}, line {lines[-1]}: {type(error).__name__}: {error}") from error
+        raise UserError(f"{path}, line {lines[-1]}: {type(error).__name__}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    """For an unknown key, ml_collections prints the whole config, and looks in one section for a hint."""
+    from ml_collections import ConfigDict
+
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_code.co_name not in _KEY_METHODS:
+            continue
+        owner, name = (frame.f_locals.get(argument) for argument in frame.f_code.co_varnames[:2])
+        if not isinstance(owner, ConfigDict) or not isinstance(name, str):
+            continue
+        defaults = _defaults()
+        sections = {"": defaults} | {
+            f"{key}.": value for key, value in defaults.items() if isinstance(value, ConfigDict)
+        }
+        prefix = next((prefix for prefix, section in sections.items() if set(section) <= set(owner)), None)
+        if prefix is None:
+            break  # A ConfigDict of the user's own.
+        known = dict.fromkeys([*dict(_leaves(defaults)), *defaults, *(prefix + each for each in owner)])
+        if prefix + name not in known:
+            return _no_such_key(prefix + name, known, "config.")
+        if frame.f_code.co_name.startswith("__set") and f"{prefix}{name}." in sections:
+            return _is_a_section(name, defaults)
+    return str(error)
+
+
+def _defaults() -> "ConfigDict":
+    from gfcr_jax._config import default_config
+
+    return default_config()
+
+
+def _no_such_key(key: str, known: Collection[str], spelled: str) -> str:
+    """`spelled` is what goes before a key where the user wrote this one."""
+    name = key.rpartition(".")[2]
+    by_name = {each: each.rpartition(".")[2] for each in known}
+    nearest = (
+        [each for each in known if each.startswith(f"{key}.")]
+        or [each for each in known if by_name[each] == _USUAL_NAMES.get(name, name)]
+        or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+        or [
+            each
+            for close in difflib.get_close_matches(name, by_name.values(), n=1)
+            for each in known
+            if by_name[each] == close
+        ]
+    )
+    listed = " or ".join(spelled + each for each in nearest[:3])
+    hint = f"Did you mean {listed}?" if nearest else "See docs/configuration.md."
+    return f"The config has no key {key!r}. {hint}"
+
+
+def _is_a_section(name: str, defaults: "ConfigDict") -> str:
+    return f"config.{name} is a section. Set its keys one by one: {', '.join(defaults[name])}."
+
+
+def _check_sections(config: "ConfigDict", path: Path) -> None:
+    """Assigning a dict to a section gets past the lock, and drops the section's other keys."""
+    defaults, present = _defaults(), dict(_leaves(config))
+    known = dict(_leaves(defaults))
+    for key in known:
+        if key not in present:
+            section, dot, _ = key.partition(".")
+            require(
+                dot and section in config,
+                f"{path}: the config lacks {key!r}. Start from gfcr.default_config().",
+            )
+            unknown = [each for each in present if each.startswith(f"{section}.") and each not in known]
+            hint = f"{_no_such_key(unknown[0], known, 'config.')} Also, " if unknown else ""
+            raise UserError(f"{path}: {hint}{_is_a_section(section, defaults)}")
 
 
 def _shipped_names() -> list[str]:
@@ -77,6 +156,7 @@ def _run_file(path: Path) -> "ConfigDict":
     require(hasattr(module, "get_config"), f"{path} must define get_config().")
     config = module.get_config()
     require(isinstance(config, ConfigDict), f"get_config() in {path} must return a gfcr.default_config().")
+    _check_sections(config, path)
     return config
 
 
@@ -87,11 +167,7 @@ def _override(config: "ConfigDict", flags: list[str]) -> None:
         require(flag.startswith("--config."), f"Unknown argument {flag}. Set keys with --config.KEY=VALUE.")
         key = flag.removeprefix("--config.")
         if key not in keys:
-            nearest = [each for each in keys if each.endswith(f".{key}")] or difflib.get_close_matches(
-                key, keys
-            )
-            hint = f"Did you mean --config.{nearest[0]}?" if nearest else "See docs/configuration.md."
-            raise UserError(f"The config has no key {key!r}. {hint}")
+            raise UserError(_no_such_key(key, keys, "--config."))
         owner, name = keys[key], key.rpartition(".")[2]
         kind = owner.get_type(name)
         if not equals:
@@ -120,5 +196,5 @@ def _parse(flag: str, text: str, kind: type) -> Any:
             raise UserError(f"{flag} must be {wanted}, not {text!r}.") from None
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text

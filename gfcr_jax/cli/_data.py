@@ -1,6 +1,10 @@
 """Prints a data file's rows as training understands them, one JSON object a line.
 
 Each has `prompt` (text or messages), `answer` (text or null) and the row's other columns.
+
+examples:
+  gfcr data train.csv
+  gfcr data openai/gsm8k:main@test | head -3
 """
 
 import argparse

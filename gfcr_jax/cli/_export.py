@@ -1,7 +1,8 @@
-"""Writes a run's newest checkpoint as a Hugging Face folder, with its tokenizer and chat template.
+"""Writes a run's checkpoint as a Hugging Face folder, with its tokenizer and chat template.
 
 examples:
   gfcr export runs/gsm8k my-model
+  gfcr export runs/gsm8k my-best-model --step best
   gfcr export runs/lora my-adapter --adapter-only
 """
 
@@ -13,6 +14,7 @@ import gfcr_jax as gfcr
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workdir", metavar="DIR", help="the run")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--step", metavar="N|best", help="which checkpoint (default: the newest)")
     parser.add_argument(
         "--adapter-only", action="store_true", help="write LoRA as a PEFT adapter, not merged"
     )
@@ -24,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     gfcr.export(
-        args.workdir, args.out, adapter_only=args.adapter_only, dtype=args.dtype, base_model=args.base_model
+        args.workdir,
+        args.out,
+        step=args.step,
+        adapter_only=args.adapter_only,
+        dtype=args.dtype,
+        base_model=args.base_model,
     )
     print(f"Wrote {args.out}.")

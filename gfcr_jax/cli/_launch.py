@@ -81,7 +81,7 @@ def _checked(job: Job) -> Job:
         _environment({**job.env, "JAX_PLATFORMS": "cpu"}),
         loaded_config(str(job.config), job.overrides) as config,
     ):
-        from gfcr_jax.cluster._preflight import preflight
+        from gfcr_jax.cli._preflight import preflight
 
         inputs = preflight(config, job)
     if isinstance(job.config, Path):

@@ -5,16 +5,18 @@ import importlib
 import logging
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.cluster._statuses import failure_status
+from gfcr_jax.cluster._statuses import INTERRUPTED, LOST_PEER, failure_status
 
 # Each module `_<name>.py` has `add_arguments(parser)` and `run(args)`, and imports anything heavy
 # inside `run`, so that `--help` answers at once. Its docstring is the command's help text.
 _COMMANDS = {
     "train": "Train a model, or resume a run.",
+    "report": "Plot runs, browse their rollouts, and diagnose them.",
     "eval": "Measure accuracy, pass@k and majority vote.",
     "check": "Validate a config and its data, compile the step, and print its memory.",
     "profile": "Measure each training prompt's difficulty, for a warm start.",
@@ -25,6 +27,10 @@ _COMMANDS = {
     "data": "Print a data file's rows as they are understood.",
     "score": "Score the completions in a file with a reward.",
 }
+_LOST_PEER = (
+    "Another process of this job is gone; its log may say why. A run's checkpoints are whole, and starting "
+    "every process again resumes it."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,10 +67,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         # `gfcr data FILE | head` is no error. Python flushes stdout again at exit, so point it elsewhere.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        return _fail(130)
+        return _fail(INTERRUPTED)
     except Exception as error:
-        traceback.print_exc()
-        return _fail(failure_status(error))
+        status = failure_status(error)
+        if status == LOST_PEER:
+            cause = str(error).partition("\n")[0][:300]
+            print(f"gfcr {args.command}: {_LOST_PEER} ({cause})", file=sys.stderr)
+        else:
+            traceback.print_exc()
+        return _fail(status)
     finally:
         log.removeHandler(handler)
         log.propagate = True
@@ -77,5 +88,9 @@ def _fail(status: int) -> int:
     if jax and jax.distributed.is_initialized():
         sys.stdout.flush()
         sys.stderr.flush()
+        # The first process is the others' coordinator. Without it JAX aborts them before they say why.
+        from jax._src import distributed
+
+        time.sleep(1 if distributed.global_state.process_id == 0 else 0)
         os._exit(status)
     return status

@@ -1,4 +1,4 @@
-"""Lists the rollouts in a run's replay stores, one JSON object each, with where they came from.
+"""Lists a run's stored rollouts, skills and proposed tasks, one JSON object each, with their provenance.
 
 Give it the config and the flags that the run had.
 

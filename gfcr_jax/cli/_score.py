@@ -1,6 +1,10 @@
 """Scores the `completion` column of a file, and prints one JSON object for each row, in order.
 
 Each has `reward` (null if the row cannot be scored), `status`, and sometimes a `detail`.
+
+examples:
+  gfcr score answers.jsonl --reward math
+  gfcr score programs.jsonl --reward code
 """
 
 import argparse
@@ -21,9 +25,10 @@ from gfcr_jax._errors import UserError
 
 _log = logging.getLogger("gfcr_jax")
 _BATCH_ROWS = 512
-# Each option, with the built-ins that take it.
+_OWN_FUNCTION = "FILE.py:FUNCTION"
+# Each option, with the rewards that take it.
 _OPTIONS = {
-    "timeout": ("math", "code", "sql"),
+    "timeout": ("math", "code", "sql", _OWN_FUNCTION),
     "partial_credit": ("code",),
     "memory_mb": ("code",),
     "allow_unisolated": ("code",),
@@ -39,7 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-column", metavar="NAME", help="the prompt's column, if not a usual name")
     add("--answer-column", metavar="NAME", help="the answer's column, if not a usual name")
     add("--completion-column", metavar="NAME", default="completion", help="the column to score")
-    add("--timeout", type=float, metavar="SECONDS", help="for one comparison, program or query")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="for one comparison, program, query or call of your function",
+    )
     add("--memory-mb", type=int, metavar="MIB", help="code: a program's memory limit")
     add("--databases", metavar="PATH", help="sql: a SQLite file, or the folder that holds each db_id")
     for flag, text in {
@@ -60,6 +70,8 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         function = _reward(args)
     reward = as_reward(function)
+    if args.timeout is not None:
+        reward = reward.with_timeout(args.timeout)
     rows: Iterator[dict[str, Any]] = read_rows(
         args.file, prompt_column=args.prompt_column, answer_column=args.answer_column, require_prompt=False
     )
@@ -137,7 +149,7 @@ def _reward(args: argparse.Namespace) -> Any:
         )
     options = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
     for option in options:
-        if args.reward not in _OPTIONS[option]:
+        if (_OWN_FUNCTION if path else args.reward) not in _OPTIONS[option]:
             flag = "--" + option.replace("_", "-")
             raise UserError(f"{flag} applies only to --reward {' or '.join(_OPTIONS[option])}. Leave it out.")
     return _load(Path(path), name) if path else BUILT_IN[name](**options)

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from gfcr_jax.cluster._statuses import PREEMPTED
+from gfcr_jax.cluster._statuses import INTERRUPTED, PREEMPTED
 
 _log = logging.getLogger(__name__)
 # Once one process has failed the others cannot save, since that takes all of them.
@@ -81,8 +81,9 @@ def _watch(processes: Sequence["subprocess.Popen[bytes]"], signals: list[int], s
         for index, code in enumerate(codes):
             if code and code != PREEMPTED and not failure:
                 failure = shell_status(code)
-                _log.error("Process %d exited with status %d. Stopping the others.", index, failure)
-                stop_within(_AFTER_FAILURE_SECONDS, signal.SIGTERM)
+                if not (forwarded and failure == INTERRUPTED):  # the others have had the same Ctrl-C
+                    _log.error("Process %d exited with status %d. Stopping the others.", index, failure)
+                    stop_within(_AFTER_FAILURE_SECONDS, signal.SIGTERM)
         if None not in codes:
             return failure or (PREEMPTED if PREEMPTED in codes else 0)
         if PREEMPTED in codes:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax.cluster._compile_cache import keep_compiled_programs
 from gfcr_jax.cluster._membership import LOOPBACK, Membership, read_membership, whole_number
 
 PLATFORMS = ("auto", "cpu", "tpu", "cuda", "rocm")
@@ -63,6 +64,7 @@ def initialize(platform: str = "auto", devices: int | None = None) -> None:
             "Start every host with `gfcr launch` or `srun`, check CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES "
             "and JAX_LOCAL_DEVICE_IDS, or correct config.devices."
         )
+    keep_compiled_programs()
 
 
 def _chosen_platform(configured: str) -> str:

@@ -4,6 +4,7 @@ import re
 import sys
 
 PREEMPTED = 42  # the trainer has saved on SIGTERM
+INTERRUPTED = 130  # the trainer has saved on Ctrl-C, and is to stay stopped
 LOST_PEER = 134  # SIGABRT, which is how JAX itself ends a process that misses another's heartbeat
 # A machine that is taken away ends its process with SIGKILL or SIGTERM.
 RESTARTABLE = (PREEMPTED, LOST_PEER, 137, 143)

@@ -6,6 +6,7 @@ from gfcr_jax.control._drop_flat import drop_flat
 from gfcr_jax.control._early_exit import stop_at_answer, stop_repetition, stop_when
 from gfcr_jax.control._greso import greso
 from gfcr_jax.control._group_size import grow_groups, initial_size, knapsack
+from gfcr_jax.control._prune import prune_branches
 from gfcr_jax.control._sampling import prompt_budget, prompt_temperature, scheduled_budget, think_or_not
 from gfcr_jax.control._vade import vade
 from gfcr_jax.control._variance import drop_low_variance, variance_bank
@@ -20,6 +21,7 @@ __all__ = [
     "knapsack",
     "prompt_budget",
     "prompt_temperature",
+    "prune_branches",
     "retire_solved",
     "scheduled_budget",
     "stop_at_answer",

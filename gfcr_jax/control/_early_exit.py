@@ -60,9 +60,7 @@ def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Trans
         raise UserError(f"control.stop_at_answer: {pattern!r} is no regular expression ({error}).") from None
 
     def answered(context: Context, rollouts: list[Rollout], step: np.ndarray) -> list[bool]:
-        return [
-            bool(search(text)) for text in context.host.tokenizer.decode([each.tokens for each in rollouts])
-        ]
+        return [bool(search(text)) for text in context.host.completions(rollouts)]
 
     return _early_exit("stop_at_answer", _on_host(answered), Status.STOPPED, every)
 
@@ -85,9 +83,7 @@ def stop_when(checker: Callable[..., Any], *, every: int = 64) -> Transform:
     scorer = Scorer(checker)
 
     def verdicts(context: Context, rollouts: list[Rollout], step: np.ndarray) -> np.ndarray:
-        rows, ids, _ = zip(*rollouts, strict=True)
-        texts = context.host.tokenizer.decode(ids)
-        return scorer(rows, texts, ids, int(step), context.spec.steps).values[:, 0] > 0
+        return scorer.rollouts(context.host, rollouts, int(step), context.spec.steps).values[:, 0] > 0
 
     transform = _early_exit("stop_when", _on_host(verdicts), Status.STOPPED, every)
     return dataclasses.replace(transform, check=lambda host: scorer.check(host.data.column_names, ()))

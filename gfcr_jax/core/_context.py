@@ -4,29 +4,12 @@ import dataclasses
 from typing import Protocol
 
 import jax
-import jax.numpy as jnp
-from flax import struct
 
 from gfcr_jax.core._history import History
 from gfcr_jax.core._host import Host
 from gfcr_jax.core._pool import Pool
+from gfcr_jax.core._prompts import PromptTable
 from gfcr_jax.core._spec import Spec
-
-
-class PromptTable(struct.PyTreeNode):
-    """The tokenised prompts, end to end, so that memory follows their tokens and not the longest."""
-
-    tokens: jax.Array  # [total]
-    offsets: jax.Array  # [N + 1]
-
-    def lengths(self, prompt_id: jax.Array) -> jax.Array:
-        """The number of tokens in each prompt."""
-        return self.offsets[prompt_id + 1] - self.offsets[prompt_id]
-
-    def token_at(self, prompt_id: jax.Array, position: jax.Array) -> jax.Array:
-        """Each prompt's token at `position`, or 0 past its end. The arguments broadcast."""
-        token = self.tokens.at[self.offsets[prompt_id] + position].get(mode="clip")
-        return jnp.where(position < self.lengths(prompt_id), token, 0)
 
 
 class Decode(Protocol):

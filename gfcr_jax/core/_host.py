@@ -1,9 +1,14 @@
 """The way out of the jitted step to Python."""
 
+import bisect
+import contextlib
 import dataclasses
 import functools
+import itertools
+import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +16,12 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
-from gfcr_jax._errors import UserError
-from gfcr_jax.core._pool import Pool
+from gfcr_jax._errors import Interrupted, UserError, require
+from gfcr_jax.core._pool import Pool, where_rows
+from gfcr_jax.core._prompts import OwnPrompts, read_record, write_record
+from gfcr_jax.core._rollout import Group, Rollout
 
 _ROWS_PER_READ = 1024
-
-
-class Rollout(NamedTuple):
-    """A rollout as host code sees it."""
-
-    row: dict[str, Any]  # of the data
-    tokens: list[int]
-    origin: list[int]
 
 
 class Rows(Protocol):
@@ -30,6 +29,8 @@ class Rows(Protocol):
 
     @property
     def column_names(self) -> Sequence[str]: ...
+    @property
+    def format(self) -> Any: ...
     def __len__(self) -> int: ...
     def rows(self, indices: Any, /) -> list[dict[str, Any]]: ...
 
@@ -42,11 +43,64 @@ class Host:
     tokenizer: Any
     """A `gfcr.data.Tokenizer`."""
     mesh: Mesh | None = None
+    held_out: Callable[[], Sequence[Any]] = tuple
+    """Returns the evaluation sets' prompts, as their files give them."""
+    interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
+    """While it is set, decoding stops at its next poll and the step fails."""
     errors: list[Exception] = dataclasses.field(default_factory=list)
     """What `call` caught."""
     logged: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """Values from host code, whose names are unknown when the step compiles. The loop logs their means."""
     _pieces: dict[int, str] = dataclasses.field(default_factory=dict)
+    _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def keep(self, name: str, make: Callable[[], Any]) -> Any:
+        """`make()`, made once for each name. It is only a cache: no checkpoint holds it."""
+        if name not in self._kept:
+            self._kept[name] = make()
+        return self._kept[name]
+
+    def close(self) -> None:
+        """Closes and forgets what `keep` made."""
+        with contextlib.ExitStack() as stack:
+            for each in self._kept.values():
+                if hasattr(each, "close"):
+                    stack.callback(each.close)
+            self._kept.clear()
+
+    def groups(self, prompt_id: np.ndarray, records: np.ndarray) -> list[Group]:
+        """The groups with these entries of `Pool.prompt_id` and `Pool.records`."""
+        contents = list(map(read_record, records))
+        from_data = iter(
+            self.data.rows([i for i, own in zip(prompt_id, contents, strict=True) if "row" not in own])
+        )
+        blank = dict.fromkeys(self.data.column_names)
+        rows = [blank | own["row"] if "row" in own else next(from_data) for own in contents]
+        return [
+            Group(row=row, prompt=own.get("prompt", row.get("prompt")))
+            for row, own in zip(rows, contents, strict=True)
+        ]
+
+    def completions(self, rollouts: Sequence[Rollout]) -> list[str]:
+        """The text of each rollout's last turn."""
+        return self.tokenizer.decode([each.last_turn for each in rollouts])
+
+    def transcript(self, rollout: Rollout) -> list[dict[str, Any]]:
+        """A rollout's turns as chat messages."""
+        turns = [(speaker == "model", tokens) for speaker, tokens in rollout.turns]
+        if all(by_model for by_model, _ in turns):
+            return [{"role": "assistant", "content": self.tokenizer.decode([rollout.tokens])[0]}]
+        return self.data.format.messages(rollout.prompt, turns)
+
+    def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
+        """How many tokens precede the first match of a regular expression in their text."""
+        pieces = self.pieces(tokens)
+        found = re.search(pattern, "".join(pieces))
+        return (
+            bisect.bisect(list(itertools.accumulate(map(len, pieces))), found.start())
+            if found
+            else len(tokens)
+        )
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token's share of the text, for finding places in it. Half a character reads as U+FFFD."""
@@ -57,7 +111,7 @@ class Host:
         return [self._pieces[token] for token in tokens]
 
     def all_rows(self) -> Iterator[dict[str, Any]]:
-        """Every row, in order of prompt id."""
+        """Every row of the data, in order of prompt id."""
         for start in range(0, len(self.data), _ROWS_PER_READ):
             yield from self.data.rows(range(start, min(start + _ROWS_PER_READ, len(self.data))))
 
@@ -67,8 +121,19 @@ class Host:
             self.errors[0] if self.errors else UserError("Host code failed in another process; see its log.")
         )
 
+    def poll(self) -> jax.Array:
+        """From inside the step, whether `interrupt` is set in any process."""
+
+        def check(rows: np.ndarray) -> int:
+            if self.interrupt.is_set():
+                raise Interrupted
+            return 0
+
+        one_each = jnp.ones(len(_first_devices(self.mesh)) if self.mesh else 1, bool)
+        return self.call(check, np.int32(0), one_each)[1]
+
     def call(
-        self, function: Callable[..., Any], like: Any, rows: jax.Array, *args: jax.Array
+        self, function: Callable[..., Any], like: Any, rows: jax.Array, *args: Any, pinned: bool = False
     ) -> tuple[Any, jax.Array]:
         """Runs `function(rows, *args)` on NumPy arrays, from inside the step, unless no row is marked.
 
@@ -82,6 +147,7 @@ class Host:
             like: A pytree with the result's shapes and dtypes.
             rows: [R] The groups to work on.
             *args: The other arrays to pass.
+            pinned: Give a row to the same process every time, in place of sharing out the work evenly.
 
         Returns:
             The result, and whether there was an exception.
@@ -104,48 +170,128 @@ class Host:
             return jax.tree.map(as_vector, like, (nothing, failures))
 
         run = functools.partial(io_callback, guarded, vectors)
-        flat = (run if self.mesh is None else _once_a_process(run, self.mesh))(rows, *args)
+        flat = (run if self.mesh is None else _once_a_process(run, self.mesh, pinned))(rows, *args)
         result, failures = jax.tree.map(lambda vector, leaf: vector.reshape(leaf.shape), flat, like)
         return result, failures > 0
 
     def for_rollouts(
-        self, function: Callable[..., Any], like: jax.Array, pool: Pool, members: jax.Array, *args: jax.Array
-    ) -> tuple[jax.Array, Pool]:
+        self,
+        function: Callable[..., Any],
+        like: Any,
+        pool: Pool,
+        members: jax.Array,
+        *args: jax.Array,
+        pinned: bool = False,
+    ) -> tuple[Any, Pool]:
         """Runs `function(rollouts, *args)` once, on the list of the `Rollout`s that `members[R, G]` marks.
 
         Args:
             function: Returns a result for each rollout.
-            like: An array with the shape and the numeric dtype of one result.
+            like: An array with the shape and the numeric dtype of one result. If it is a tuple of arrays,
+                each result is a tuple, and so is the whole.
+            pinned: As for `call`.
 
         Returns:
             The `[R, G, ...]` results, 0 for the others, and the pool with `failed` set after an exception.
         """
-        results = jax.ShapeDtypeStruct(members.shape + like.shape, like.dtype)
+        parts = like if isinstance(like, tuple) else (like,)
+        results = tuple(jax.ShapeDtypeStruct(members.shape + part.shape, part.dtype) for part in parts)
 
-        def on_host(rows: np.ndarray, members: np.ndarray, *columns: np.ndarray) -> np.ndarray:
-            prompt_id, length, *by_token = columns[:4]
+        def on_host(rows: np.ndarray, members: np.ndarray, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
             places = np.nonzero(members & rows[:, None])
-            rollouts = [
-                Rollout(row, *(column[at][: length[at]].tolist() for column in by_token))
-                for row, at in zip(
-                    self.data.rows(prompt_id[places[0]]), zip(*places, strict=True), strict=True
-                )
-            ]
-            values = np.zeros(results.shape, results.dtype)
-            values[places] = function(rollouts, *columns[4:])
+            found = function(self.rollouts(places, *columns[: len(needed)]), *columns[len(needed) :])
+            values = tuple(np.zeros(each.shape, each.dtype) for each in results)
+            for table, column in zip(
+                values, zip(*found, strict=True) if like is parts else [found], strict=True
+            ):
+                table[places] = column
             return values
 
-        columns = pool.prompt_id, pool.length, pool.tokens, pool.origin
-        values, failed = self.call(on_host, results, members.any(axis=1), members, *columns, *args)
-        return values, pool.replace(failed=pool.failed | failed)
+        needed = rollout_columns(pool)
+        values, failed = self.call(
+            on_host, results, members.any(axis=1), members, *needed, *args, pinned=pinned
+        )
+        return values if like is parts else values[0], pool.replace(failed=pool.failed | failed)
+
+    def rollouts(self, places: tuple[np.ndarray, ...], *columns: np.ndarray) -> list[Rollout]:
+        """The rollouts at `places`, which are rows and members, from a pool's `rollout_columns`."""
+        prompt_id, records, ids, length, tokens, origin = columns
+        return [
+            Rollout(
+                **vars(group),
+                id=int(ids[at]),
+                tokens=tokens[at][: length[at]].tolist(),
+                origin=origin[at][: length[at]].tolist(),
+            )
+            for group, at in zip(
+                self.groups(prompt_id[places[0]], records[places[0]]), zip(*places, strict=True), strict=True
+            )
+        ]
+
+    def rewrite_prompts(
+        self, function: Callable[..., Any], pool: Pool, rows: jax.Array, *args: jax.Array
+    ) -> tuple[Pool, jax.Array, jax.Array]:
+        """Gives the groups that `rows[R]` marks other prompts. None of their members may be decoding.
+
+        The verifier still sees each row's own prompt. A transform that calls this needs `Needs.own_prompts`.
+
+        Args:
+            function: `function(groups, *args)` gets the list of the marked `Group`s, and their entries of
+                each `[R, ...]` argument. For each group it returns a prompt (text or messages), or None to
+                leave it. A dict stands for a whole new row, which the verifier sees too.
+
+        Returns:
+            The pool, the `[R]` mask of the groups rewritten, and that of the groups left as they were
+            because the new prompt exceeds `sampling.max_prompt_tokens`.
+        """
+        own = pool.own_prompt
+        require(own is not None, "A transform that rewrites prompts must ask for Needs(own_prompts=True).")
+        assert own is not None
+
+        def on_host(
+            rows: np.ndarray, prompt_id: np.ndarray, records: np.ndarray, *args: np.ndarray
+        ) -> OwnPrompts:
+            new = jax.tree.map(lambda column: np.zeros(column.shape, column.dtype), own)
+            prompts = function(self.groups(prompt_id[rows], records[rows]), *(arg[rows] for arg in args))
+            for row, prompt in zip(np.flatnonzero(rows), prompts, strict=True):
+                if prompt is None:
+                    continue
+                is_row = isinstance(prompt, dict)
+                content = {"row": prompt} if is_row else read_record(records[row]) | {"prompt": prompt}
+                record = write_record(content, records.shape[1])
+                tokens = self.data.format.encode(prompt["prompt"] if is_row else prompt)
+                if record is None or len(tokens) > new.tokens.shape[1]:
+                    new.length[row] = -1
+                else:
+                    new.tokens[row, : len(tokens)], new.length[row], new.record[row] = (
+                        tokens,
+                        len(tokens),
+                        record,
+                    )
+            return new
+
+        new, failed = self.call(on_host, own, rows, pool.prompt_id, own.record, *args)
+        rewritten = (new.length > 0) & ~failed
+        pool = pool.replace(own_prompt=where_rows(rewritten, new, own), failed=pool.failed | failed)
+        return pool, rewritten, new.length < 0
 
 
-def _once_a_process(run: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+def rollout_columns(pool: Pool) -> tuple[jax.Array, ...]:
+    """The arrays from which `Host.rollouts` works."""
+    return pool.prompt_id, pool.records, pool.id, pool.length, pool.tokens, pool.origin
+
+
+def _first_devices(mesh: Mesh) -> np.ndarray:
+    return np.unique([device.process_index for device in mesh.devices.flat], return_index=True)[1]
+
+
+def _once_a_process(run: Callable[..., Any], mesh: Mesh, pinned: bool) -> Callable[..., Any]:
     """Deals the marked rows out to the first device of each process, and adds up what they return."""
-    _, first_devices = np.unique([device.process_index for device in mesh.devices.flat], return_index=True)
+    first_devices = _first_devices(mesh)
 
     def on_each_device(rows: jax.Array, *args: jax.Array) -> Any:
-        owner = jnp.asarray(first_devices)[jnp.cumsum(rows) % len(first_devices)]
+        turn = jnp.arange(len(rows)) if pinned else jnp.cumsum(rows)
+        owner = jnp.asarray(first_devices)[turn % len(first_devices)]
         return jax.lax.psum(
             run(rows & (owner == jax.lax.axis_index(mesh.axis_names)), *args), mesh.axis_names
         )

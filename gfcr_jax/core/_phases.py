@@ -1,6 +1,7 @@
 """Cuts a chain into its phases, and places the transforms that declare none."""
 
 import dataclasses
+import math
 from typing import Any
 
 from gfcr_jax._errors import require
@@ -22,6 +23,17 @@ _FUTILE: dict[str, tuple[Phase, tuple[Phase, ...]]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Continuation(Transform):
+    """A part of the generate phase that sends ended rollouts back to decode.
+
+    Each must see a rollout only once those of lower rank have let it end, so these run first in their phase
+    and in order of rank, wherever they stand in it.
+    """
+
+    rank: int
+
+
 def with_phases(whole: Transform) -> list[tuple[Transform, Phase]]:
     """Each part of the chain `whole`, with the phase in which it runs."""
     placed = []
@@ -35,9 +47,9 @@ def with_phases(whole: Transform) -> list[tuple[Transform, Phase]]:
 
 def select_phases(whole: Transform, *phases: Phase) -> Transform:
     """The chain of those parts of the chain `whole` that run in `phases`."""
-    return chain(
-        *(part if part.phase else _guarded(part, at) for part, at in with_phases(whole) if at in phases)
-    )
+    placed = [(part, at) for part, at in with_phases(whole) if at in phases]
+    placed.sort(key=lambda pair: (PHASES.index(pair[1]), getattr(pair[0], "rank", math.inf)))
+    return chain(*(part if part.phase else _guarded(part, at) for part, at in placed))
 
 
 def insert(whole: Transform, extra: Transform) -> Transform:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
+from gfcr_jax.core._prompts import OwnPrompts, PromptTable, RowPrompts, Tasks
 from gfcr_jax.core._spec import Spec
 
 
@@ -34,13 +35,20 @@ class Status:
 
 
 class Origin:
-    """The values of `Pool.origin`. Forced and environment tokens are not trained."""
+    """The values of `Pool.origin`. Only sampled, replayed and steered tokens are trained."""
 
     SAMPLED: Final = 0
-    FORCED: Final = 1
-    ENVIRONMENT: Final = 2
+    FORCED: Final = 1  # put in the model's mouth: part of its turn
+    ENVIRONMENT: Final = 2  # a turn of an environment or a tool
     REPLAYED: Final = 3
     STEERED: Final = 4  # chosen by a transform, whose chance of choosing it is the behaviour log-prob
+    SHARED: Final = 5  # a fork's copy of what an ancestor sampled, which is trained there
+    GUIDANCE: Final = 6  # a turn that a transform speaks
+
+
+def is_written(origin: Any) -> Any:
+    """Whether a rollout answers for its tokens of this origin. For NumPy and JAX arrays."""
+    return (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
 
 
 class Candidates(struct.PyTreeNode):
@@ -67,12 +75,13 @@ class Pool(struct.PyTreeNode):
     temperature: jax.Array  # [R] for sampler and learner alike; set it before the first token
     admitted: jax.Array  # [R] set from admission to the end of the prepare phase
     recalled: jax.Array  # [R] whether `recall` admitted it, out of the data's order
+    own_prompt: OwnPrompts | None  # [R] in place of the data's, under `Needs.own_prompts`
 
     id: jax.Array  # [R, G] unique in the run, and the seed of the rollout; a replayed one keeps its own
     status: jax.Array  # [R, G] a Status
     length: jax.Array  # [R, G] tokens so far, EOS included
     budget: jax.Array  # [R, G] the length at which it is truncated
-    kv_version: jax.Array  # [R, G] the policy version of the oldest KV that it last decoded over
+    kv_version: jax.Array  # [R, G] the policy version of the oldest KV behind its newest version's tokens
     scored: jax.Array  # [R, G] whether the verifier has seen it
     score: jax.Array  # [R, G] the weighted sum of the reward functions; NaN if none could score it
     outcome: jax.Array  # [R, G] the first reward function's value; NaN if it gave none
@@ -83,6 +92,8 @@ class Pool(struct.PyTreeNode):
     weight: jax.Array  # [R, G] scales its loss; at 0 it leaves the denominator too
     source_step: jax.Array  # [R, G] the step that stored a replayed rollout
     reuses: jax.Array  # [R, G] times replayed, this one included; 0 for a fresh rollout
+    parent: jax.Array  # [R, G] the member that it was forked from, or -1
+    forked_at: jax.Array  # [R, G] the number of tokens that it shares with that member
 
     tokens: jax.Array  # [R, G, T]
     behaviour_logprobs: jax.Array  # [R, G, T] as recorded while sampling
@@ -96,6 +107,8 @@ class Pool(struct.PyTreeNode):
     failed: jax.Array  # [] set when host code has failed; the step then ends without an update
     candidates: Candidates | None = None  # present while a round runs
     decode_state: Any = None  # the engine's slots and KV; only `Context.decode` reads it
+    tasks: Tasks | None = None  # under `Needs.tasks`
+    probe_rows: int = struct.field(pytree_node=False, default=0)
     spare_members: int = struct.field(pytree_node=False, default=0)  # places that only `append` may fill
 
     @classmethod
@@ -113,6 +126,7 @@ class Pool(struct.PyTreeNode):
             temperature=jnp.ones(group, jnp.float32),
             admitted=jnp.zeros(group, bool),
             recalled=jnp.zeros(group, bool),
+            own_prompt=OwnPrompts.empty(spec.rows, spec) if spec.needs.own_prompts else None,
             id=jnp.zeros(rollout, jnp.uint32),
             status=jnp.zeros(rollout, jnp.int8),
             length=jnp.zeros(rollout, jnp.int32),
@@ -128,6 +142,8 @@ class Pool(struct.PyTreeNode):
             weight=jnp.zeros(rollout, jnp.float32),
             source_step=jnp.zeros(rollout, jnp.int32),
             reuses=jnp.zeros(rollout, jnp.int32),
+            parent=jnp.full(rollout, -1, jnp.int32),
+            forked_at=jnp.zeros(rollout, jnp.int32),
             tokens=jnp.zeros(token, jnp.int32),
             behaviour_logprobs=jnp.zeros(token, jnp.float32),
             version=jnp.zeros(token, jnp.int32),
@@ -139,6 +155,7 @@ class Pool(struct.PyTreeNode):
             },
             next_id=jnp.zeros((), jnp.uint32),
             failed=jnp.zeros((), bool),
+            probe_rows=spec.needs.probes,
             spare_members=spec.needs.spare_members,
         )
 
@@ -155,7 +172,12 @@ class Pool(struct.PyTreeNode):
     @property
     def closed(self) -> jax.Array:
         """[R] The groups that finished this round, dropped ones too: what `observe` learns from."""
-        return self.finished | (self.group_status == GroupStatus.DROPPED)
+        return (self.finished | (self.group_status == GroupStatus.DROPPED)) & ~self.probe
+
+    @property
+    def probe(self) -> jax.Array:
+        """[R] The rows of `Needs.probes`. They are dropped after the score phase, and are never `closed`."""
+        return jnp.arange(len(self.serial)) >= len(self.serial) - self.probe_rows
 
     @property
     def ready(self) -> jax.Array:
@@ -179,8 +201,19 @@ class Pool(struct.PyTreeNode):
 
     @property
     def written(self) -> jax.Array:
-        """[R, G, T] The tokens that a policy answers for: not the forced ones, nor the environment's."""
-        return self.token_mask & (self.origin != Origin.FORCED) & (self.origin != Origin.ENVIRONMENT)
+        """[R, G, T] The tokens that each rollout answers for, and is trained on."""
+        return self.token_mask & is_written(self.origin)
+
+    @property
+    def records(self) -> jax.Array:
+        """[R, words] What `Host.groups` needs beside the prompt ids."""
+        return (
+            jnp.zeros((len(self.serial), 1), jnp.int32) if self.own_prompt is None else self.own_prompt.record
+        )
+
+    def prompts(self, table: PromptTable) -> RowPrompts:
+        """The prompt that the model sees in each row."""
+        return RowPrompts(table, self.prompt_id, self.own_prompt)
 
     def with_group_status(self, rows: jax.Array, status: int) -> "Pool":
         """Sets the status of the groups that `rows[R]` marks."""
@@ -255,7 +288,7 @@ class Pool(struct.PyTreeNode):
         for name, value in fields.items():
             old = getattr(self, name)
             new = jnp.broadcast_to(jnp.asarray(value, old.dtype), members.shape + old.shape[2:])
-            edits[name] = _where_leading(added, new[jnp.arange(len(new))[:, None], newcomer], old)
+            edits[name] = where_rows(added, new[jnp.arange(len(new))[:, None], newcomer], old)
         return self.replace(**edits), added
 
     def recall(self, priority: jax.Array, count: ArrayLike, wanted: ArrayLike) -> tuple["Pool", jax.Array]:
@@ -271,7 +304,8 @@ class Pool(struct.PyTreeNode):
         """
         assert self.candidates is not None, "Pool.recall works in the select phase only."
         free = self.group_status == GroupStatus.EMPTY
-        best, ids = jax.lax.top_k(self.by_prompt(priority, ~free, -jnp.inf), min(len(free), len(priority)))
+        priority = jnp.where(self.takeable(len(priority)), priority, -jnp.inf)
+        best, ids = jax.lax.top_k(priority, min(len(free), len(priority)))
         count = jnp.minimum(jnp.minimum(count, self.candidates.limit), (best > -jnp.inf).sum())
         rank = jnp.cumsum(free) - 1
         rows = free & (rank < count)
@@ -287,6 +321,12 @@ class Pool(struct.PyTreeNode):
         )
         return pool.replace(candidates=candidates), rows
 
+    def takeable(self, num_prompts: int) -> jax.Array:
+        """[N] The prompts that exist and are not in the pool."""
+        unfilled = 0 if self.tasks is None else len(self.tasks.prompts.length) - self.tasks.count
+        held = (self.group_status != GroupStatus.EMPTY) & ~self.probe
+        return self.by_prompt(jnp.arange(num_prompts) < num_prompts - unfilled, held, False)
+
     def by_prompt(self, table: jax.Array, rows: jax.Array, values: ArrayLike) -> jax.Array:
         """`table[N]` with `values[R]` written at the prompts of the groups that `rows[R]` marks."""
         ids = jnp.where(rows, self.prompt_id, len(table))
@@ -296,7 +336,8 @@ class Pool(struct.PyTreeNode):
 _ROW_FIELDS = tuple(
     field.name
     for field in dataclasses.fields(Pool)
-    if field.name not in {"next_id", "failed", "candidates", "decode_state", "spare_members"}
+    if field.name
+    not in {"next_id", "failed", "candidates", "decode_state", "tasks", "probe_rows", "spare_members"}
 )
 
 
@@ -308,7 +349,7 @@ def map_rows(function: Callable[..., jax.Array], pool: Pool, *others: Pool) -> P
 
 def overwrite_rows(pool: Pool, rows: jax.Array, source: Pool) -> Pool:
     """Replaces the rows that `rows[R]` marks by those of `source`."""
-    return map_rows(lambda old, new: _where_leading(rows, new, old), pool, source)
+    return map_rows(lambda old, new: where_rows(rows, new, old), pool, source)
 
 
 def start_members(pool: Pool) -> Pool:
@@ -326,5 +367,20 @@ def start_members(pool: Pool) -> Pool:
     return pool.with_group_status(new.any(axis=1), GroupStatus.RUNNING)
 
 
-def _where_leading(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    return jnp.where(mask.reshape(mask.shape + (1,) * (old.ndim - mask.ndim)), new, old)
+def load_tasks(pool: Pool, rows: jax.Array, spec: Spec) -> Pool:
+    """Gives the groups that `rows[R]` marks their prompts, if those are tasks that the run made."""
+    if pool.tasks is None:
+        return pool
+    index = pool.prompt_id - spec.data_prompts
+    return pool.replace(
+        own_prompt=where_rows(rows & (index >= 0), pool.tasks.prompts[index], pool.own_prompt)
+    )
+
+
+def where_rows(mask: jax.Array, new: Any, old: Any) -> Any:
+    """`jnp.where` over pytrees whose arrays have the mask's axes first."""
+    return jax.tree.map(
+        lambda new, old: jnp.where(mask.reshape(mask.shape + (1,) * (old.ndim - mask.ndim)), new, old),
+        new,
+        old,
+    )

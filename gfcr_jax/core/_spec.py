@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Callable
 
 from gfcr_jax._errors import require
 
@@ -29,6 +30,19 @@ class Needs:
     """Whether groups left over at a step's end stay in the pool. Otherwise they are dropped and counted."""
     keep_kv: bool = False
     """Whether paused rollouts keep their slots and KV during the update."""
+    reuse_kv: bool = False
+    """Whether a rollout that starts with tokens takes their KV from a slot of its group, as forks and later
+    turns can. Otherwise it is prefilled."""
+    own_prompts: bool = False
+    """Whether groups may get prompts of their own. Caches then hold `sampling.max_prompt_tokens`."""
+    tasks: int = 0
+    """Places at the end of the prompt table, for tasks that the run makes. It needs `own_prompts`."""
+    probes: int = 0
+    """Further rows, which a transform starts itself. They are decoded and scored, but never trained on."""
+    scored_tokens: int = 0
+    """Tokens by which the rollouts given to `Context.score` may exceed the limit on new tokens."""
+    draft_tokens: int = 0
+    """Tokens that each forward pass checks beyond the next one, as `replay.speculate` drafts them."""
     pause_every: int = 0
     """If set, `decode` returns after this many forward passes, and the generate phase runs again and again
     until it changes no rollout's length or status. Its transforms can thus act on rollouts mid-way."""
@@ -55,11 +69,23 @@ class Spec:
 
     steps: int
     num_prompts: int
+    """N, the data's prompts and then the places for tasks."""
     batch_groups: int
     group_size: int
     max_prompt_tokens: int
     max_new_tokens: int
     needs: Needs = Needs()
+
+    def meeting(self, needs: Callable[["Spec"], Needs]) -> "Spec":
+        """These sizes with a chain's requests filled in. Some follow N, which the chain's tasks raise."""
+        tasks = needs(self).tasks
+        grown = dataclasses.replace(self, num_prompts=self.data_prompts + tasks, needs=Needs(tasks=tasks))
+        return dataclasses.replace(grown, needs=needs(grown))
+
+    @property
+    def data_prompts(self) -> int:
+        """The prompts that come from the data."""
+        return self.num_prompts - self.needs.tasks
 
     @property
     def launch(self) -> int:
@@ -68,8 +94,8 @@ class Spec:
 
     @property
     def rows(self) -> int:
-        """R, the pool's group rows."""
-        return max(self.needs.rows, self.launch, self.batch_groups)
+        """R, the pool's group rows. The probes' come last."""
+        return max(self.needs.rows, self.launch, self.batch_groups) + self.needs.probes
 
     @property
     def members(self) -> int:

@@ -167,7 +167,8 @@ def _apply_part(part: Transform, state: Any, pool: Pool, context: Context) -> tu
 
 
 def _count_dropped(pool: Pool) -> jax.Array:
-    return jnp.isin(pool.group_status, jnp.array([GroupStatus.DROPPED, GroupStatus.ABANDONED])).sum()
+    dropped = jnp.isin(pool.group_status, jnp.array([GroupStatus.DROPPED, GroupStatus.ABANDONED]))
+    return (dropped & ~pool.probe).sum()
 
 
 def _own(context: Context, part: Transform, hook: str) -> Context:

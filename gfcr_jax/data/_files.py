@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import os
 import re
 import shutil
 import tempfile
@@ -13,10 +14,14 @@ from typing import BinaryIO, TextIO, cast
 from gfcr_jax._errors import UserError
 from gfcr_jax.data._encoding import open_text
 from gfcr_jax.data._json import read_json
+from gfcr_jax.data._limits import EXPANDS_TOO_MUCH, allowed_expansion
 from gfcr_jax.data._record import Record
 from gfcr_jax.data._table import read_table
 
+_CHUNK_BYTES = 2**20
+_PICKLE = "a Python pickle, which could run code if it were read. Save the data as JSONL or Parquet"
 _UNREADABLE_STARTS = {
+    **{bytes([0x80, protocol]): _PICKLE for protocol in (2, 3, 4, 5)},
     b"PK\x03\x04": "an Excel workbook or a zip archive. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
@@ -32,13 +37,15 @@ def read_file(path: Path, is_known_column: Callable[[str], bool]) -> Iterator[Re
     """Yields the rows of a JSON, JSONL, CSV, TSV or Parquet file, gzipped or not."""
     name = str(path)
     try:
-        with _open_seekable(path) as file:
+        with _open_seekable(path) as (file, bytes_on_disk):
             start = file.read(64)
             for signature, problem in _UNREADABLE_STARTS.items():
                 if start.startswith(signature):
                     raise UserError(f"{name}: this is {problem}.")
             if start.startswith(b"PAR1"):
-                yield from _read_parquet(file, name)
+                from gfcr_jax.data._parquet import read_parquet  # pyarrow is slow to import
+
+                yield from read_parquet(file, name, bytes_on_disk)
                 return
             with open_text(file, name) as text:
                 if _holds_json(text, path):
@@ -52,17 +59,32 @@ def read_file(path: Path, is_known_column: Callable[[str], bool]) -> Iterator[Re
 
 
 @contextlib.contextmanager
-def _open_seekable(path: Path) -> Iterator[BinaryIO]:
+def _open_seekable(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """Gives the decompressed file, and its size as it is stored."""
     with contextlib.ExitStack() as stack:
         file: BinaryIO = stack.enter_context(path.open("rb"))
         if not file.seekable():  # a pipe; finding the encoding and the header takes several passes
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, copy)
             file = copy
-            file.seek(0)
+        bytes_on_disk = file.seek(0, os.SEEK_END)
+        file.seek(0)
         is_gzip = file.read(2) == b"\x1f\x8b"
         file.seek(0)
-        yield cast(BinaryIO, stack.enter_context(gzip.open(file))) if is_gzip else file
+        if is_gzip:
+            packed, file = file, cast(BinaryIO, stack.enter_context(gzip.open(file)))
+            _check_expansion(packed, file, str(path))
+        yield file, bytes_on_disk
+
+
+def _check_expansion(packed: BinaryIO, unpacked: BinaryIO, name: str) -> None:
+    """Goes through the file before any row is read, since gzip's own note of its size wraps at 4 GiB."""
+    line = 1
+    while chunk := unpacked.read(_CHUNK_BYTES):
+        line += chunk.count(b"\n")
+        if unpacked.tell() > allowed_expansion(packed.tell()):
+            raise UserError(f"{name}, line {line}: {EXPANDS_TOO_MUCH}")
+    unpacked.seek(0)
 
 
 def _holds_json(text: TextIO, path: Path) -> bool:
@@ -70,23 +92,3 @@ def _holds_json(text: TextIO, path: Path) -> bool:
     text.seek(0)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix in {".json", ".jsonl", ".ndjson"} or re.match(r'\{\s*"|\[\s*[{\["]', start) is not None
-
-
-def _read_parquet(file: BinaryIO, name: str) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    number = 0
-    try:
-        for batch in pq.ParquetFile(file).iter_batches(batch_size=1024, use_threads=False):
-            for index, field in enumerate(batch.schema):
-                if field.type == pa.float32():  # by way of text, or 0.1 would become 0.10000000149
-                    widened = batch.column(index).cast(pa.string()).cast(pa.float64())
-                    batch = batch.set_column(index, field.name, widened)
-            for row in batch.to_pylist():
-                number += 1
-                yield Record(f"row {number}", row)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise UserError(
-            f"{name}, row {number + 1}: the Parquet file is damaged or cut short ({error}). Copy it again."
-        ) from None

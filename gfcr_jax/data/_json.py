@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.data._record import MAX_ROW_CHARACTERS, ROW_TOO_LONG, Record
+from gfcr_jax.data._limits import MAX_ROW_CHARACTERS, MAX_ROW_VALUES, ROW_TOO_LONG, TOO_DEEP, check_json_text
+from gfcr_jax.data._record import Record
 
 _CHUNK_CHARACTERS = 2**20
 # Joined files leave byte-order marks between rows, and old Windows tools end a file with Ctrl-Z.
@@ -42,7 +44,7 @@ def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result) < len(pairs):
         for key, value in pairs:
             if value is not result[key] and value != result[key]:
-                raise ValueError(f"the key {key!r} appears twice with different values. Remove one")
+                raise UserError(f"the key {key!r:.80} appears twice with different values. Remove one.")
     return result
 
 
@@ -70,8 +72,11 @@ class _Scanner:
                 return character
 
     def _skip_note(self) -> bool:
-        if self._window.find("\n", self._position) < 0:
-            self._read_more()
+        while self._window.find("\n", self._position) < 0:
+            if len(self._window) - self._position > MAX_ROW_CHARACTERS:
+                raise UserError(f"{self._name}, line {self.line}: {ROW_TOO_LONG}")
+            if not self._read_more():
+                break
         note = _NOTE.match(self._window, self._position)
         if note:
             self._advance(note.end())
@@ -79,8 +84,8 @@ class _Scanner:
 
     def at_chat(self) -> bool:
         """Whether the array that starts here is one conversation, not a list of rows."""
-        if len(self._window) - self._position < 64:
-            self._read_more()
+        while len(self._window) - self._position < 64 and self._read_more():
+            pass
         return _STARTS_WITH_MESSAGE.match(self._window, self._position) is not None
 
     def take_bracket(self) -> None:
@@ -95,18 +100,29 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 # No JSON token spans lines, so more text cannot mend a fault on a line that is complete.
                 if self._window.find("\n", error.pos) < 0:
-                    if len(self._window) - self._position > MAX_ROW_CHARACTERS:
-                        raise UserError(f"{where}: {ROW_TOO_LONG}") from None
+                    self._check_size(len(self._window), where)
                     if self._read_more():
                         continue
                 raise UserError(f"{where}: {self._explain(error)}") from None
             except RecursionError:
-                raise UserError(f"{where}: the row is nested too deeply. Flatten it.") from None
-            except ValueError as error:
-                raise UserError(f"{where}: {error}.") from None
+                raise UserError(f"{where}: {TOO_DEEP}") from None
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            except ValueError:
+                raise UserError(
+                    f"{where}: a whole number is over the limit of {sys.get_int_max_str_digits():,} digits. "
+                    "Put it in double quotes."
+                ) from None
+            self._check_size(end, where)
             text = self._window[self._position : end]
             self._advance(end)
             return value, text
+
+    def _check_size(self, end: int, where: str) -> None:
+        try:
+            check_json_text(self._window[self._position : end])
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         line = self.line + self._window.count("\n", self._position, error.pos)
@@ -130,9 +146,10 @@ class _Scanner:
         self._position = position
 
     def _read_more(self) -> bool:
-        # Doubling keeps the retries on one long row linear in its size.
+        # Doubling keeps the retries on one long row few. It stops where one more piece could hold too many
+        # values, since they are only counted after a retry has built them.
         pending = len(self._window) - self._position
-        more = self._text.read(max(_CHUNK_CHARACTERS, min(pending, MAX_ROW_CHARACTERS - pending)))
+        more = self._text.read(max(_CHUNK_CHARACTERS, min(pending, MAX_ROW_VALUES)))
         if more:
             self._window = self._window[self._position :] + more
             self._position = 0

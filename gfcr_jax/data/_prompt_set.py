@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.data._chat import PromptFormat
 from gfcr_jax.data._duplicates import DuplicateFinder, Novelty, content_digest
 from gfcr_jax.data._rows import ORIGINAL_ANSWER
 from gfcr_jax.data._values import Prompt
@@ -25,6 +26,7 @@ class PromptSet:
     offsets: np.ndarray  # int64[N + 1]
     column_names: tuple[str, ...]  # `prompt`, `answer`, then the others
     fingerprint: str  # of the kept rows' content and order, whatever file or format held them
+    format: PromptFormat  # how these prompts became tokens, and how further turns do
     summary: str  # one line for the user
     num_read: int
     num_overlong: int
@@ -83,13 +85,21 @@ class _Tally:
 class PromptSetBuilder:
     """Appends to flat buffers, so that no Python object is kept for a token or a row."""
 
-    def __init__(self, name: str, max_prompt_tokens: int, drop_overlong: bool, drop_duplicates: bool):
+    def __init__(
+        self,
+        name: str,
+        format: PromptFormat,
+        max_prompt_tokens: int,
+        drop_overlong: bool,
+        drop_duplicates: bool,
+    ):
         self._name = name
+        self._format = format
         self._limit = max_prompt_tokens
         self._drop_overlong = drop_overlong
         self._drop_duplicates = drop_duplicates
         self._finder = DuplicateFinder()
-        self._fingerprint = hashlib.sha256()
+        self._fingerprint = hashlib.sha256(content_digest(format.tools, {}) if format.tools else b"")
         self._tokens, self._offsets = array.array("i"), array.array("q", [0])
         self._rows, self._row_offsets = bytearray(), array.array("q", [0])
         self._columns: dict[str, None] = {}
@@ -151,6 +161,7 @@ class PromptSetBuilder:
             offsets=np.frombuffer(memoryview(self._offsets).toreadonly(), np.int64),
             column_names=tuple(self._columns),
             fingerprint=self._fingerprint.hexdigest(),
+            format=self._format,
             summary=self._summary(),
             num_read=self._num_read,
             num_overlong=self._overlong.count,

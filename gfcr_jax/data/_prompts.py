@@ -1,13 +1,14 @@
 """Takes a data set from its rows, through templates, to token ids."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.data._chat import PromptFormat
 from gfcr_jax.data._prompt_set import Entry, PromptSet, PromptSetBuilder
 from gfcr_jax.data._rows import read_placed_rows
 from gfcr_jax.data._sources import Source, source_name
-from gfcr_jax.data._tokenizer import Tokenizer
+from gfcr_jax.data._tokenizer import Schema, Tokenizer
 from gfcr_jax.data._values import Prompt, as_prompt, is_missing
 
 _BATCH_ROWS = 1024
@@ -24,6 +25,7 @@ def load_prompts(
     system_prompt: str | None = None,
     template: Callable[[dict[str, Any]], Prompt] | None = None,
     chat: str = "auto",
+    tools: Sequence[Schema] = (),
     overlong: str = "drop",
     duplicates: str = "drop",
 ) -> PromptSet:
@@ -39,6 +41,7 @@ def load_prompts(
         template: Maps a row to the prompt that replaces its own, as text or messages.
         chat: "auto" sends a string through the chat template as a user message, if there is a template and
             the string is not its output already. "never" leaves strings plain.
+        tools: JSON schemas of the tools to show with every prompt, in transformers' `get_json_schema` form.
         overlong: "drop" counts and leaves out prompts over the limit; "error" stops at the first.
         duplicates: "drop" keeps the first of equal rows; "keep" only counts them, for evaluation sets.
 
@@ -52,14 +55,15 @@ def load_prompts(
         raise UserError(f"template is {template!r}. Give a function from a row to its prompt.")
 
     name = source_name(source)
-    builder = PromptSetBuilder(name, max_prompt_tokens, overlong == "drop", duplicates == "drop")
+    format = PromptFormat(tokenizer, system_prompt=system_prompt, chat=chat, tools=tools)
+    builder = PromptSetBuilder(name, format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
 
     def entries() -> Iterator[Entry]:
         for place, row in read_placed_rows(source, prompt_column, answer_column, require_prompt=True):
             try:
                 if template is not None:
                     row["prompt"] = _apply_template(template, row)
-                shown = _as_shown(row["prompt"], tokenizer, system_prompt, chat == "auto")
+                shown = format.shown(row["prompt"])
                 entry = builder.admit(place, shown, row)
             except UserError as error:
                 raise UserError(f"{name}, {place}: {error}") from error.__cause__
@@ -67,7 +71,7 @@ def load_prompts(
                 yield entry
 
     for batch in _batches(entries()):
-        for entry, ids in zip(batch, _encode(batch, tokenizer, name), strict=True):
+        for entry, ids in zip(batch, _encode(batch, format, name), strict=True):
             builder.add(entry, ids)
     return builder.finish()
 
@@ -92,29 +96,6 @@ def _apply_template(template: Callable[[dict[str, Any]], Prompt], row: dict[str,
     return as_prompt(prompt)
 
 
-def _as_shown(prompt: Prompt, tokenizer: Tokenizer, system_prompt: str | None, wrap_text: bool) -> Prompt:
-    """Returns the prompt as the model is to see it."""
-    if isinstance(prompt, str):
-        if tokenizer.is_rendered_chat(prompt):
-            if system_prompt:
-                raise UserError(
-                    "the prompt is already in the model's chat format, so a system prompt cannot be added. "
-                    "Unset data.system_prompt, or give the prompts as messages."
-                )
-            return prompt
-        if not (wrap_text and tokenizer.has_chat_template):
-            return f"{system_prompt}\n\n{prompt}" if system_prompt else prompt
-        prompt = [{"role": "user", "content": prompt}]
-    if not system_prompt:
-        return prompt
-    first, *rest = prompt
-    if first["role"] != "system":
-        return [{"role": "system", "content": system_prompt}, *prompt]
-    if first["content"] == system_prompt:
-        return prompt
-    return [{**first, "content": f"{system_prompt}\n\n{first['content']}"}, *rest]
-
-
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     batch: list[Entry] = []
     size = 0
@@ -128,10 +109,10 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         yield batch
 
 
-def _encode(batch: list[Entry], tokenizer: Tokenizer, name: str) -> list[list[int]]:
+def _encode(batch: list[Entry], format: PromptFormat, name: str) -> list[list[int]]:
     try:
-        return tokenizer.encode_prompts([entry.shown for entry in batch])
+        return format.encode_shown([entry.shown for entry in batch])
     except UserError as error:
         if len(batch) == 1:
             raise UserError(f"{name}, {batch[0].place}: {error}") from None
-    return [_encode([entry], tokenizer, name)[0] for entry in batch]  # one by one, to name the row at fault
+    return [_encode([entry], format, name)[0] for entry in batch]  # one by one, to name the row at fault

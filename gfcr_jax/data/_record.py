@@ -1,9 +1,6 @@
-"""What every reader yields, and the limit they share."""
+"""What every reader yields."""
 
 from typing import Any, NamedTuple
-
-MAX_ROW_CHARACTERS = 64 * 2**20
-ROW_TOO_LONG = f"the row is over {MAX_ROW_CHARACTERS:,} characters. Shorten or split it."
 
 
 class Record(NamedTuple):

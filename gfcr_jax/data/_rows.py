@@ -8,6 +8,7 @@ from typing import Any
 
 from gfcr_jax._errors import UserError
 from gfcr_jax.data._columns import ANSWER_TIERS, CONVERSATION_NAMES, PROMPT_TIERS, ColumnFinder, fold, look_up
+from gfcr_jax.data._limits import TOO_DEEP, check_row
 from gfcr_jax.data._record import Record
 from gfcr_jax.data._sources import Source, read_source, source_name
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_missing
@@ -57,6 +58,10 @@ def read_placed_rows(
     columns: list[str] | None = None
     has_warned = False
     for outer in read_source(source, reader.knows):
+        try:
+            check_row(outer.value)
+        except UserError as error:
+            raise UserError(f"{name}, {outer.place}: {error}") from None
         for record in reader.unwrap(outer):
             if require_prompt and _is_blank(record.value):
                 continue
@@ -64,10 +69,8 @@ def read_placed_rows(
                 row = reader.read(record)
             except UserError as error:
                 raise UserError(f"{name}, {record.place}: {error}") from None
-            except RecursionError:
-                raise UserError(
-                    f"{name}, {record.place}: the row is nested too deeply. Flatten it."
-                ) from None
+            except RecursionError:  # inside an array or another object that `check_row` does not open
+                raise UserError(f"{name}, {record.place}: {TOO_DEEP}") from None
             if not has_warned and _lost_backslash(row):
                 has_warned = True
                 _log.warning(

@@ -85,13 +85,26 @@ def _load_dataset(name: str, path: Path, may_be_remote: bool) -> Any:
     if is_folder and (table := next(Path(location).glob("*.[ct]sv"), None)):
         # The library would guess each column's type, and turn the answer 007 into 7.
         raise UserError(f"{name}: this is a folder. Name one file in it, such as {table}.")
+    if is_folder:
+        # In full, or a folder named "pandas" would stand for the library's reader of pickles.
+        location = str(Path(location).resolve())
+        if (script := Path(location, f"{Path(location).name}.py")).is_file():
+            raise UserError(
+                f"{name}: this folder has a loading script, {script.name}, and code that comes with data is "
+                "never run. Name one data file in it, or export the rows as JSONL or Parquet."
+            )
     kind = "this is a folder" if is_folder else "no such file"
     try:
         import datasets
     except ImportError:
         raise UserError(
-            f"{name}: {kind}. To read it as a Hugging Face data set, run `pip install 'gfcr-jax[datasets]'`."
+            f"{name}: {kind}. To read it as a Hugging Face data set, run `pip install datasets`."
         ) from None
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        raise UserError(
+            f"{name}: {kind}, and datasets {datasets.__version__} could run a data set's loading script. "
+            "Run `pip install 'datasets>=4'`."
+        )
     try:
         if any(Path(location, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(location)

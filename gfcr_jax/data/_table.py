@@ -10,24 +10,31 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.data._record import MAX_ROW_CHARACTERS, ROW_TOO_LONG, Record
+from gfcr_jax.data._limits import (
+    MAX_COLUMNS,
+    MAX_ROW_CHARACTERS,
+    MAX_ROW_VALUES,
+    ROW_TOO_LONG,
+    TOO_MANY_COLUMNS,
+    TOO_MANY_VALUES,
+)
+from gfcr_jax.data._record import Record
 
 _log = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_ROWS = 50
+_LONGEST_KNOWN_NAME = 1000
+_TOTALS = {"total", "total:", "totals", "grand total", "subtotal"}
+_MARKDOWN_RULE = re.compile(r" *+(:?-{3,}:?)? *")
 _NUMBER_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 
 class _Header(NamedTuple):
     line: int
-    cells: list[str]
     delimiter: str
-    known: int  # how many of its cells are column names that we look for
-
-    @property
-    def width(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+    width: int  # how many of its cells are not blank
+    known: int  # how many are column names that we look for
 
 
 def read_table(text: TextIO, name: str, is_known_column: Callable[[str], bool]) -> Iterator[Record]:
@@ -36,30 +43,34 @@ def read_table(text: TextIO, name: str, is_known_column: Callable[[str], bool]) 
     header = _find_header(text, name, is_known_column)
     if header is None:
         return
-    names = _column_names(header, name)
+    _, header_cells = next(_rows(text, name, {"delimiter": header.delimiter}, after_line=header.line - 1))
+    names = _column_names(header_cells, f"{name}, line {header.line}")
     # Spaces can matter in a prompt, so they are layout only where the header has them too.
-    is_padded = any(cell.strip() and cell != cell.strip(" ") for cell in header.cells)
+    is_padded = any(cell.strip() and cell != cell.strip(" ") for cell in header_cells)
     dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": is_padded, "strict": True}
     if header.delimiter == "\t" and not _parses(text, name, header.line, dialect):
         # Many programs write TSV with no quoting, and then a quotation mark is an ordinary character.
         dialect["quoting"] = csv.QUOTE_NONE
 
     may_have_decimal_commas = header.delimiter == ";"
+    has_met_total = False
     for line, cells in _rows(text, name, dialect, after_line=header.line):
         is_quoted_empty_cell = cells == [""] and len(names) == 1
         if _is_blank(cells) and not is_quoted_empty_cell:
             continue
         if cells == ["```"] and header.line > 1:
             continue  # the end of the fence around a table copied from a chat
-        if header.delimiter == "|" and all(re.fullmatch(r" *(:?-{3,}:?)? *", cell) for cell in cells):
+        if header.delimiter == "|" and all(map(_MARKDOWN_RULE.fullmatch, cells)):
             continue  # the rule under a Markdown table's header
-        if [_clean_name(cell) for cell in cells] == names:
+        if len(cells) == len(names) and [_clean_name(cell) for cell in cells] == names:
             continue  # the header again, where two files were joined
         if is_padded:
             cells = [cell.strip(" ") for cell in cells]
         _check_width(cells, names, f"{name}, line {line}", header.delimiter, is_known_column)
         row = {}
-        for number, (column, cell) in enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1):
+        for number, (column, cell) in enumerate(
+            itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1
+        ):
             if column or cell.strip():
                 row[column or f"column_{number}"] = cell
             if may_have_decimal_commas and _NUMBER_WITH_COMMA.fullmatch(cell) and is_known_column(column):
@@ -70,17 +81,16 @@ def read_table(text: TextIO, name: str, is_known_column: Callable[[str], bool]) 
                     line,
                     cell,
                 )
+        if not has_met_total and cells[0].strip().casefold() in _TOTALS:
+            has_met_total = True
+            _log.warning(
+                "%s, line %d: %r is read as data. If it is a row of totals, remove it.", name, line, cells[0]
+            )
         yield Record(f"line {line}", row)
 
 
 def _find_header(text: TextIO, name: str, is_known_column: Callable[[str], bool]) -> _Header | None:
-    candidates = []
-    # A file of one column shows no delimiter, so the one that its name promises goes first.
-    for delimiter in "\t,;|" if ".tsv" in name.lower() else _DELIMITERS:
-        for line, cells in itertools.islice(_rows(text, name, {"delimiter": delimiter}), _HEADER_SEARCH_ROWS):
-            if not _is_blank(cells):
-                known = sum(is_known_column(_clean_name(cell)) for cell in cells)
-                candidates.append(_Header(line, cells, delimiter, known))
+    candidates = _first_rows(text, name, is_known_column)
     if not candidates:
         return None
     candidates.sort(key=lambda row: (row.line, -row.known, -row.width))
@@ -102,11 +112,32 @@ def _find_header(text: TextIO, name: str, is_known_column: Callable[[str], bool]
     return header
 
 
-def _column_names(header: _Header, name: str) -> list[str]:
-    names = [_clean_name(cell) for cell in header.cells]
+def _first_rows(text: TextIO, name: str, is_known_column: Callable[[str], bool]) -> list[_Header]:
+    """Describes the rows that could be the header, as each delimiter would split them."""
+    rows, refusals = [], []
+    # A file of one column shows no delimiter, so the one that its name promises goes first.
+    for delimiter in "\t,;|" if ".tsv" in name.lower() else _DELIMITERS:
+        first = itertools.islice(_rows(text, name, {"delimiter": delimiter}), _HEADER_SEARCH_ROWS)
+        try:
+            for line, cells in first:
+                if _is_blank(cells):
+                    continue
+                names = [_clean_name(cell[:_LONGEST_KNOWN_NAME]) for cell in cells[: MAX_COLUMNS + 1]]
+                rows.append(_Header(line, delimiter, sum(map(bool, names)), sum(map(is_known_column, names))))
+        except UserError as error:  # Under the wrong delimiter, a quotation mark can join the rest up.
+            refusals.append(str(error))  # The error itself would keep the reader's buffer alive.
+    if refusals and not any(row.known for row in rows):
+        raise UserError(refusals[0])
+    return rows
+
+
+def _column_names(cells: list[str], where: str) -> list[str]:
+    if len(cells) > MAX_COLUMNS:
+        raise UserError(f"{where}: {TOO_MANY_COLUMNS}")
+    names = [_clean_name(cell) for cell in cells]
     for column, count in collections.Counter(names).items():
         if column and count > 1:
-            raise UserError(f"{name}, line {header.line}: {count} columns are named {column!r}. Rename one.")
+            raise UserError(f"{where}: {count} columns are named {column!r:.80}. Rename one.")
     return names
 
 
@@ -148,22 +179,30 @@ def _rows(
     text: TextIO, name: str, dialect: dict[str, Any], after_line: int = 0
 ) -> Iterator[tuple[int, list[str]]]:
     """Yields each row with the number of the line that it starts on."""
-    reader = csv.reader(itertools.islice(_lines(text, name), after_line, None), **dialect)
-    line = after_line + 1
+    line, characters, delimiters = after_line + 1, 0, 0
+
+    def lines() -> Iterator[str]:
+        # Counted on the way in, because one row can have any number of lines.
+        nonlocal characters, delimiters
+        text.seek(0)
+        every_line = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+        for each in itertools.islice(every_line, after_line, None):
+            characters += len(each)
+            delimiters += each.count(dialect["delimiter"])
+            if characters > MAX_ROW_CHARACTERS:
+                hint = "" if characters == len(each) else " Or close a double quote that was left open."
+                raise UserError(f"{name}, line {line}: {ROW_TOO_LONG}{hint}")
+            if delimiters > MAX_ROW_VALUES:
+                raise UserError(f"{name}, line {line}: {TOO_MANY_VALUES}")
+            yield each
+
+    reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
             yield line, cells
-            line = after_line + reader.line_num + 1
+            line, characters, delimiters = after_line + reader.line_num + 1, 0, 0
     except csv.Error as error:
         raise UserError(
             f"{name}, line {line}: a quoted cell is not closed properly ({error}). "
             'Put double quotes around the whole cell, and write each one inside it twice ("").'
         ) from None
-
-
-def _lines(text: TextIO, name: str) -> Iterator[str]:
-    text.seek(0)
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise UserError(f"{name}, line {number}: {ROW_TOO_LONG}")
-        yield line

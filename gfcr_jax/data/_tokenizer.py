@@ -12,8 +12,11 @@ from typing import Any
 from gfcr_jax._errors import UserError
 from gfcr_jax.data._values import Prompt
 
+Schema = dict[str, Any]  # of a tool, as transformers' `get_json_schema` writes it
+
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _CLOSING_TAG = re.compile(r"</.+>|\[/.+\]")
+_TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class Tokenizer:
@@ -22,18 +25,20 @@ class Tokenizer:
     Attributes:
         eos_ids: Every id that ends a completion, the tokenizer's own first.
         has_chat_template: Whether prompts may be lists of messages.
+        template_source: The text of the chat template, or of all of them if there are several.
         vocab_size: The number of tokens, added ones included. A model's embedding may have more rows.
     """
 
     def __init__(self, backend: Any, eos_ids: Iterable[int]):
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(eos_ids))
         self.has_chat_template: bool = bool(backend.chat_template)
+        self.template_source: str = str(backend.chat_template or "")
         self.vocab_size: int = len(backend)
         self._backend = backend
         self._start_ids = _ids_added_before_text(backend)
         self._control_ids = _control_ids(backend) | set(self.eos_ids)
 
-    def encode_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+    def encode_prompts(self, prompts: Sequence[Prompt], tools: Sequence[Schema] = ()) -> list[list[int]]:
         """Tokenises strings as they are, and lists of messages through the chat template.
 
         A string gets one BOS if the tokenizer adds one, and a chat gets what its template writes. No EOS is
@@ -41,7 +46,7 @@ class Tokenizer:
         """
         if not prompts:
             return []
-        texts = [prompt if isinstance(prompt, str) else self._render(prompt) for prompt in prompts]
+        texts = [prompt if isinstance(prompt, str) else self.render(prompt, tools) for prompt in prompts]
         try:
             encoded = self._backend(
                 texts, add_special_tokens=False, return_attention_mask=False, verbose=False
@@ -76,11 +81,51 @@ class Tokenizer:
             for ids in sequences
         ]
 
+    def spell(self, ids: Iterable[int]) -> str:
+        """Returns the text of the ids, control tokens and all."""
+        return self._backend.decode(
+            list(map(int, ids)), skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Like `encode`, but without the space that SentencePiece puts at the start of a text."""
+        eos = self.eos_ids[0]
+        ids = self.encode(self.spell([eos]) + text)
+        # Some EOS tokens swallow the whitespace after them, and some are not matched in text at all.
+        return ids[1:] if ids[:1] == [eos] and self.spell(ids[1:]) == text else self.encode(text)
+
+    def encodable(self, text: str) -> str:
+        """Returns the text without the characters that the tokenizer refuses."""
+        text = text.encode(errors="replace").decode()
+        if self._can_encode(text):
+            return text
+        text = text.translate({ord(c): None for c in set(text) if not self._can_encode(c)})
+        return text if self._can_encode(text) else ""
+
+    def _can_encode(self, text: str) -> bool:
+        try:
+            self.encode(text)
+        except UserError:
+            return False
+        return True
+
+    @functools.cached_property
+    def markup(self) -> frozenset[str]:
+        """The tokens that give a chat its structure: the special ones, and tags that the template writes."""
+        return frozenset(
+            token.content
+            for index, token in self._backend.added_tokens_decoder.items()
+            if token.special
+            or index in self._control_ids
+            or (_TAG.fullmatch(token.content) and token.content in self.template_source)
+        )
+
     def is_rendered_chat(self, text: str) -> bool:
         """Whether the text opens as the chat template's output does, and so must not go through it again."""
         return self.has_chat_template and text.lstrip().startswith(self._chat_openings)
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], tools: Sequence[Schema] = ()) -> str:
+        """Returns what the chat template writes for the messages, ready for the assistant to go on."""
         if not self.has_chat_template:
             raise UserError(
                 "the prompt is a list of messages, but the model's tokenizer has no chat template. "
@@ -90,6 +135,7 @@ class Tokenizer:
         try:
             return self._backend.apply_chat_template(
                 messages,
+                tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=not is_continued,
                 continue_final_message=is_continued,
@@ -109,7 +155,7 @@ class Tokenizer:
         added = sorted(self._backend.get_added_vocab(), key=len, reverse=True)
         for roles in (["user"], ["system", "user"]):
             try:
-                rendered = self._render([{"role": role, "content": "text"} for role in roles])
+                rendered = self.render([{"role": role, "content": "text"} for role in roles])
             except UserError:
                 continue
             rendered = rendered.lstrip().removeprefix(bos).lstrip()

@@ -5,11 +5,13 @@ import json
 import math
 import re
 import reprlib
+import warnings
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.data._limits import MAX_LITERAL_CHARACTERS, TOO_DEEP, check_json_text, check_row
 
 Prompt = str | list[dict[str, Any]]
 
@@ -32,12 +34,31 @@ def to_plain(value: Any) -> Any:
 
 def parse_nested(text: str) -> Any:
     """Reads a list or dict that was saved in a text cell, as JSON or as Python prints it; else None."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
+    text = text.strip()
+    if not text.startswith(("[", "{")):
+        return None
+    check_json_text(text)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise UserError(TOO_DEEP) from None
+    except ValueError:
+        value = _parse_literal(text)
+    check_row(value)
+    return value
+
+
+def _parse_literal(text: str) -> Any:
+    if len(text) > MAX_LITERAL_CHARACTERS:
+        raise UserError(
+            f"a cell holds a list or dict that is not JSON, and is over the limit of "
+            f"{MAX_LITERAL_CHARACTERS:,} characters for that. Write it as JSON."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python's remarks on escapes are about source code
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+        return None
 
 
 def as_prompt(value: Any) -> Prompt:
@@ -54,7 +75,7 @@ def as_prompt(value: Any) -> Prompt:
     if isinstance(value, list | tuple) and value and all(isinstance(item, Mapping) for item in value):
         return [_as_message(message, number) for number, message in enumerate(value, 1)]
     raise UserError(
-        f'the prompt is {reprlib.repr(value)}. Write it as text, or as messages with "role" and "content".'
+        f'the prompt is {_shown(value)}. Write it as text, or as messages with "role" and "content".'
     )
 
 
@@ -74,11 +95,18 @@ def _as_message(original: Mapping[str, Any], number: int) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise UserError(
-            f'message {number} of the prompt is {reprlib.repr(original)}. Give it a "role" and a "content", '
+            f'message {number} of the prompt is {_shown(original)}. Give it a "role" and a "content", '
             "both text."
         )
     # Templates compare roles with lower-case names, and some skip a message whose role matches none.
     return {**message, "role": role.strip().lower(), "content": _checked_text(content)}
+
+
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a number of thousands of digits"
 
 
 def _checked_text(text: str) -> str:
@@ -112,14 +140,17 @@ def as_answer(value: Any) -> str | None:
         return format(number, "f") if abs(number.adjusted()) <= _MAX_PLAIN_EXPONENT else str(number)
     if isinstance(value, list | tuple) and len(value) == 1:
         return as_answer(value[0])
-    if isinstance(value, bool | list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=to_json_value)
     if isinstance(value, bytes):
         try:
             return value.decode()
         except UnicodeDecodeError:
             raise UserError("the answer is binary data. Store it as text.") from None
-    return str(value)
+    try:
+        if isinstance(value, bool | list | tuple | dict):
+            return json.dumps(value, ensure_ascii=False, default=to_json_value)
+        return str(value)
+    except (TypeError, ValueError) as error:  # a key that JSON cannot have, or thousands of digits
+        raise UserError(f"the answer cannot be written as text ({error}). Store it as text.") from None
 
 
 def to_json_value(value: Any) -> Any:

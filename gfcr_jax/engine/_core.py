@@ -107,9 +107,8 @@ class DecodeCore:
 
         def compute_block(block: jax.Array, cache: _kv.Cache) -> _kv.Cache:
             positions = block * size + jnp.arange(size)
-            return self._forward(
-                model, cache, _PREFIX_AXES, sequence[positions], positions[None], _kv.write_block
-            )[0]
+            at = positions[None]
+            return self._forward(model, cache, _PREFIX_AXES, sequence[positions], at, _kv.write_block, at)[0]
 
         first = jnp.maximum(prefix.length - 1, 0) // size
         end = jnp.where(count > 0, -(-(length - 1) // size), first)
@@ -134,31 +133,61 @@ class DecodeCore:
             request=jax.tree.map(lambda all_, one: all_.at[slot].set(one), slots.request, prefix.request),
         )
 
+    def extract(self, slots: Slots, slot: jax.Array, prefix: Prefix, length: jax.Array) -> Prefix:
+        """Copies the KV of the first `length` tokens in `slot` into the prefix. Its other fields stay."""
+        axes = dict(self.layout.rules)["slots"] if self.layout.ways("slots") > 1 else ()
+
+        def copy(cache: _kv.Cache, target: _kv.Cache, slot: jax.Array, length: jax.Array) -> _kv.Cache:
+            first_here = self.layout.shard_index("slots") * cache.keys[0].shape[1]
+            return cache.copy_out(target, slot - first_here, length, lambda piece: jax.lax.psum(piece, axes))
+
+        copy_in_shards = self.layout.per_shard(copy, (_SLOTS_AXES, _PREFIX_AXES, (), ()), _PREFIX_AXES)
+        return prefix.replace(
+            cache=copy_in_shards(slots.cache, prefix.cache, slot, jnp.maximum(length - 1, 0))
+        )
+
     def generate(self, model: Decoder, slots: Slots) -> tuple[Slots, jax.Array]:
         """Extends every active slot by one token, its new `last_token`. Also returns `[S]` log-probs."""
-        active, request = slots.active, slots.request
-        # An idle slot sits at position 0, so that it never lengthens the attention loop.
-        positions = jnp.where(active, slots.position, 0)
-        cache, hidden = self._forward(
-            model, slots.cache, _SLOTS_AXES, slots.last_token, positions[:, None], _kv.write_token
-        )
-        logits = tempered_logits(self.layout.constrain(hidden, "slots"), model.head(), request.temperature)
-        logits = self.truncation.apply(self.layout.constrain(logits, "slots"))
-        seeds = jax.random.wrap_key_data(request.seed, impl="threefry2x32")
-        keys = jax.vmap(jax.random.fold_in)(seeds, request.generated)
-        tokens, logprobs = self.layout.constrain(draw(keys, logits, greedy=request.temperature == 0))
+        slots, _, logprobs = self.extend(model, slots, jnp.zeros((len(slots.active), 0), jnp.int32))
+        return slots, logprobs[:, 0]
 
-        generated = request.generated + active
-        stopped = jnp.isin(tokens, jnp.array(self.eos_ids, jnp.int32))
+    def extend(self, model: Decoder, slots: Slots, drafts: jax.Array) -> tuple[Slots, jax.Array, jax.Array]:
+        """Extends every active slot by one token, and by one more for each of `drafts[S, K]` that it draws.
+
+        Each position is drawn with its own key, as it would be alone, so drafts never change the sequence.
+        Also returns `[S, K + 1]` tokens and log-probs, of which a slot keeps as many as it grew by.
+        """
+        active, request, end = slots.active, slots.request, self.blocks * self.block_size
+        inputs = jnp.concatenate([slots.last_token[:, None], jnp.maximum(drafts, 0)], axis=1)
+        ahead = jnp.arange(inputs.shape[1])
+        # An idle slot reads at position 0, so that it never lengthens the attention loop. It writes nowhere,
+        # since a fork or a later turn may want what it holds.
+        written = jnp.where(active[:, None], slots.position[:, None] + ahead, end)
+        positions = jnp.where(written < end, written, 0)
+        cache, hidden = self._forward(
+            model, slots.cache, _SLOTS_AXES, inputs.ravel(), positions, _kv.write_tokens, written
+        )
+        each = jax.tree.map(lambda field: jnp.repeat(field, len(ahead), axis=0), request)
+        logits = tempered_logits(self.layout.constrain(hidden, "slots"), model.head(), each.temperature)
+        logits = self.truncation.apply(self.layout.constrain(logits, "slots"))
+        index = request.generated[:, None] + ahead
+        seeds = jax.random.wrap_key_data(each.seed, impl="threefry2x32")
+        drawn = draw(jax.vmap(jax.random.fold_in)(seeds, index.ravel()), logits, each.temperature == 0)
+        tokens, logprobs = (column.reshape(inputs.shape) for column in self.layout.constrain(drawn))
+
+        stops = jnp.isin(tokens, jnp.array(self.eos_ids, jnp.int32))
+        goes_on = ~stops & (index + 1 < request.budget[:, None])
+        last = jnp.cumprod((tokens[:, :-1] == drafts) & goes_on[:, :-1], axis=1).sum(axis=1)
+        final, grown = (jnp.arange(len(active)), last), active * (last + 1)
         slots = Slots(
             cache=cache,
-            last_token=jnp.where(active, tokens, slots.last_token),
-            position=slots.position + active,
-            active=active & ~stopped & (generated < request.budget),
-            stopped=jnp.where(active, stopped, slots.stopped),
-            request=request.replace(generated=generated),
+            last_token=jnp.where(active, tokens[final], slots.last_token),
+            position=slots.position + grown,
+            active=active & goes_on[final],
+            stopped=jnp.where(active, stops[final], slots.stopped),
+            request=request.replace(generated=request.generated + grown),
         )
-        return slots, logprobs
+        return slots, tokens, logprobs
 
     def place_prefix(self, prefix: Prefix) -> Prefix:
         """Inside `jax.jit`, puts a prefix where it belongs on the mesh."""
@@ -178,6 +207,7 @@ class DecodeCore:
         tokens: jax.Array,  # [sequences x Q]
         positions: jax.Array,  # [sequences, Q]
         write: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+        written: jax.Array,  # [sequences, Q] the positions to write at
     ) -> tuple[_kv.Cache, jax.Array]:
         keys, values = list(cache.keys), list(cache.values)
         sequences = cache_axes[1]
@@ -193,7 +223,7 @@ class DecodeCore:
 
         def attend(layer: int, *qkv: jax.Array) -> jax.Array:
             q, k, v = (x.reshape(*positions.shape, *x.shape[1:]) for x in qkv)
-            keys[layer], values[layer] = write(keys[layer], positions, k), write(values[layer], positions, v)
+            keys[layer], values[layer] = write(keys[layer], written, k), write(values[layer], written, v)
             read = readers[self.config.windows[layer]]
             return read(q, keys[layer], values[layer], positions).reshape(qkv[0].shape)
 

@@ -15,7 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax.core import Origin, Pool, PromptTable, Status
+from gfcr_jax._errors import Interrupted
+from gfcr_jax.core import Host, Origin, Pool, PromptTable, Status
 from gfcr_jax.engine._driver import Sequence, Token, host_request
 from gfcr_jax.engine._driver_engine import DriverEngine
 from gfcr_jax.engine._driver_paced import PacedDriver
@@ -25,7 +26,7 @@ from gfcr_jax.models import Decoder
 from gfcr_jax.models._sharding import ONE_DEVICE
 
 _WRITTEN = ("tokens", "behaviour_logprobs", "version", "origin", "length", "status", "budget", "kv_version")
-_READ = ("group_status", "prompt_id", "serial", "temperature", "id")
+_READ = ("group_status", "prompt_id", "serial", "temperature", "id", "own_prompt", "failed")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -39,6 +40,7 @@ class _Rollout:
     seed: np.ndarray  # [2]
     temperature: float
     budget: int
+    version: int  # of its newest sampled token in the pool, or -1
     kv_version: int
     in_pool: np.ndarray  # [length] the response as the pool has it
     fresh: list[tuple[Token, int]] = dataclasses.field(default_factory=list)  # since then, with versions
@@ -52,13 +54,18 @@ class DriverScheduler:
     The engine's slots are divided among `devices`, which all take each step together.
     """
 
-    def __init__(self, engine: Engine, devices: list[jax.Device], pause_every: int = 0):
+    def __init__(
+        self, engine: Engine, devices: list[jax.Device], pause_every: int = 0, host: Host | None = None
+    ):
+        self._host = host  # whose `interrupt` stops decoding
         self.devices, self.version, self._pause_every = devices, -1, pause_every
         self._eos_ids = engine.core.eos_ids
         self._rollouts: dict[tuple[int, int], _Rollout] = {}  # by row and member, oldest first
         self._decoding: dict[Sequence, _Rollout] = {}
-        self._latest_prompt: dict[PacedDriver, tuple[int, int]] = {}  # its group's serial, its KV's version
-        self._steps = 0
+        self._latest_prompt: dict[
+            PacedDriver, tuple[_Rollout, int]
+        ] = {}  # a member with it, its KV's version
+        self._steps = self._prefilled_tokens = 0
         core = dataclasses.replace(engine.core, layout=ONE_DEVICE)
         shares = map(len, np.array_split(np.arange(core.num_slots), len(devices)))
         engines = [
@@ -92,10 +99,15 @@ class DriverScheduler:
             running = int(table.running.sum())
             enough = running if until_groups is None else int(until_groups)
             pause_at = self._steps + (self._pause_every or math.inf)
-            self._decode(lambda unfinished: running - unfinished >= enough or self._steps >= pause_at)
+            stopped = self._host.interrupt.is_set if self._host else lambda: False
+            if not table.failed:
+                self._decode(lambda left: running - left >= enough or self._steps >= pause_at or stopped())
             self._write_out(table)
             columns = {name: getattr(table, name) for name in _WRITTEN}
-            shardings = {name: getattr(pool, name).sharding for name in _WRITTEN}
+            if self._host and stopped():
+                self._host.errors.append(Interrupted())
+                columns["failed"] = np.array(True)
+            shardings = {name: getattr(pool, name).sharding for name in columns}
             return pool.replace(**jax.device_put(columns, shardings))
 
     @contextlib.contextmanager
@@ -116,8 +128,9 @@ class DriverScheduler:
         usage = Usage.zeros().replace(
             steps=np.int32(self._steps),
             prefills=np.int32(sum(driver.engine.prefills for driver in self.drivers)),
+            prefilled_tokens=np.int32(self._prefilled_tokens),
         )
-        self._steps = 0
+        self._steps = self._prefilled_tokens = 0
         for driver in self.drivers:
             driver.engine.prefills = 0
         return usage
@@ -132,7 +145,7 @@ class DriverScheduler:
         columns, seeds = jax.device_get(
             ({name: getattr(pool, name) for name in _READ + _WRITTEN}, _seeds(self._key, pool.id))
         )
-        table: Any = pool.replace(**{name: np.array(column) for name, column in columns.items()})
+        table: Any = pool.replace(**jax.tree.map(np.array, columns))
         np.minimum(table.budget, table.tokens.shape[-1], out=table.budget)
         decodable = table.running[:, None] & (table.status == Status.RUNNING)
         spent = decodable & (table.length >= table.budget)
@@ -149,21 +162,29 @@ class DriverScheduler:
                 if rollout.sequence is not None:
                     rollout.sequence.budget = rollout.budget
             else:
-                start, end = self._prompts.offsets[table.prompt_id[row] :][:2]
+                written = slice(table.length[place])
+                sampled = table.origin[place][written] == Origin.SAMPLED
                 rollout = _Rollout(
                     id=int(table.id[place]),
                     row=row,
                     serial=int(table.serial[row]),
-                    prompt=self._prompts.tokens[start:end],
+                    prompt=self._prompt(table, row),
                     seed=seeds[place],
                     temperature=float(table.temperature[row]),
                     budget=int(table.budget[place]),
+                    version=int(table.version[place][written][sampled].max(initial=-1)),
                     kv_version=int(table.kv_version[place]),
-                    in_pool=np.array(table.tokens[place][: table.length[place]]),
+                    in_pool=np.array(table.tokens[place][written]),
                 )
             self._rollouts[place] = rollout
         self._abort(previous.values())
         return table
+
+    def _prompt(self, table: Any, row: int) -> np.ndarray:
+        if table.own_prompt is not None and table.own_prompt.length[row]:
+            return table.own_prompt.tokens[row, : table.own_prompt.length[row]]
+        start, end = self._prompts.offsets[table.prompt_id[row] :][:2]
+        return self._prompts.tokens[start:end]
 
     def _write_out(self, table: Pool) -> None:
         columns: dict[str, np.ndarray] = {name: getattr(table, name) for name in _WRITTEN}
@@ -177,6 +198,7 @@ class DriverScheduler:
             columns["origin"][new] = Origin.SAMPLED
             columns["length"][place], columns["status"][place] = length, rollout.status
             columns["kv_version"][place] = rollout.kv_version
+            rollout.version = rollout.fresh[-1][1]
             rollout.in_pool, rollout.fresh = columns["tokens"][place][:length].copy(), []
         self._rollouts = {at: each for at, each in self._rollouts.items() if each.status == Status.RUNNING}
 
@@ -197,13 +219,18 @@ class DriverScheduler:
 
     def _start(self, rollout: _Rollout, driver: PacedDriver) -> None:
         # Members start in order, so remembering the latest prompt is enough for one prefill a group.
-        serial, version = self._latest_prompt.get(driver, (-1, -1))
-        shared = len(rollout.prompt) if serial == rollout.serial else 0
-        rollout.kv_version = version if shared else self.version
-        self._latest_prompt[driver] = rollout.serial, rollout.kv_version
+        latest, version = self._latest_prompt.get(driver, (None, -1))
+        same = latest and latest.serial == rollout.serial and np.array_equal(latest.prompt, rollout.prompt)
+        shared = len(rollout.prompt) if same else 0
+        version = version if shared else self.version
+        self._latest_prompt[driver] = rollout, version
+        # A rollout that starts again may already have tokens of these weights, sampled over older KV.
+        restarts = rollout.version == self.version
+        rollout.kv_version = min(version, rollout.kv_version) if restarts else version
         fresh = np.array([token.id for token, _ in rollout.fresh], np.int32)
         tokens = np.concatenate([rollout.prompt, rollout.in_pool, fresh])
         generated = len(tokens) - len(rollout.prompt)
+        self._prefilled_tokens += generated
         request = host_request(rollout.seed, rollout.temperature, generated, rollout.budget)
         rollout.sequence = driver.start(tokens, request, shared)
         self._decoding[rollout.sequence] = rollout

@@ -1,12 +1,14 @@
 """The scheduler that runs inside the jitted step: it keeps the engine's slots filled from the pool."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.core import Origin, Pool, PromptTable, Status
+from gfcr_jax.core._drafts import look_up_drafts
 from gfcr_jax.engine._core import Prefix, Request, Slots
 from gfcr_jax.engine._jetstream import Engine, unpack
 from gfcr_jax.models import Decoder
@@ -17,10 +19,22 @@ class Usage(struct.PyTreeNode):
 
     steps: jax.Array  # [] forward passes over all slots
     prefills: jax.Array  # [] sequences that had to be prefilled
+    copied_tokens: jax.Array  # [] response tokens that a rollout started with, and whose KV it was given
+    prefilled_tokens: jax.Array  # [] those whose KV was computed for it
+    drafts: jax.Array | None = None  # [2] tokens drafted and accepted, when the engine speculates
 
     @classmethod
-    def zeros(cls) -> "Usage":
-        return cls(steps=jnp.zeros((), jnp.int32), prefills=jnp.zeros((), jnp.int32))
+    def zeros(cls, *, drafts: bool = False) -> "Usage":
+        usage = cls(*(jnp.zeros((), jnp.int32) for _ in range(4)))
+        return usage.replace(drafts=jnp.zeros(2, jnp.int32) if drafts else None)
+
+
+class Held(struct.PyTreeNode):
+    """The sequence whose KV each slot holds, idle ones too. It runs up to the slot's position."""
+
+    tokens: jax.Array  # [S, L] prompt and response
+    serial: jax.Array  # [S] of its group, or -1
+    version: jax.Array  # [S] of the policy that computed its oldest KV
 
 
 class DecodeState(struct.PyTreeNode):
@@ -35,20 +49,23 @@ class DecodeState(struct.PyTreeNode):
     prefix_serial: jax.Array  # [] that prompt's group, or -1
     prefix_version: jax.Array  # [] the policy version that prefilled it
     usage: Usage
+    held: Held | None  # when the engine reuses KV
 
 
 def initial_state(engine: Engine) -> DecodeState:
     """Idle slots and an empty cache."""
-    count = engine.max_concurrent_decodes
+    count, prefix = engine.max_concurrent_decodes, engine.core.empty_prefix()
+    zeros = jnp.zeros(count, jnp.int32)
     return DecodeState(
         slots=engine.init_decode_state(),
         row=jnp.zeros(count, jnp.int32),
         member=jnp.zeros(count, jnp.int32),
         signature=jnp.zeros(count, jnp.uint32),
-        prefix=engine.core.empty_prefix(),
+        prefix=prefix,
         prefix_serial=jnp.full((), -1, jnp.int32),
         prefix_version=jnp.zeros((), jnp.int32),
-        usage=Usage.zeros(),
+        usage=Usage.zeros(drafts=engine.draft_tokens > 0),
+        held=Held(jnp.tile(prefix.tokens, (count, 1)), zeros - 1, zeros) if engine.reuse_kv else None,
     )
 
 
@@ -70,6 +87,9 @@ class InStepScheduler:
     """The run's sampling key. A token depends on it, the rollout's id and the position, never on the slot."""
     version: jax.Array
     pause_every: int = 0
+    poll: Callable[[], jax.Array] | None = None
+    """Asked every `poll_every` forward passes whether to give up, which sets `Pool.failed`."""
+    poll_every: int = 0
 
     def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
         pause_at = pool.decode_state.usage.steps + self.pause_every
@@ -80,17 +100,23 @@ class InStepScheduler:
         def more_to_do(pool: Pool) -> jax.Array:
             unfinished = _decodable(pool).any(axis=1)
             short = until_groups is None or (pool.running & ~unfinished).sum() < until_groups
-            return unfinished.any() & short & has_time(pool)
+            return unfinished.any() & short & has_time(pool) & ~pool.failed
 
         def fill_and_generate(pool: Pool) -> Pool:
             pool = jax.lax.while_loop(_can_start_one, self._start_oldest, pool)
             # Nothing can change for the scheduler until some rollout ends.
-            active = pool.decode_state.slots.active
-            return jax.lax.while_loop(
-                lambda pool: (pool.decode_state.slots.active == active).all() & has_time(pool),
-                self._generate,
-                pool,
-            )
+            active, every = pool.decode_state.slots.active, self.poll_every or 2**30
+            poll_at = (pool.decode_state.usage.steps // every + 1) * every
+
+            def undisturbed(pool: Pool) -> jax.Array:
+                state = pool.decode_state
+                return (state.slots.active == active).all() & has_time(pool) & (state.usage.steps < poll_at)
+
+            pool = jax.lax.while_loop(undisturbed, self._generate, pool)
+            if self.poll is None or not self.poll_every:
+                return pool
+            due = pool.decode_state.usage.steps == poll_at
+            return pool.replace(failed=jax.lax.cond(due, self.poll, lambda: jnp.array(False)))
 
         decoded = jax.lax.while_loop(more_to_do, fill_and_generate, _reconcile(pool))
         state = decoded.decode_state.replace(signature=_signature(decoded))
@@ -102,23 +128,45 @@ class InStepScheduler:
         waiting = _waiting(pool)
         row = jnp.where(waiting.any(axis=1), pool.serial, jnp.iinfo(jnp.int32).max).argmin()
         member = waiting[row].argmax()
-        slot = state.slots.active.argmin()
 
-        prompt_length, length = self.prompts.lengths(pool.prompt_id[row]), pool.length[row, member]
-        prompt_held = state.prefix_serial == pool.serial[row]
-        held = jnp.where(prompt_held, prompt_length, 0)
-        positions = held + jnp.arange(self.engine.max_prefill_length)
-        tokens = jnp.where(
-            positions < prompt_length,
-            self.prompts.token_at(pool.prompt_id[row], positions),
-            pool.tokens[row, member].at[positions - prompt_length].get(mode="clip"),
+        prompts, serial, length = pool.prompts(self.prompts), pool.serial[row], pool.length[row, member]
+        positions, prompt_length = jnp.arange(len(state.prefix.tokens)), prompts.lengths(row)
+        sequence, total = (
+            jnp.where(
+                positions < prompt_length,
+                prompts.token_at(row, positions),
+                pool.tokens[row, member].at[positions - prompt_length].get(mode="clip"),
+            ),
+            prompt_length + length,
         )
-        missing = prompt_length + length - held
+
+        def in_common(tokens: jax.Array, count: jax.Array, owner: jax.Array) -> jax.Array:
+            differs = (tokens != sequence) | (positions >= jnp.minimum(count, total)[..., None])
+            return jnp.where(differs, positions, len(positions)).min(axis=-1) * (owner == serial)
+
+        prefix, slot = state.prefix, state.slots.active.argmin()
+        known = in_common(prefix.tokens, prefix.length, state.prefix_serial)
+        version = jnp.where(known > 0, state.prefix_version, self.version)
+        if state.held is None:
+            known = jnp.minimum(known, prompt_length)
+        else:
+            in_slots = in_common(state.held.tokens, state.slots.position + 1, state.held.serial)
+            source, better = in_slots.argmax(), in_slots.max() > known
+            prefix = self.engine.core.extract(state.slots, source, prefix, in_slots[source] * better)
+            known, version = (
+                jnp.maximum(known, in_slots[source]),
+                jnp.where(better, state.held.version[source], version),
+            )
+            slot = _least_useful_slot(pool, waiting, superseded=in_slots > state.slots.position)
+            held = jax.tree.map(
+                lambda all_, one: all_.at[slot].set(one), state.held, Held(sequence, serial, version)
+            )
+            state = state.replace(held=held)
         prefix = self.engine.prefill(
             params=self.model,
-            existing_prefix=state.prefix.replace(length=held),
-            padded_tokens=tokens,
-            true_length=missing,
+            existing_prefix=prefix.replace(tokens=sequence, length=known),
+            padded_tokens=sequence.at[known + positions].get(mode="clip"),
+            true_length=total - known,
         )
         request = Request(
             seed=jax.random.key_data(jax.random.fold_in(self.key, pool.id[row, member])),
@@ -126,33 +174,57 @@ class InStepScheduler:
             generated=length,
             budget=pool.budget[row, member],
         )
-        version = jnp.where(prompt_held, state.prefix_version, self.version)
+        copied = jnp.maximum(known - prompt_length, 0)
+        usage = state.usage.replace(
+            prefills=state.usage.prefills + (known < total),
+            copied_tokens=state.usage.copied_tokens + copied,
+            prefilled_tokens=state.usage.prefilled_tokens + length - copied,
+        )
         state = state.replace(
             slots=self.engine.insert(prefix.replace(request=request), state.slots, slot),
             row=state.row.at[slot].set(row),
             member=state.member.at[slot].set(member),
             prefix=prefix,
-            prefix_serial=pool.serial[row],
+            prefix_serial=serial,
             prefix_version=version,
-            usage=state.usage.replace(prefills=state.usage.prefills + (missing > 0)),
+            usage=usage,
         )
+        # A rollout that starts again may already have tokens of these weights, sampled over older KV.
+        sampled = pool.token_mask[row, member] & (pool.origin[row, member] == Origin.SAMPLED)
+        restarts = (sampled & (pool.version[row, member] == self.version)).any()
+        version = jnp.where(restarts, jnp.minimum(version, pool.kv_version[row, member]), version)
         return pool.replace(decode_state=state, kv_version=pool.kv_version.at[row, member].set(version))
 
     def _generate(self, pool: Pool) -> Pool:
         state: DecodeState = pool.decode_state
-        slots, result = self.engine.generate(self.model, state.slots)
-        tokens, logprobs, valid, length = unpack(result)
-        rollout = jnp.where(valid, state.row, len(pool.serial)), state.member  # idle slots write nowhere
-        token = *rollout, length - 1
+        before, usage = state.slots, state.usage.replace(steps=state.usage.steps + 1)
+        if usage.drafts is not None:
+            drafts = look_up_drafts(pool, state.row, state.member, self.engine.draft_tokens)
+            slots, tokens, logprobs = self.engine.core.extend(self.model, before, drafts)
+            counts = (drafts >= 0).sum(axis=1), slots.position - before.position - 1
+            usage = usage.replace(drafts=usage.drafts + (jnp.stack(counts) * before.active).sum(axis=1))
+        else:
+            slots, result = self.engine.generate(self.model, before)
+            tokens, logprobs = (column[:, None] for column in unpack(result))
+        ahead = jnp.arange(tokens.shape[1])
+        kept = ahead < (slots.position - before.position)[:, None]
+        nowhere = len(pool.serial)  # where idle slots and rejected drafts write
+        rollout = jnp.where(before.active, state.row, nowhere), state.member
+        index = before.request.generated[:, None] + ahead
+        token = jnp.where(kept, state.row[:, None], nowhere), state.member[:, None], index
         status = jnp.select([slots.active, slots.stopped], [Status.RUNNING, Status.STOPPED], Status.TRUNCATED)
+        if state.held is not None:
+            slot = jnp.where(kept, jnp.arange(len(kept))[:, None], len(kept))
+            held = state.held.tokens.at[slot, before.position[:, None] + 1 + ahead].set(tokens, mode="drop")
+            state = state.replace(held=state.held.replace(tokens=held))
         return pool.replace(
             tokens=pool.tokens.at[token].set(tokens, mode="drop"),
             behaviour_logprobs=pool.behaviour_logprobs.at[token].set(logprobs, mode="drop"),
             version=pool.version.at[token].set(self.version, mode="drop"),
             origin=pool.origin.at[token].set(Origin.SAMPLED, mode="drop"),
-            length=pool.length.at[rollout].set(length, mode="drop"),
+            length=pool.length.at[rollout].set(slots.request.generated, mode="drop"),
             status=pool.status.at[rollout].set(status.astype(pool.status.dtype), mode="drop"),
-            decode_state=state.replace(slots=slots, usage=state.usage.replace(steps=state.usage.steps + 1)),
+            decode_state=state.replace(slots=slots, usage=usage),
         )
 
 
@@ -168,6 +240,15 @@ def _waiting(pool: Pool) -> jax.Array:
 
 def _can_start_one(pool: Pool) -> jax.Array:
     return _waiting(pool).any() & ~pool.decode_state.slots.active.all()
+
+
+def _least_useful_slot(pool: Pool, waiting: jax.Array, superseded: jax.Array) -> jax.Array:
+    """The idle slot whose KV is least likely to be asked for. Groups start oldest first."""
+    state: DecodeState = pool.decode_state
+    assert state.held is not None
+    live = pool.running[state.row] & (pool.serial[state.row] == state.held.serial)
+    awaited = live & waiting.any(axis=1)[state.row]
+    return jnp.lexsort((-state.held.serial, awaited, live, ~superseded, state.slots.active))[0]
 
 
 def _reconcile(pool: Pool) -> Pool:

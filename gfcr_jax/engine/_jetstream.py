@@ -23,8 +23,10 @@ _TOKEN, _LOGPROB, _VALID, _LENGTH = 0, 1, 3, 6
 class Engine(engine_api.Engine):  # type: ignore[name-defined]
     """Its `params` are a `Decoder`, and a prefix carries its `Request`: seed, temperature and budget."""
 
-    def __init__(self, core: DecodeCore, model_name: str):
+    def __init__(self, core: DecodeCore, model_name: str, *, reuse_kv: bool = False, draft_tokens: int = 0):
         self.core = core
+        self.reuse_kv = reuse_kv  # whether the in-step scheduler tracks what each slot holds
+        self.draft_tokens = draft_tokens  # how many it drafts for each pass
         self.model_name = model_name
 
     def prefill(
@@ -87,11 +89,9 @@ class Engine(engine_api.Engine):  # type: ignore[name-defined]
         return None
 
 
-def unpack(result: Any) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """A `ResultTokens` as `[S]` tokens, log-probs, validity and response lengths."""
-    data = result.data
-    logprobs = jax.lax.bitcast_convert_type(data[:, _LOGPROB], jnp.float32)
-    return data[:, _TOKEN], logprobs, data[:, _VALID] > 0, data[:, _LENGTH]
+def unpack(result: Any) -> tuple[jax.Array, jax.Array]:
+    """A `ResultTokens` as `[S]` tokens and log-probs."""
+    return result.data[:, _TOKEN], jax.lax.bitcast_convert_type(result.data[:, _LOGPROB], jnp.float32)
 
 
 def unpack_sample(columns: list[int]) -> tuple[int, float]:

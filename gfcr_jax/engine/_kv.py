@@ -1,5 +1,7 @@
 """The KV cache, and attention over it at a cost that follows the live lengths, not its capacity."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -27,6 +29,29 @@ class Cache(struct.PyTreeNode):
         keys, values = (tuple(jnp.zeros(shape, dtype) for _ in range(config.num_layers)) for _ in "kv")
         return cls(keys, values)
 
+    def copy_out(
+        self,
+        target: "Cache",
+        sequence: jax.Array,
+        length: jax.Array,
+        add_up: Callable[[jax.Array], jax.Array],
+    ) -> "Cache":
+        """`target`, a one-sequence cache, with the first `length` positions of `sequence`.
+
+        `add_up` sums over the shards of the sequences, of which only one holds it.
+        """
+        _, sequences, _, size, _ = self.keys[0].shape
+        here = (sequence >= 0) & (sequence < sequences)
+
+        def copy_block(block: jax.Array, target: Cache) -> Cache:
+            def copy(into: jax.Array, origin: jax.Array) -> jax.Array:
+                piece = jax.lax.dynamic_slice(origin, (block, sequence, 0, 0, 0), (1, *into.shape[1:]))
+                return jax.lax.dynamic_update_slice_in_dim(into, add_up(jnp.where(here, piece, 0)), block, 0)
+
+            return jax.tree.map(copy, target, self)
+
+        return jax.lax.fori_loop(0, -(-length // size), copy_block, target)
+
     def copy_from(self, source: "Cache", sequence: jax.Array, length: jax.Array) -> "Cache":
         """Copies the first `length` positions of a one-sequence cache into `sequence`, if it is here."""
         _, sequences, _, size, _ = self.keys[0].shape
@@ -48,10 +73,12 @@ def write_block(cache: jax.Array, positions: jax.Array, new: jax.Array) -> jax.A
     return jax.lax.dynamic_update_slice_in_dim(cache, new.swapaxes(1, 2)[None], block, axis=0)
 
 
-def write_token(cache: jax.Array, positions: jax.Array, new: jax.Array) -> jax.Array:
-    """Writes `new[sequences, 1, KV heads, head size]` at `positions[sequences, 1]`."""
-    block, offset = jnp.divmod(positions[:, 0], cache.shape[3])
-    return cache.at[block, jnp.arange(len(positions)), :, offset].set(new[:, 0], unique_indices=True)
+def write_tokens(cache: jax.Array, positions: jax.Array, new: jax.Array) -> jax.Array:
+    """Writes `new[sequences, Q, KV heads, head size]` at `positions[sequences, Q]`, unless past the end."""
+    block, offset = jnp.divmod(positions, cache.shape[3])
+    return cache.at[block, jnp.arange(len(positions))[:, None], :, offset].set(
+        new, unique_indices=True, mode="drop"
+    )
 
 
 def attend(

@@ -1,6 +1,6 @@
 """Filter: what signal each rollout gives."""
 
-from gfcr_jax.filter._advantage import group_advantage
+from gfcr_jax.filter._advantage import group_advantage, imitate_correct
 from gfcr_jax.filter._agreement import answer_agreement
 from gfcr_jax.filter._jax_reward import jax_reward
 from gfcr_jax.filter._keep import keep_balanced, keep_concise, keep_varied
@@ -10,23 +10,29 @@ from gfcr_jax.filter._redundancy import pace_easy_groups, redundancy_advantage
 from gfcr_jax.filter._reward import reward
 from gfcr_jax.filter._steps import process_advantage, step_rewards
 from gfcr_jax.filter._thinking import thinking_advantage
+from gfcr_jax.filter._tree_advantage import tree_advantage
+from gfcr_jax.filter._without_gold import majority_vote, self_judge
 
 __all__ = [
     "answer_agreement",
     "group_advantage",
+    "imitate_correct",
     "jax_reward",
     "keep_balanced",
     "keep_concise",
     "keep_varied",
     "length_discount",
     "length_target",
+    "majority_vote",
     "mask_truncated",
     "overlong_penalty",
     "pace_easy_groups",
     "process_advantage",
     "redundancy_advantage",
     "reward",
+    "self_judge",
     "shortest_correct",
     "step_rewards",
     "thinking_advantage",
+    "tree_advantage",
 ]

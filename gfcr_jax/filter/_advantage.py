@@ -1,4 +1,4 @@
-"""Group-relative advantages: GRPO, Dr. GRPO and RLOO."""
+"""Advantages for whole rollouts: GRPO, Dr. GRPO, RLOO, and plain imitation."""
 
 from typing import Literal
 
@@ -51,3 +51,19 @@ def group_advantage(
         return state, pool.add_advantage(advantage[..., None]), {}
 
     return Transform(name="group_advantage", phase="advantage", apply=apply)
+
+
+def imitate_correct() -> Transform:
+    """Gives correct rollouts an advantage of 1, and takes the others out of the loss.
+
+    With one minibatch, a clipped objective then has the gradient of cross-entropy on the correct ones.
+
+    >>> imitate_correct().phase
+    'advantage'
+    """
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        weight = jnp.where(pool.finished[:, None] & ~pool.correct, 0, pool.weight)
+        return state, pool.add_advantage(1.0 * pool.correct[..., None]).replace(weight=weight), {}
+
+    return Transform(name="imitate_correct", phase="advantage", apply=apply)

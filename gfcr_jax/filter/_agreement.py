@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Rollout, Transform, group_mean
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean
+from gfcr_jax.filter._without_gold import same_answer
 
 
 def _released_weight(entropy: jax.Array) -> jax.Array:
@@ -36,16 +37,10 @@ def answer_agreement(
     )
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
-        def number_answers(rollouts: list[Rollout]) -> list[int]:
-            assert final_answer is not None
-            numbers: dict[Hashable, int] = {None: 0}
-            texts = context.host.tokenizer.decode([each.tokens for each in rollouts])
-            return [numbers.setdefault(final_answer(text), len(numbers)) for text in texts]
-
+        assert final_answer is not None
         members = pool.finished[:, None] & pool.fresh & pool.valid
-        answer, pool = context.host.for_rollouts(number_answers, jnp.int32(0), pool, members)
-        together = (answer[..., None] == answer[:, None]) & (answer > 0)[..., None]
-        together |= jnp.eye(answer.shape[1], dtype=bool)
+        together, pool = same_answer(final_answer, pool, members, context)
+        together |= jnp.eye(members.shape[1], dtype=bool)
         likelihood = jax.nn.softmax(group_mean(pool.behaviour_logprobs, pool.written), where=members)
         cluster = (together * likelihood[:, None]).sum(axis=-1)
         entropy = -jax.scipy.special.xlogy(likelihood, cluster).sum(axis=1)

@@ -42,6 +42,11 @@ class JaxReward:
 
     def __call__(self, pool: Pool, context: Context) -> jax.Array:
         """[R, G] The function's value for every place in the pool."""
+        require(
+            not context.spec.needs.tasks or all(name.startswith("completion_") for name in self.arguments),
+            f"The JAX reward {self.name!r} reads the data's prompts or columns, which proposed tasks are not "
+            "among. Write it as a Python function.",
+        )
         prompt_id = jnp.repeat(pool.prompt_id, pool.length.shape[1])
         positions = jnp.arange(context.spec.max_prompt_tokens)
         available = {

@@ -12,9 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Host, Mean, Metrics, Pool, Transform
+from gfcr_jax.core import Context, Host, Mean, Metrics, Needs, Pool, Transform
+from gfcr_jax.core._host import rollout_columns
+from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
 from gfcr_jax.filter._jax_reward import JaxReward
+from gfcr_jax.filter._without_gold import Labeller
 from gfcr_jax.rewards import Scorer
+from gfcr_jax.rewards._function import DEFAULT_TIMEOUT
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,8 @@ class Verifier(Transform):
     """What `reward` returns. Evaluation finds it in the chain, so that it judges as training does."""
 
     final_answer: Callable[[str], Hashable | None] | None
+    by_gold: "Verifier | None" = None
+    """The same without its `without_gold`, if it has one: a model must not mark its own evaluation."""
 
 
 def reward(
@@ -30,6 +36,8 @@ def reward(
     *,
     correct_at: float = 1.0,
     final_answer: Callable[[str], Hashable | None] | None = None,
+    without_gold: Labeller | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Transform:
     """Scores each rollout once, when its group finishes.
 
@@ -37,13 +45,16 @@ def reward(
     (None, NaN or infinity) is left out of its group's baseline and of the loss.
 
     Args:
-        functions: A name ("math", "code", "sql"), a function with TRL's signature, a `jax_reward`, or a
-            list of them. The first decides correctness. The result of another call passes through as it
-            is, so `config.reward` can hold one when it needs weights or a threshold.
+        functions: A name ("math", "code", "sql", "environment"), a function with TRL's signature, a
+            `jax_reward`, or a list of them. The first decides correctness. The result of another call
+            passes through as it is, so `config.reward` can hold one when it needs options.
         weights: One for each function; 1 by default.
         correct_at: A rollout is correct when the first function's value reaches this.
         final_answer: Maps a completion's text to its answer, or None, for the majority vote of
             `gfcr eval`. By default it is the maths extractor.
+        without_gold: `majority_vote()` or `self_judge()`, which stands in for the first function on the
+            training rows whose `answer` is None. Evaluation never uses it.
+        timeout: Seconds that one call of a Python function may take before the run stops; None for no limit.
 
     >>> def short(completions, **columns):
     ...     return [float(len(text) < 200) for text in completions]
@@ -52,7 +63,8 @@ def reward(
     """
     if isinstance(functions, Verifier):
         require(
-            (weights, correct_at, final_answer) == (None, 1.0, None),
+            (weights, correct_at, final_answer, without_gold, timeout)
+            == (None, 1.0, None, None, DEFAULT_TIMEOUT),
             "filter.reward got the result of another filter.reward, and options too. Give them in one call.",
         )
         return functions
@@ -72,14 +84,28 @@ def reward(
     )
     on_host = [index for index, function in enumerate(functions) if not isinstance(function, JaxReward)]
     on_device = {index: function for index, function in enumerate(functions) if index not in on_host}
-    scorer = Scorer([functions[index] for index in on_host]) if on_host else None
+    scorer = Scorer([functions[index] for index in on_host], timeout) if on_host else None
+    others = [functions[index] for index in on_host if index]
+    other_scorer = Scorer(others, timeout) if without_gold and others else None
+    if final_answer is None and scorer and scorer.can_vote:
+        final_answer = scorer.vote_key
+    require(
+        without_gold is None or isinstance(without_gold, Labeller),
+        f"filter.reward: without_gold must be majority_vote() or self_judge(), not {without_gold!r}.",
+    )
+    require(
+        final_answer or not (without_gold and without_gold.compares_answers),
+        "filter.majority_vote compares final answers, and this reward has no way to find them. Give "
+        "filter.reward a final_answer, which maps a text to its answer.",
+    )
     names = dict(zip(on_host, scorer.names if scorer else (), strict=True))
     for index, function in on_device.items():
         names[index] = f"{function.name}_{index}" if function.name in names.values() else function.name
 
     def check(host: Host) -> None:
         if scorer:
-            scorer.check(host.data.column_names, host.all_rows())
+            rows = (row for row in host.all_rows() if not without_gold or row["answer"] is not None)
+            scorer.check(host.data.column_names, rows)
         for function in on_device.values():
             function.columns(host)
 
@@ -87,16 +113,29 @@ def reward(
         due = pool.finished[:, None] & pool.fresh & ~pool.scored
         metrics: Metrics = {}
         by_index = {index: function(pool, context) for index, function in on_device.items()}
+        no_gold, earned = jnp.zeros_like(due), pool.columns.get(ENVIRONMENT_REWARD)
+        if without_gold:
+            lacking, pool = context.host.for_rollouts(
+                lambda rollouts: [each.row["answer"] is None for each in rollouts], jnp.int32(0), pool, due
+            )
+            no_gold = lacking > 0
+            labels, pool = without_gold.label(pool, no_gold, context, final_answer)
+            due &= ~pool.failed
+            metrics["without_gold"] = Mean.of(no_gold, where=due)
         if scorer:
             (host_values, failures), failed = context.host.call(
-                functools.partial(_score_on_host, scorer, context.host, context.spec.steps),
+                functools.partial(_score_on_host, (scorer, other_scorer), context.host, context.spec.steps),
                 (jnp.zeros((*due.shape, len(on_host))), jnp.zeros((len(on_host), 2), jnp.int32)),
-                *(due.any(axis=1), due, pool.prompt_id, pool.tokens, pool.length, context.step),
+                *(due.any(axis=1), jnp.stack([due & ~no_gold, due & no_gold]), context.step),
+                jnp.full(due.shape, jnp.nan) if earned is None else earned.sum(axis=-1),
+                *rollout_columns(pool),
             )
             pool, due = pool.replace(failed=pool.failed | failed), due & ~failed
             for column, index in enumerate(on_host):
                 by_index[index] = host_values[..., column]
                 metrics[f"{names[index]}/timeouts"], metrics[f"{names[index]}/crashes"] = failures[column]
+        if without_gold:
+            by_index[0] = jnp.where(no_gold, labels, by_index[0])
         values = jnp.stack([by_index[index] for index in range(len(functions))], axis=-1)
         given = jnp.isfinite(values)
         total = jnp.where(given, values * jnp.array(weights), 0).sum(axis=-1)
@@ -116,40 +155,51 @@ def reward(
         metrics["unscored"] = unscored.sum()
         return state, pool, metrics
 
-    if final_answer is None and scorer and scorer.can_vote:
-        final_answer = scorer.vote_key
-    return Verifier(name="rewards", phase="score", apply=apply, check=check, final_answer=final_answer)
+    options: dict[str, Any] = {"correct_at": correct_at, "final_answer": final_answer, "timeout": timeout}
+    by_gold: Any = without_gold and reward(functions, weights, **options)
+    return Verifier(
+        name="rewards",
+        phase="score",
+        apply=apply,
+        check=check,
+        needs=lambda spec: without_gold.needs if without_gold else Needs(),
+        final_answer=final_answer,
+        by_gold=by_gold,
+    )
 
 
 def verifier_of(rollouts: Transform) -> Verifier:
-    """The chain's `filter.reward`, which evaluation judges with too."""
+    """The chain's `filter.reward`, as evaluation judges with it."""
     verifiers = [part for part in rollouts.parts or () if isinstance(part, Verifier)]
     require(
         len(verifiers) == 1,
         f"The pipeline needs one gfcr.filter.reward(config.reward), which decides what is correct, and has "
         f"{len(verifiers)}. A reward of your own is a function to pass to it; see gfcr.filter.jax_reward.",
     )
-    return verifiers[0]
+    return verifiers[0].by_gold or verifiers[0]
 
 
 def _score_on_host(
-    scorer: Scorer,
+    scorers: tuple[Scorer, Scorer | None],
     host: Host,
     steps: int,
     own_rows: np.ndarray,
     due: np.ndarray,
-    prompt_id: np.ndarray,
-    tokens: np.ndarray,
-    length: np.ndarray,
-    step: jax.Array,
+    step: np.ndarray,
+    earned: np.ndarray,
+    *columns: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    values = np.zeros((*due.shape, len(scorer.names)), np.float32)
-    rows, members = np.nonzero(due & own_rows[:, None])
-    ids = [tokens[place][: length[place]].tolist() for place in zip(rows, members, strict=True)]
-    scores = scorer(
-        host.data.rows(prompt_id[rows].tolist()), host.tokenizer.decode(ids), ids, int(step), steps
-    )
-    for name, value in scores.metrics.items():
-        host.logged.setdefault(f"rewards/logged/{name}", []).append(value)
-    values[rows, members] = scores.values
-    return values, scores.failures
+    """`scorers` and `due[2, R, G]` are for the rollouts with gold, and for those without."""
+    values = np.zeros((*earned.shape, len(scorers[0].names)), np.float32)
+    failures = np.zeros((values.shape[-1], 2), np.int32)
+    for scorer, members in zip(scorers, due & own_rows[:, None], strict=True):
+        if scorer is None or not members.any():
+            continue
+        places, last = np.nonzero(members), slice(-len(scorer.names), None)
+        rewards = [None if math.isnan(value) else value for value in earned[places].tolist()]
+        scores = scorer.rollouts(host, host.rollouts(places, *columns), int(step), steps, rewards)
+        for name, value in scores.metrics.items():
+            host.logged.setdefault(f"rewards/logged/{name}", []).append(value)
+        values[places[0], places[1], last] = scores.values
+        failures[last] += scores.failures
+    return values, failures

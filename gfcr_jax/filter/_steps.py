@@ -50,7 +50,7 @@ def step_rewards(
     function = FunctionReward(checker)
 
     def score(host: Host, spec: Spec, rollouts: list[Rollout], step: np.ndarray) -> np.ndarray:
-        rows, ids, _ = zip(*rollouts, strict=True)
+        rows, ids = [each.row for each in rollouts], [each.tokens for each in rollouts]
         ends = [_step_ends(host.pieces(tokens), separator, end) for tokens in ids]
         steps = [
             host.tokenizer.decode([tokens[a:b] for a, b in itertools.pairwise([0, *cuts])])

@@ -18,6 +18,10 @@ INDEX = "model.safetensors.index.json"
 # Export holds one shard in host memory.
 MAX_SHARD_BYTES = 4 * 10**9
 
+_CONVERT = (
+    "Pickled weights (pytorch_model.bin) and GGUF are not supported: load the model in transformers and "
+    "call `save_pretrained` to convert it."
+)
 _FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
 
 
@@ -104,10 +108,7 @@ def _weight_files(name_or_folder: NameOrFolder) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():
-        raise UserError(
-            f"{name_or_folder} has no {WEIGHTS} or {INDEX}. Pickled weights (pytorch_model.bin) and GGUF "
-            "are not supported: load the model in transformers and call `save_pretrained` to convert it."
-        )
+        raise UserError(f"{name_or_folder} has no {WEIGHTS} or {INDEX}. {_CONVERT}")
     names = sorted(set(_weight_map(folder).values()))
     folder = fetch(name_or_folder, [glob.escape(name) for name in names])
     return [folder / name for name in names]
@@ -117,6 +118,15 @@ def _weight_map(folder: Path) -> dict[str, str]:
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise UserError(f"{folder / INDEX} has no weight_map. Download the model again.")
+    for name in weight_map.values():
+        # By name, not by where it leads: in the Hub's cache, every file is a link out of its folder.
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise UserError(
+                f"{folder / INDEX} names {name!r:.80}, which is not a file in the model's folder. "
+                "Put the weights beside the index, and list them by their bare names."
+            )
+        if not name.endswith(".safetensors"):
+            raise UserError(f"{folder / INDEX} names {name!r:.80}, which is not safetensors. {_CONVERT}")
     return weight_map
 
 

@@ -127,6 +127,7 @@ def export_settings(config: DecoderConfig, source: dict[str, Any] | None, dtype:
 
     settings = _describe(config) if source is None else text_settings(source)
     settings = settings | {"tie_word_embeddings": config.tie_embeddings, "dtype": dtype, "torch_dtype": dtype}
+    settings.pop("auto_map", None)  # It names the source's own code, which is neither used nor copied.
     described = parse_config(settings)
     if differences := config.differences(described):
         if source is None:

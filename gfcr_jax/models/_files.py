@@ -60,7 +60,7 @@ def fetch(name_or_folder: NameOrFolder, patterns: list[str]) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(
             f"{path} cannot be read as JSON ({error}). Repair it or download it again."
         ) from error

@@ -6,9 +6,20 @@ from gfcr_jax.quickstart._task import (
     THINK,
     final_answer,
     has_answer,
+    hint,
     problems,
     reward,
     step_reward,
 )
 
-__all__ = ["ANSWER", "MODEL", "THINK", "final_answer", "has_answer", "problems", "reward", "step_reward"]
+__all__ = [
+    "ANSWER",
+    "MODEL",
+    "THINK",
+    "final_answer",
+    "has_answer",
+    "hint",
+    "problems",
+    "reward",
+    "step_reward",
+]

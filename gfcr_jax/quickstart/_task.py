@@ -82,6 +82,11 @@ def has_answer(steps: list[list[str]], prompts: list[str], **columns: Any) -> li
     ]
 
 
+def hint(row: dict[str, Any]) -> str:
+    """The result, in the tokenizer's few characters. The base model was not taught to read it."""
+    return f"{row['answer']}="
+
+
 def _values(prompt: str) -> list[int]:
     return [int(LETTERS.get(symbol, symbol)) for symbol in prompt.rstrip(".=")]
 

@@ -1,6 +1,6 @@
 """Named methods, each a few lines over the same parts. `config.pipeline` takes a name or a function."""
 
-from gfcr_jax.recipes._basic import april, cispo, dapo, dr_grpo, gfcr, grpo, gspo, rloo
+from gfcr_jax.recipes._basic import april, cispo, dapo, dr_grpo, grpo, gspo, rloo
 from gfcr_jax.recipes._control import (
     adaptthink,
     ar3po,
@@ -13,8 +13,10 @@ from gfcr_jax.recipes._control import (
     vcrl,
 )
 from gfcr_jax.recipes._filter import decs, gfpo, prm, seed_grpo, shorterbetter, starpo_s
+from gfcr_jax.recipes._generate import treerl, treerpo
+from gfcr_jax.recipes._mix import gfcr
 from gfcr_jax.recipes._recipe import Recipe
-from gfcr_jax.recipes._replay import exgrpo, remix, repo, segment_replay
+from gfcr_jax.recipes._replay import exgrpo, remix, repo, segment_replay, star
 
 __all__ = [
     "Recipe",
@@ -41,8 +43,11 @@ __all__ = [
     "seed_grpo",
     "segment_replay",
     "shorterbetter",
+    "star",
     "starpo_s",
     "train_long_think_short",
+    "treerl",
+    "treerpo",
     "vade",
     "vcrl",
 ]

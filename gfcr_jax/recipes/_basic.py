@@ -1,8 +1,8 @@
-"""The usual baselines, partial rollouts, and one recipe with a part from each stage."""
+"""The usual baselines, and partial rollouts."""
 
 from ml_collections import ConfigDict
 
-from gfcr_jax import control, filter, generate, objectives, replay
+from gfcr_jax import control, filter, generate, objectives
 from gfcr_jax.core import chain
 from gfcr_jax.recipes._recipe import Recipe
 
@@ -52,16 +52,3 @@ def dapo(config: ConfigDict) -> Recipe:
 def april(config: ConfigDict) -> Recipe:
     """GRPO on partial rollouts."""
     return Recipe(chain(generate.april(), filter.reward(config.reward), filter.group_advantage()))
-
-
-def gfcr(config: ConfigDict) -> Recipe:
-    """One part from each stage: skipping, partial rollouts, reuse and dynamic sampling."""
-    rollouts = chain(
-        control.greso(),
-        generate.april(),
-        filter.reward(config.reward),
-        replay.reuse_correct(capacity=config.replay.capacity),
-        control.drop_flat(),
-        filter.group_advantage(),
-    )
-    return Recipe(rollouts, objectives.dapo())

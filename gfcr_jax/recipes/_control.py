@@ -30,15 +30,16 @@ def sec(config: ConfigDict) -> Recipe:
     return grpo(config).add(control.category_bandit(config.data.category_column))
 
 
-def ar3po(config: ConfigDict) -> Recipe:
-    """Half a group first, the rest if none is correct, and an earlier correct answer if still none is."""
+def with_half_groups(recipe: Recipe, config: ConfigDict) -> Recipe:
+    """Half a group first, and the rest if none is correct."""
     size = config.batch.group_size
     stage = -(-size // 2)
-    return grpo(config).add(
-        control.initial_size(stage),
-        control.grow_groups(stage, size),
-        replay.reuse_correct(capacity=config.replay.capacity),
-    )
+    return recipe.add(control.initial_size(stage), control.grow_groups(stage, size))
+
+
+def ar3po(config: ConfigDict) -> Recipe:
+    """Half a group first, the rest if none is correct, and an earlier correct answer if still none is."""
+    return with_half_groups(grpo(config), config).add(replay.reuse_correct(capacity=config.replay.capacity))
 
 
 def reinforce_ada(config: ConfigDict) -> Recipe:

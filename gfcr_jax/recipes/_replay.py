@@ -36,10 +36,15 @@ def exgrpo(config: ConfigDict) -> Recipe:
     return recipe.add(control.retire_solved(revisit=0.25), control.success_buckets(), experience)
 
 
+def with_early_replay(recipe: Recipe, config: ConfigDict) -> Recipe:
+    """The recipe's chain, with ReMix's replay and objective."""
+    recent = replay.reuse_groups(until_step=100, capacity=config.replay.capacity)
+    return Recipe(recipe.chain, objectives.remix(), minibatches=2).add(recent)
+
+
 def remix(config: ConfigDict) -> Recipe:
     """For 100 steps, two fifths of each batch are groups from the last two policies."""
-    recent = replay.reuse_groups(until_step=100, capacity=config.replay.capacity)
-    return Recipe(grpo(config).chain, objectives.remix(), minibatches=2).add(recent)
+    return with_early_replay(grpo(config), config)
 
 
 def segment_replay(config: ConfigDict) -> Recipe:
@@ -48,3 +53,12 @@ def segment_replay(config: ConfigDict) -> Recipe:
         column=config.data.solution_column, end=config.reasoning.end, capacity=config.replay.capacity
     )
     return grpo(config).add(prefixes)
+
+
+def star(config: ConfigDict) -> Recipe:
+    """Imitates the model's own correct answers, and retries its failures with the answer as a hint."""
+    retry = replay.retry_with_hint(config.reasoning.hint)
+    return Recipe(
+        chain(generate.sync(), filter.reward(config.reward), retry, filter.imitate_correct()),
+        objectives.dapo(),
+    )

@@ -1,7 +1,5 @@
 """Segment replay: a verified prefix starts the groups of a prompt that keeps failing."""
 
-import bisect
-import itertools
 import re
 
 import jax
@@ -23,8 +21,7 @@ from gfcr_jax.core import (
     top_members,
 )
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
-
-_ANSWER_MARKS = r"\\boxed|####|<answer>|</think>|(?i:answer(?: is|\W*:))"
+from gfcr_jax.rewards._answer_marks import answer_marks
 
 
 class ScaffoldState(struct.PyTreeNode):
@@ -62,16 +59,12 @@ def scaffold(
 
     def working(host: Host, rollout: Rollout, width: int) -> np.ndarray:
         """The number of tokens before the answer, and then the first `width` of them."""
-        tokens = rollout.tokens or host.tokenizer.encode(str(rollout.row.get(column or "") or ""))
-        ends = [_ANSWER_MARKS, *([re.escape(end)] if end else [])]
+        first_turn = rollout.turns[0][1] if rollout.tokens else []
+        tokens = first_turn or host.tokenizer.encode(str(rollout.row.get(column or "") or ""))
+        ends = [answer_marks(end)]
         if gold := rollout.row.get("answer"):
             ends.append(rf"(?<![\w.]){re.escape(gold)}(?!\w)")
-        pieces = host.pieces(tokens)
-        text = "".join(pieces)
-        found = re.search("|".join(ends), text)
-        if found:
-            tokens = tokens[: bisect.bisect(list(itertools.accumulate(map(len, pieces))), found.start())]
-        tokens = tokens[:width]
+        tokens = tokens[: min(host.tokens_before("|".join(ends), tokens), width)]
         return np.pad([len(tokens), *tokens], (0, width - len(tokens)))
 
     def apply(state: ScaffoldState, pool: Pool, context: Context) -> tuple[ScaffoldState, Pool, Metrics]:

@@ -8,6 +8,7 @@ from flax import struct
 
 from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Needs, Origin, Pool, Spec, Status
+from gfcr_jax.core._pool import is_written
 
 DEFAULT_CAPACITY = 2**22
 _LAPS = 8
@@ -71,13 +72,18 @@ class Store(struct.PyTreeNode):
         places = (self.start[at][..., None] + offsets) % self.capacity
         inside = offsets < fields["length"][..., None]
         fields |= {name: jnp.where(inside, column[places], 0) for name, column in self.ring.items()}
-        given = (fields["origin"] == Origin.FORCED) | (fields["origin"] == Origin.ENVIRONMENT)
-        fields["origin"] = jnp.where(given, fields["origin"], Origin.REPLAYED)
+        # A fork is stored without its ancestors, so it answers for what it shared with them.
+        answers_for = is_written(fields["origin"]) | (fields["origin"] == Origin.SHARED)
+        fields["origin"] = jnp.where(answers_for, Origin.REPLAYED, fields["origin"])
         sizes = dataclasses.replace(
             spec, group_size=self.live.shape[1], needs=Needs(rows=len(pool.prompt_id))
         )
         return Pool.empty(sizes).replace(
-            prompt_id=pool.prompt_id, group_status=pool.group_status, temperature=pool.temperature, **fields
+            prompt_id=pool.prompt_id,
+            own_prompt=pool.own_prompt,
+            group_status=pool.group_status,
+            temperature=pool.temperature,
+            **fields,
         )
 
     def add(self, pool: Pool, members: jax.Array, step: jax.Array, evict: jax.Array | None = None) -> "Store":

@@ -21,11 +21,10 @@ from gfcr_jax.rewards._reward import (
     after_thinking,
     require_positive,
 )
-from gfcr_jax.rewards._sandbox import Outcome, choose_isolation, run_python
+from gfcr_jax.rewards._sandbox import MIN_MEMORY_MB, Outcome, choose_isolation, run_python
 
 _HARNESS = Path(__file__).with_name("_harness.py").read_text(encoding="utf-8")
 _NOT_A_DEFINITION = re.compile(r"^(?!import |from |def |class |[@#)\s]|$)", re.MULTILINE)
-_MIN_MEMORY_MB = 64
 
 
 def code(
@@ -44,12 +43,14 @@ def code(
         allow_unisolated: Run programs even where they cannot be kept from your files and network.
     """
     require_positive("code", timeout=timeout, memory_mb=memory_mb)
-    if memory_mb < _MIN_MEMORY_MB:
-        raise UserError(f"Python cannot start in memory_mb={memory_mb}. Give at least {_MIN_MEMORY_MB}.")
-    return _Code(partial_credit, timeout, memory_mb, allow_unisolated)
+    if memory_mb < MIN_MEMORY_MB:
+        raise UserError(f"Python cannot start in memory_mb={memory_mb}. Give at least {MIN_MEMORY_MB}.")
+    return Code(partial_credit, timeout, memory_mb, allow_unisolated)
 
 
-class _Code(Verifier):
+class Code(Verifier):
+    """The reward that `code` returns."""
+
     can_vote = False
 
     def __init__(self, partial_credit: bool, timeout: float, memory_mb: int, allow_unisolated: bool) -> None:
@@ -72,13 +73,11 @@ class _Code(Verifier):
 
     def verify(self, row: Row, completion: str) -> Verdict:
         task = read_task(row)
-        program = _program(answer_text(after_thinking(completion)), task)
+        program = program_in(completion, task)
         if not program.strip():
             return NO_ANSWER
-        if isinstance(task, AssertTask):
-            verdicts, total = self._run_asserts(program, task), len(task.tests)
-        else:
-            verdicts, total = self._run_cases(program, task), len(task.cases)
+        verdicts = self.run_tests(program, task)
+        total = len(task.tests if isinstance(task, AssertTask) else task.cases)
         failures = [verdict for verdict in verdicts if verdict != CORRECT]
         if not failures:
             return CORRECT
@@ -89,7 +88,13 @@ class _Code(Verifier):
             return Verdict(passed / total, Status.PARTIAL, f"passed {passed} of {total} tests")
         return failures[0]
 
-    def _run(self, source: str, stdin: str) -> Outcome:
+    def run_tests(self, program: str, task: AssertTask | StdioTask) -> list[Verdict]:
+        """Returns a verdict for each test that ran, or one for the program if it did not finish."""
+        if isinstance(task, AssertTask):
+            return self._run_asserts(program, task)
+        return self._run_cases(program, task)
+
+    def run(self, source: str, stdin: str) -> Outcome:
         isolation = choose_isolation(self._allow_unisolated)
         return run_python(
             source, stdin=stdin, isolation=isolation, timeout=self._timeout, memory_mb=self._memory_mb
@@ -98,7 +103,7 @@ class _Code(Verifier):
     def _run_asserts(self, program: str, task: AssertTask) -> list[Verdict]:
         token = secrets.token_hex(16)
         job = {**vars(task), "program": program, "token": token, "stop_at_failure": not self._partial_credit}
-        outcome = self._run(_HARNESS, json.dumps(job))
+        outcome = self.run(_HARNESS, json.dumps(job))
         if outcome.error:
             return [_failure(outcome)]
         verdicts = []
@@ -119,7 +124,7 @@ class _Code(Verifier):
     def _run_cases(self, program: str, task: StdioTask) -> list[Verdict]:
         verdicts = []
         for number, (given, expected) in enumerate(task.cases, 1):
-            outcome = self._run(program, given)
+            outcome = self.run(program, given)
             if outcome.error:
                 verdicts.append(_failure(outcome))
             elif _tokens(outcome.stdout) == _tokens(expected):
@@ -140,8 +145,9 @@ def _tokens(output: str) -> list[list[str]]:
     return [line.split() for line in output.strip().split("\n")]
 
 
-def _program(text: str, task: AssertTask | StdioTask) -> str:
+def program_in(completion: str, task: AssertTask | StdioTask) -> str:
     """Returns the program in a reply: bare, fenced, or only the body of the prompt's function."""
+    text = answer_text(after_thinking(completion))
     blocks = [block for block in fenced_blocks(text) if block.code.strip()]
     labelled = [block.code for block in blocks if block.language.startswith("py")]
     candidates = [block.code for block in blocks if block.language.startswith("py") or not block.language]

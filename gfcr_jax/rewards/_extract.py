@@ -1,12 +1,13 @@
 """Finds the final answer in a solution. There is no fall-back to the last number: that rewards guessing."""
 
+import collections
 import itertools
 import re
 from typing import NamedTuple
 
 from gfcr_jax.rewards._latex import closing_brace, is_prose, normalize
 from gfcr_jax.rewards._numbers import parse_number
-from gfcr_jax.rewards._reward import after_thinking
+from gfcr_jax.rewards._reward import after_thinking, is_too_long
 
 # These bound the work done in the calling process on a degenerate completion.
 MAX_ANSWER_CHARS = 1000
@@ -37,6 +38,11 @@ _SUPPOSED = re.compile(
 )
 # "5. Or maybe 6." is one hedged answer, and so is a column of numbers.
 _ALTERNATIVE = re.compile(r"\W+(?:or|maybe|perhaps)\b.{0,24}\d|(?:\n[-\d./]+(?=\n|$))+", re.IGNORECASE)
+_OR_A_NUMBER = re.compile(
+    r"(?:\\[)\]]|[\s$*.,;(])*+(?:or(?: (?:maybe|perhaps|possibly))?|maybe|perhaps|possibly) (?:\\\(|[ $*])*+"
+    r"(?P<number>-?(?:\\d?frac\{\d+\}\{\d+\}|\d(?:[\d,./]*\d)?))(?:\\\)|[ $*)])*+(?:[.?!](?!\S)|\n|$)",
+    re.IGNORECASE,
+)
 _UNDECIDED = re.compile(
     r"\b(?:one|any|either) of (?:these|those|them|the above)(?: \w+)? (?:is|must|could|might|should)\b"
     r"|(?:not|n't) (?:tell|decide|know|say|sure) which\b",
@@ -81,6 +87,8 @@ def marked_answer(completion: str) -> str | None:
 
     A later mark replaces an earlier one, but marks that are offered side by side come back as one list.
     """
+    if is_too_long(completion):
+        return None
     text = after_thinking(completion)
     boxes = _boxes(text)
     after = boxes[-1].end if boxes else 0
@@ -94,6 +102,8 @@ def marked_answer(completion: str) -> str | None:
     if not marks or marks[-1].answer is None:
         return None
     answers = [marks[-1].answer]
+    if marks is boxes:
+        answers = _second_guess(marks[-1].answer, text[after : after + 80]) + answers
     undecided = _UNDECIDED.search(text, marks[-1].end, marks[-1].end + 80)
     for later, earlier in itertools.pairwise(reversed(marks)):
         gap = text[earlier.end : later.start]
@@ -105,7 +115,8 @@ def marked_answer(completion: str) -> str | None:
             break
         answers.append(earlier.answer)
     distinct = {parse_number(answer) or answer.replace(" ", ""): answer for answer in reversed(answers)}
-    return ", ".join(distinct.values())
+    listed = ", ".join(distinct.values())
+    return listed if len(distinct) == 1 or len(listed) <= MAX_ANSWER_CHARS else None
 
 
 def final_answer(completion: str) -> str | None:
@@ -121,7 +132,7 @@ def final_answer(completion: str) -> str | None:
 
 def _boxes(text: str) -> list[_Mark]:
     boxes: list[_Mark] = []
-    for match in list(_BOX.finditer(text))[-_MAX_MARKERS:]:
+    for match in collections.deque(_BOX.finditer(text), _MAX_MARKERS):
         if boxes and match.start() < boxes[-1].end:
             continue  # A box inside a box.
         window = text[match.end() : match.end() + MAX_ANSWER_CHARS]
@@ -141,10 +152,27 @@ def _boxes(text: str) -> list[_Mark]:
     return boxes
 
 
+def _second_guess(boxed: str, following: str) -> list[str]:
+    """Returns the 5 of "\\boxed{4} or 5", unless it could be the same quantity in another form."""
+    offered = _OR_A_NUMBER.match(following)
+    if offered is None:
+        return []
+    other = normalize(offered["number"])
+    first, second = parse_number(boxed), parse_number(other)
+    if first is None or second is None or first.unit:
+        return []
+    for exact, rounded, written in ((first, second, other), (second, first, boxed)):
+        places = len(written.partition(".")[2])
+        is_rounded = places and abs(exact.value - rounded.value) * 10**places < 1
+        if is_rounded or (exact.value < 1 and exact.value * 100 == rounded.value):
+            return []
+    return [other]
+
+
 def _worded_marks(text: str, start: int) -> tuple[list[_Mark], list[_Mark]]:
     """Returns the marks that hold a value, and the weaker ones that hold words."""
     values, sentences = [], []
-    for match in list(_MARKER.finditer(text, start))[-_MAX_MARKERS:]:
+    for match in collections.deque(_MARKER.finditer(text, start), _MAX_MARKERS):
         window = text[match.end() : match.end() + MAX_ANSWER_CHARS]
         if _FIRST_STEP.match(window) or _SUPPOSED.search(text[max(match.start() - 32, 0) : match.start()]):
             continue

@@ -7,9 +7,9 @@ from typing import Any
 
 from gfcr_jax._errors import UserError
 from gfcr_jax.rewards._resolve import as_reward
-from gfcr_jax.rewards._reward import Batch, Reward, Row, Status, Verdict
+from gfcr_jax.rewards._reward import TOO_LONG, Batch, Reward, Row, Status, Verdict, is_too_long
 
-_THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*</think>(?:(?!</?think>).)+"
+_THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*+</think>(?:(?!</?think>).)++"
 
 
 def format_gate(
@@ -45,7 +45,7 @@ class _FormatGate(Reward):
         self.can_vote = reward.can_vote
         self._reward = reward
         self._pattern = pattern
-        self._rejected = Verdict(otherwise, Status.BAD_FORMAT)
+        self._otherwise = otherwise
 
     def check_setup(self, column_names: Collection[str]) -> None:
         self._reward.check_setup(column_names)
@@ -53,13 +53,21 @@ class _FormatGate(Reward):
     def row_check(self) -> Callable[[Row], object] | None:
         return self._reward.row_check()
 
+    def with_timeout(self, timeout: float | None) -> Reward:
+        return _FormatGate(self._reward.with_timeout(timeout), self._pattern, self._otherwise)
+
     def grade(self, batch: Batch) -> list[Verdict]:
         # The inner reward sees the whole batch: it may compare the members of a group, and a row that it
         # cannot score must stay unscored whatever its format.
         return [
-            verdict if verdict.reward is None or self._holds(completion) else self._rejected
+            verdict if verdict.reward is None else self._refusal(completion) or verdict
             for verdict, completion in zip(self._reward.grade(batch), batch.completions, strict=True)
         ]
+
+    def _refusal(self, completion: str) -> Verdict | None:
+        if is_too_long(completion):
+            return TOO_LONG._replace(reward=self._otherwise)
+        return None if self._holds(completion) else Verdict(self._otherwise, Status.BAD_FORMAT)
 
     def _holds(self, completion: str) -> bool:
         # A chat template is applied after rewards see the prompt, so only the completion can show that the

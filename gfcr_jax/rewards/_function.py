@@ -1,31 +1,40 @@
 """Calls a user's reward function as TRL does, and explains what went wrong when it fails."""
 
-import asyncio
 import functools
 import inspect
 import math
-import threading
 import traceback
 import types
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from gfcr_jax._errors import UserError
 from gfcr_jax.data._values import as_answer
 from gfcr_jax.rewards._math_verify import adapt_math_verify
-from gfcr_jax.rewards._reward import Batch, Reward, Status, Verdict
+from gfcr_jax.rewards._reward import EPISODE_ARGUMENTS, Batch, Reward, Status, Verdict
+from gfcr_jax.rewards._threads import StuckError, awaited, call_within
 
-_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+# Seconds for one call, which scores a whole batch and may wait for a remote model.
+DEFAULT_TIMEOUT = 1800.0
+_TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_SUPPLIED = (*_TRL_ARGUMENTS, *EPISODE_ARGUMENTS)
 _SIGNATURE = "f(prompts, completions, **columns)"
-_loop_lock = threading.Lock()
 
 
 class FunctionReward(Reward):
-    """A function, partial or callable object with TRL's signature."""
+    """A function, partial or callable object with TRL's signature.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    Args:
+        function: Plain or async.
+        timeout: Seconds that one call may take, or None for no limit.
+    """
+
+    def __init__(self, function: Callable[..., Any], timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+        if timeout is not None and not (is_number and timeout > 0):
+            raise UserError(f"A reward's `timeout` must be seconds above 0, or None, not {timeout!r}.")
         self._function = function
+        self._timeout = timeout
         self.__name__ = name_of(function)
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -37,6 +46,9 @@ class FunctionReward(Reward):
         self._named = {p.name for p in named}
         self._required = [p.name for p in named if p.default is p.empty]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def with_timeout(self, timeout: float | None) -> Reward:
+        return FunctionReward(self._function, timeout)
 
     def check_setup(self, column_names: Collection[str]) -> None:
         columns = [name for name in column_names if name != "prompt"]
@@ -67,14 +79,26 @@ class FunctionReward(Reward):
     def _results(self, batch: Batch) -> list[Any]:
         arguments = _trl_arguments(batch)
         self.check_setup(arguments)
+        if absent := [name for name in self._required if name in EPISODE_ARGUMENTS and name not in arguments]:
+            raise self._error(
+                f"needs {absent[0]!r}, which only a run with tools or an environment has. Give it a default."
+            )
         if not self._takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._named}
         try:
-            result = _off_main_thread(lambda: self._call(arguments))
+            result = call_within(self._timeout, lambda: self._call(arguments))
         except UserError:
             raise
+        except StuckError as stuck:
+            raise self._error(
+                f"gave no result within {self._timeout:g} s, and is stuck at that line. Mend it, or if it "
+                "needs longer, set config.reward = gfcr.filter.reward(..., timeout=SECONDS), or give "
+                "`gfcr score` a --timeout.",
+                stuck.frames,
+            ) from None
         except (Exception, SystemExit) as error:
-            raise self._error(f"raised {type(error).__name__}: {error}", error) from error
+            frames = traceback.extract_tb(error.__traceback__)
+            raise self._error(f"raised {type(error).__name__}: {error}", frames) from error
         return self._as_list(result, len(batch.completions))
 
     def _call(self, arguments: dict[str, Any]) -> Any:
@@ -112,8 +136,8 @@ class FunctionReward(Reward):
             raise self._error(f"returned {value!r:.80} as a reward. Each must be a number or None.") from None
         return Verdict(number, Status.SCORED) if math.isfinite(number) else Verdict(None, Status.UNSCORABLE)
 
-    def _error(self, problem: str, cause: BaseException | None = None) -> UserError:
-        return UserError(f"The reward function {describe(self._function, cause)} {problem}")
+    def _error(self, problem: str, frames: Sequence[traceback.FrameSummary] = ()) -> UserError:
+        return UserError(f"The reward function {describe(self._function, frames)} {problem}")
 
 
 def _trl_arguments(batch: Batch) -> dict[str, Any]:
@@ -148,61 +172,14 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(name).strip("<>")
 
 
-def describe(function: Callable[..., Any], error: BaseException | None = None) -> str:
-    """Names a callable with its file and line: where `error` passed through that file, if it did."""
+def describe(function: Callable[..., Any], frames: Sequence[traceback.FrameSummary] = ()) -> str:
+    """Names a callable with its file and line: the last of `frames` in that file, if there is one."""
     inner = _innermost(function)
     code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
     if code is None:
         return f"`{name_of(function)}`"
-    frames = traceback.extract_tb(error.__traceback__) if error else ()
     lines = [code.co_firstlineno] + [frame.lineno for frame in frames if frame.filename == code.co_filename]
     return f"`{name_of(function)}` ({code.co_filename}:{lines[-1]})"
-
-
-def awaited(result: Any) -> Any:
-    """Returns `result`, or its value if it is awaitable."""
-    if not inspect.isawaitable(result):
-        return result
-
-    async def wait(awaitable: Awaitable[Any]) -> Any:
-        try:
-            return await awaitable
-        except SystemExit as error:  # It would stop the loop, and leave every caller waiting.
-            raise RuntimeError("it called sys.exit") from error
-
-    with _loop_lock:
-        loop = _background_loop()
-    return asyncio.run_coroutine_threadsafe(wait(result), loop).result()
-
-
-@functools.cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    # One loop for the whole run: an async client stays bound to the first loop that used it. It has its
-    # own thread because a notebook's thread already runs a loop.
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="gfcr-reward-loop", daemon=True).start()
-    return loop
-
-
-def _off_main_thread(function: Callable[[], Any]) -> Any:
-    """Training calls rewards from a callback's thread, so they must behave the same when tried by hand."""
-    if threading.current_thread() is not threading.main_thread():
-        return function()
-    return in_daemon_thread(function).result()
-
-
-def in_daemon_thread(function: Callable[[], Any]) -> Future[Any]:
-    """Starts `function` in a thread that cannot keep the program from exiting, should it hang."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="gfcr-reward", daemon=True).start()
-    return future
 
 
 def trl_extras(step: int, max_steps: int, metrics: dict[str, list[float]]) -> Mapping[str, Any]:

@@ -11,9 +11,19 @@ from typing import Any
 
 from gfcr_jax._errors import UserError
 from gfcr_jax.rewards._endpoint import Endpoint
-from gfcr_jax.rewards._function import awaited, describe, in_daemon_thread
+from gfcr_jax.rewards._function import describe
 from gfcr_jax.rewards._judge_text import MODES, question, read_verdict
-from gfcr_jax.rewards._reward import Batch, Reward, Status, Verdict, map_in_threads, require_positive
+from gfcr_jax.rewards._reward import (
+    TOO_LONG,
+    Batch,
+    Reward,
+    Status,
+    Verdict,
+    is_too_long,
+    map_in_threads,
+    require_positive,
+)
+from gfcr_jax.rewards._threads import StuckError, awaited, call_within
 
 _log = logging.getLogger("gfcr_jax")
 _FIRST_RETRY_SECONDS = 0.5
@@ -97,7 +107,9 @@ class _Judge(Reward):
             )
 
         panels = self._panels(batch)
-        received: list[list[Verdict]] = [[] for _ in batch.rows]
+        received: list[list[Verdict]] = [
+            [TOO_LONG] if is_too_long(text) else [] for text in batch.completions
+        ]
         answers = map_in_threads(consult, panels, threads=self.concurrency)
         for members, verdicts in zip(panels, answers, strict=True):
             for member, verdict in zip(members, verdicts, strict=True):
@@ -113,11 +125,12 @@ class _Judge(Reward):
 
     def _panels(self, batch: Batch) -> list[Sequence[int]]:
         """Returns the completions to show in each question."""
+        shown = [index for index, text in enumerate(batch.completions) if not is_too_long(text)]
         if self.mode == "pointwise":
-            return [[index] for index in range(len(batch.rows))]
+            return [[index] for index in shown]
         groups: dict[str, list[int]] = {}
-        for index, row in enumerate(batch.rows):
-            groups.setdefault(repr(row.get("prompt")), []).append(index)
+        for index in shown:
+            groups.setdefault(repr(batch.rows[index].get("prompt")), []).append(index)
         if self.mode == "pairwise":
             # Both orders, because judges favour a position.
             return [pair for group in groups.values() for pair in itertools.permutations(group, 2)]
@@ -129,10 +142,10 @@ class _Judge(Reward):
             if attempt:
                 time.sleep(min(_FIRST_RETRY_SECONDS * 2 ** (attempt - 1), 30))
             try:
-                reply = in_daemon_thread(lambda: awaited(self.ask(text))).result(self.timeout)
+                reply = call_within(self.timeout, lambda: awaited(self.ask(text)))
             except UserError:
                 raise
-            except TimeoutError:
+            except (StuckError, TimeoutError):
                 failure = Verdict(None, Status.TIMEOUT, f"no reply within {self.timeout:g} s")
             except Exception as error:
                 failure = Verdict(None, Status.CRASH, f"{type(error).__name__}: {error}")
@@ -146,6 +159,8 @@ class _Judge(Reward):
 
 
 def _average(verdicts: list[Verdict]) -> Verdict:
+    if verdicts == [TOO_LONG]:
+        return TOO_LONG
     if scores := [verdict.reward for verdict in verdicts if verdict.reward is not None]:
         return Verdict(statistics.fmean(scores), Status.SCORED)
     return verdicts[0] if verdicts else Verdict(None, Status.UNSCORABLE, "nothing to compare it with")

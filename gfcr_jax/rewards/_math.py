@@ -30,6 +30,7 @@ from gfcr_jax.rewards._workers import WorkerCrashError, WorkerPool, WorkerTimeou
 _POOL = WorkerPool("gfcr_jax.rewards._symbolic", memory_mb=512)
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 _MAX_GOLD_WORDS = 4
+_ASKS_FOR_PERCENT = re.compile(r"\b(?:what|which|the|as a|in|many) per ?cent", re.IGNORECASE)
 
 
 def math(*, timeout: float = 5.0) -> Reward:
@@ -80,6 +81,8 @@ class _Math(Verifier):
         answer = final_answer(completion)
         if answer is None:
             return NO_ANSWER
+        if _is_percentage_without_sign(gold, answer, row):
+            return CORRECT
         try:
             same = same_answer(gold, answer, lambda *pair: _equivalent(*pair, self._timeout))
         except WorkerTimeoutError as error:
@@ -87,6 +90,14 @@ class _Math(Verifier):
         except WorkerCrashError as error:
             return Verdict(0.0, Status.CRASH, str(error))
         return CORRECT if same else WRONG
+
+
+def _is_percentage_without_sign(gold: str, answer: str, row: Row) -> bool:
+    """Only the question can tell that a bare gold of 0.25 means 0.25%."""
+    bare, given = parse_number(gold), parse_number(without_variable(answer))
+    if bare is None or bare.unit or given != (bare.value, "%"):
+        return False
+    return bool(_ASKS_FOR_PERCENT.search(last_text(row.get("prompt"))))
 
 
 # The members of a group often give the same answer.

@@ -101,7 +101,8 @@ def same_number(gold: Number, answer: Number) -> bool:
     if _conflict(gold.unit, answer.unit):
         return False
     if gold.value == answer.value:
-        return True
+        # A bare 0.25 is a proportion, which 25% matches. So 0.25% cannot match it too.
+        return answer.unit != "%" or gold.unit == "%" or not 0 < abs(gold.value) < 1
     if (gold.unit == "%") != (answer.unit == "%"):
         return as_fraction(gold) == as_fraction(answer)
     # Gold that went through a float, such as 0.3333333333333333, stands for the fraction it came from.

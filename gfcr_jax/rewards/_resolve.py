@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax._errors import UserError, require
 from gfcr_jax.rewards._code import code
-from gfcr_jax.rewards._function import FunctionReward
+from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, FunctionReward
 from gfcr_jax.rewards._math import math
 from gfcr_jax.rewards._reward import Reward
 from gfcr_jax.rewards._sql import sql
@@ -14,14 +14,26 @@ BUILT_IN: dict[str, Callable[..., Reward]] = {"math": math, "code": code, "sql":
 _NEED_AN_ARGUMENT = {"format_gate": 'rewards.format_gate("math")', "judge": "rewards.judge(my_judge)"}
 
 
-def as_reward(reward: Any) -> Reward:
+def environment(environment_rewards: list[float | None]) -> list[float | None]:
+    """The sum of the rewards that the environment gave in each episode."""
+    require(
+        None not in environment_rewards,
+        "The reward 'environment' needs an environment, whose rewards it adds up. Set config.environment.",
+    )
+    return environment_rewards
+
+
+def as_reward(reward: Any, timeout: float | None = DEFAULT_TIMEOUT) -> Reward:
     """Accepts a built-in's name, its factory (called or not), or a function with TRL's signature."""
     if isinstance(reward, Reward):
         return reward
     if isinstance(reward, str) and reward in BUILT_IN:
         return BUILT_IN[reward]()
+    if isinstance(reward, str) and reward == environment.__name__:
+        reward = environment
     if not callable(reward):
-        raise UserError(f"{reward!r:.80} is not a reward. Give a function, or one of: {', '.join(BUILT_IN)}.")
+        names = ", ".join([*BUILT_IN, environment.__name__])
+        raise UserError(f"{reward!r:.80} is not a reward. Give a function, or one of: {names}.")
     if any(reward is factory for factory in BUILT_IN.values()):
         return reward()
     if isinstance(reward, type):
@@ -29,4 +41,4 @@ def as_reward(reward: Any) -> Reward:
     name = getattr(reward, "__name__", "")
     if name in _NEED_AN_ARGUMENT and reward.__module__.startswith("gfcr_jax.rewards."):
         raise UserError(f"rewards.{name} builds a reward, so call it first: {_NEED_AN_ARGUMENT[name]}.")
-    return FunctionReward(reward)
+    return FunctionReward(reward, timeout)

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import math
 import os
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 from gfcr_jax._errors import UserError
 
 Row = Mapping[str, Any]
+# What a run with tools or an environment passes for each completion, beside the data's columns.
+EPISODE_ARGUMENTS = ("transcripts", "environment_rewards")
+# Some half a million tokens. Verifiers search the text in the training process, where nothing can stop them.
+MAX_COMPLETION_CHARACTERS = 2**21
 _T = TypeVar("_T")
 
 
@@ -25,7 +30,7 @@ class Status(enum.StrEnum):
     NO_ANSWER = "no_answer"
     BAD_FORMAT = "bad_format"
     TIMEOUT = "timeout"
-    CRASH = "crash"  # The program or query raised an error, or its process died.
+    CRASH = "crash"  # The program or query raised an error, a limit was passed, or a process died.
     UNSCORABLE = "unscorable"
 
 
@@ -40,6 +45,21 @@ class Verdict(NamedTuple):
 CORRECT = Verdict(1.0, Status.CORRECT)
 WRONG = Verdict(0.0, Status.WRONG)
 NO_ANSWER = Verdict(0.0, Status.NO_ANSWER)
+TOO_LONG = Verdict(
+    0.0,
+    Status.CRASH,
+    f"the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters, so it was not read. "
+    "Lower sampling.max_new_tokens, or score it with a function of your own",
+)
+
+
+class _LostWorkers(threading.local):
+    """The deaths of workers that a pool has made up for on this thread's behalf."""
+
+    count = 0
+
+
+lost_workers = _LostWorkers()
 
 
 class UnusableRowError(Exception):
@@ -53,7 +73,7 @@ class Batch:
     rows: Sequence[Row]
     completions: Sequence[str]
     completion_ids: Sequence[Sequence[int]]
-    # TRL's arguments that are not columns: trainer_state, log_metric and log_extra.
+    # The arguments that are not columns: TRL's trainer_state, log_metric and log_extra, and an episode's.
     extras: Mapping[str, Any]
 
 
@@ -74,6 +94,10 @@ class Reward(abc.ABC):
         """Returns a quick function that raises UnusableRowError, or None if any row will do."""
         return None
 
+    def with_timeout(self, timeout: float | None) -> "Reward":
+        """Returns this reward with a time limit on each call of the user's function, if it has one."""
+        return self
+
     def __call__(
         self,
         prompts: Sequence[Any] | None = None,
@@ -84,7 +108,11 @@ class Reward(abc.ABC):
         """Scores completions under TRL's calling convention."""
         count = len(completions)
         columns["prompt"] = [None] * count if prompts is None else prompts
-        extras = {name: value for name, value in columns.items() if not isinstance(value, list | tuple)}
+        extras = {
+            name: value
+            for name, value in columns.items()
+            if name in EPISODE_ARGUMENTS or not isinstance(value, list | tuple)
+        }
         lists = {name: value for name, value in columns.items() if name not in extras}
         for name, values in lists.items():
             if len(values) != count:
@@ -107,12 +135,25 @@ class Verifier(Reward):
 
     def grade(self, batch: Batch) -> list[Verdict]:
         def verify(row: Row, completion: str) -> Verdict:
+            lost_before, too_long = lost_workers.count, is_too_long(completion)
             try:
-                return self.verify(row, completion)
+                # Even then, because a row that cannot be scored gives no reward, not 0.
+                verdict = self.verify(row, "" if too_long else completion)
             except UnusableRowError as error:
                 return Verdict(None, Status.UNSCORABLE, str(error))
+            if too_long:
+                return TOO_LONG
+            if lost_workers.count > lost_before and verdict.status is not Status.CRASH:
+                detail = f"a worker died, and its replacement gave the verdict {verdict.status.value!r}"
+                return Verdict(verdict.reward, Status.CRASH, detail)
+            return verdict
 
         return map_in_threads(verify, batch.rows, batch.completions, threads=worker_count())
+
+
+def is_too_long(completion: str) -> bool:
+    """Whether the built-in rewards refuse to read it."""
+    return len(completion) > MAX_COMPLETION_CHARACTERS
 
 
 def map_in_threads(function: Callable[..., _T], *arguments: Iterable[Any], threads: int) -> list[_T]:

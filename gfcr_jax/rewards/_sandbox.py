@@ -21,6 +21,8 @@ from typing import IO
 from gfcr_jax._errors import UserError
 
 MAX_OUTPUT_BYTES = 16 << 20  # Also the limit for any one file.
+MIN_MEMORY_MB = 64
+_REWARD_OPT_IN = "rewards.code(allow_unisolated=True) (`--allow-unisolated` for `gfcr score`)"
 _SCRATCH_BYTES = 64 << 20
 _GRACE_SECONDS = 0.5  # The launcher has this long to end a late program tidily.
 _LAUNCHER = Path(__file__).with_name("_sandbox_main.py").resolve()
@@ -45,7 +47,7 @@ class Outcome:
     error: str  # Empty if it exited with status 0 inside its limits.
 
 
-def choose_isolation(allow_unisolated: bool) -> Isolation:
+def choose_isolation(allow_unisolated: bool, opt_in: str = _REWARD_OPT_IN) -> Isolation:
     """Returns the best isolation that works here. Having none is a UserError unless it is allowed."""
     problems = []
     for isolation in (Isolation.BUBBLEWRAP, Isolation.NAMESPACES):
@@ -56,8 +58,7 @@ def choose_isolation(allow_unisolated: bool) -> Isolation:
         raise UserError(
             "Model-written code cannot be isolated on this machine, so it could read and change your files "
             f"and use your network ({'; '.join(problems)}). Install bubblewrap and allow user namespaces. "
-            "Or, on a machine that you can throw away, opt in with rewards.code(allow_unisolated=True) "
-            "(`--allow-unisolated` for `gfcr score`)."
+            f"Or, on a machine that you can throw away, opt in with {opt_in}."
         )
     if problem := why_unavailable(Isolation.NONE):
         raise UserError(f"Programs cannot be run on this machine: {problem}.")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.rewards._function import trl_extras
+from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, trl_extras
 from gfcr_jax.rewards._math import vote_key
 from gfcr_jax.rewards._resolve import as_reward
 from gfcr_jax.rewards._reward import Batch, Row, Status, UnusableRowError
@@ -39,13 +39,14 @@ class Scorer:
 
     Args:
         reward: "math", "code", "sql", a function with TRL's signature, or a list of these.
+        timeout: Seconds that one call of a function may take; None for no limit.
     """
 
-    def __init__(self, reward: Any) -> None:
+    def __init__(self, reward: Any, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         listed = reward if isinstance(reward, list | tuple) else [reward]
         if not listed:
             raise UserError('The list of rewards is empty. Give at least one, such as "math".')
-        self._rewards = [as_reward(item) for item in listed]
+        self._rewards = [as_reward(item, timeout) for item in listed]
         self.names: tuple[str, ...] = _unique(item.__name__ for item in self._rewards)
         self.can_vote: bool = self._rewards[0].can_vote
 
@@ -56,8 +57,14 @@ class Scorer:
         completion_ids: Sequence[Sequence[int]],
         step: int = 0,
         max_steps: int = 1,
+        *,
+        transcripts: Sequence[Any] | None = None,
+        environment_rewards: Sequence[float | None] | None = None,
     ) -> Scores:
-        """Scores each completion against its row. The last two are for TRL's `trainer_state`."""
+        """Scores each completion against its row.
+
+        `step` and `max_steps` are for TRL's `trainer_state`. By default an episode is its completion alone.
+        """
         if not len(rows) == len(completions) == len(completion_ids):
             raise ValueError("rows, completions and completion_ids must have the same length.")
         values = np.full((len(rows), len(self._rewards)), np.nan, np.float32)
@@ -65,7 +72,11 @@ class Scorer:
         if not rows:
             return Scores(values, failures)
         logged: dict[str, list[float]] = {}
-        batch = Batch(rows, completions, completion_ids, trl_extras(step, max_steps, logged))
+        episodes = {
+            "transcripts": transcripts or [[{"role": "assistant", "content": text}] for text in completions],
+            "environment_rewards": environment_rewards or [None] * len(rows),
+        }
+        batch = Batch(rows, completions, completion_ids, {**trl_extras(step, max_steps, logged), **episodes})
         for k, reward in enumerate(self._rewards):
             verdicts = reward.grade(batch)
             with np.errstate(over="ignore"):
@@ -74,6 +85,20 @@ class Scorer:
             failures[k] = statuses.count(Status.TIMEOUT), statuses.count(Status.CRASH)
         values[np.isinf(values)] = np.nan  # Finite as a Python float, but too large for float32.
         return Scores(values, failures, {name: statistics.fmean(each) for name, each in logged.items()})
+
+    def rollouts(
+        self, host: Any, rollouts: Sequence[Any], step: int, max_steps: int, environment_rewards: Any = None
+    ) -> Scores:
+        """Scores `gfcr.core.Rollout`s, from inside a `Host` call."""
+        return self(
+            [each.row for each in rollouts],
+            host.completions(rollouts),
+            [each.tokens for each in rollouts],
+            step,
+            max_steps,
+            transcripts=list(map(host.transcript, rollouts)),
+            environment_rewards=environment_rewards,
+        )
 
     def check(self, column_names: Collection[str], rows: Iterable[Row]) -> None:
         """Raises UserError if a reward cannot work on this data, and logs the rows that it cannot score.

@@ -63,7 +63,7 @@ class Databases:
         """Raises UserError if rows with these columns cannot name a database."""
         if not self._is_file and not any(column in column_names for column in _DATABASE_COLUMNS):
             raise UserError(
-                f"The sql reward needs a database, but the columns are: {', '.join(column_names)}. Add a "
+                f"Running SQL needs a database, but the columns are: {', '.join(column_names)}. Add a "
                 "`db_id` or `db_path` column, or give one file for all rows as `databases`."
             )
 
@@ -140,15 +140,18 @@ class _Sql(Verifier):
         return self._databases.of(row), _query(gold) if "```" in gold else gold
 
     def _run(self, database: str, query: str, comparison: str) -> Any:
-        # SQLite stops itself between steps. Killing the worker is for a single step that never ends.
-        result = _POOL.call(
-            "fingerprint", database, query, comparison, self._timeout, timeout=self._timeout + 0.5
-        )
-        if "timeout" in result:
-            raise WorkerTimeoutError(f"no result within {self._timeout:g} s")
-        if "error" in result:
-            raise WorkerCrashError(result["error"])
-        return result["rows"]
+        return run_in_worker("fingerprint", database, query, comparison, timeout=self._timeout)
+
+
+def run_in_worker(function: str, *arguments: Any, timeout: float) -> Any:
+    """Returns the rows from a function of `_sqlite`, or raises WorkerTimeoutError or WorkerCrashError."""
+    # SQLite stops itself between steps. Killing the worker is for a single step that never ends.
+    result = _POOL.call(function, *arguments, timeout, timeout=timeout + 0.5)
+    if "timeout" in result:
+        raise WorkerTimeoutError(f"no result within {timeout:g} s")
+    if "error" in result:
+        raise WorkerCrashError(result["error"])
+    return result["rows"]
 
 
 def _masked(query: str) -> str:

@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+_MAX_CELL_CHARACTERS = 2000  # Room for a CREATE TABLE statement.
 
 
 @contextlib.contextmanager
@@ -32,25 +34,50 @@ def fingerprint(database: str, query: str, comparison: str, timeout: float) -> d
     Two results have the same digest if they are equal as a "list", "bag" or "set" of rows. Hashing as rows
     arrive means that a result of any size can be compared.
     """
+
+    def digest_rows(cursor: sqlite3.Cursor) -> str:
+        total, seen = 0, set()
+        for index, row in enumerate(cursor):
+            key = (index if comparison == "list" else 0, *map(_canonical, row))
+            digest = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
+            if comparison == "set":
+                if digest in seen:
+                    continue
+                seen.add(digest)
+            total += digest
+        return f"{len(cursor.description)}:{total:x}"
+
+    return _run(database, query, timeout, digest_rows)
+
+
+def first_rows(database: str, query: str, count: int, timeout: float) -> dict[str, Any]:
+    """Like `fingerprint`, but "rows" holds the column names and then up to `count` rows, as short texts."""
+
+    def as_text(cursor: sqlite3.Cursor) -> list[list[str]]:
+        rows = [[column[0] for column in cursor.description], *cursor.fetchmany(count)]
+        return [[_cell(value) for value in row] for row in rows]
+
+    return _run(database, query, timeout, as_text)
+
+
+def _run(database: str, query: str, timeout: float, read: Callable[[sqlite3.Cursor], Any]) -> dict[str, Any]:
     deadline = time.monotonic() + timeout
-    total, seen = 0, set()
     try:
         with read_only(database) as connection:
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
             cursor = connection.execute(query)
             if cursor.description is None:
                 return {"error": "the statement is not a query"}
-            for index, row in enumerate(cursor):
-                key = (index if comparison == "list" else 0, *map(_canonical, row))
-                digest = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
-                if comparison == "set":
-                    if digest in seen:
-                        continue
-                    seen.add(digest)
-                total += digest
-            return {"rows": f"{len(cursor.description)}:{total:x}"}
+            return {"rows": read(cursor)}
     except (sqlite3.Error, ValueError) as error:
         return {"timeout": True} if time.monotonic() > deadline else {"error": str(error)}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    text = "NULL" if value is None else str(value)
+    return text if len(text) <= _MAX_CELL_CHARACTERS else f"{text[:_MAX_CELL_CHARACTERS]}..."
 
 
 def _canonical(value: Any) -> Any:

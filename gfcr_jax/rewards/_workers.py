@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import logging
 import os
 import selectors
 import subprocess
@@ -13,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.rewards._reward import worker_count
+from gfcr_jax.rewards._reward import lost_workers, worker_count
 
+_log = logging.getLogger("gfcr_jax")
+_TRIES = 3
 _START_SECONDS = 120.0  # Importing SymPy from a cold network disk is slow, and is not the job's fault.
 _MAIN = Path(__file__).with_name("_worker_main.py")
 
@@ -25,6 +28,10 @@ class WorkerTimeoutError(Exception):
 
 class WorkerCrashError(Exception):
     """The job raised, ran out of memory, or its worker died."""
+
+
+class _WorkerDiedError(WorkerCrashError):
+    """The worker ended without a reply, which need not be the job's fault."""
 
 
 class _Worker:
@@ -56,7 +63,7 @@ class _Worker:
                     raise WorkerTimeoutError(f"no result within {timeout:g} s")
                 chunk = os.read(self.process.stdout.fileno(), 1 << 16)
                 if not chunk:
-                    raise WorkerCrashError(f"the worker died with status {self.process.wait()}")
+                    raise _WorkerDiedError(f"the worker died with status {self.process.wait()}")
                 line += chunk
         reply = json.loads(line)
         if "error" in reply:
@@ -82,12 +89,21 @@ class WorkerPool:
 
     def call(self, function: str, *arguments: Any, timeout: float) -> Any:
         """Returns the function's result, or raises WorkerTimeoutError or WorkerCrashError. Thread-safe."""
+        request = {"function": function, "arguments": arguments, "timeout": timeout}
+        # A worker may be killed from outside, as when the machine is short of memory. Only a job that
+        # outlives none of several is to blame.
+        for _ in range(_TRIES - 1):
+            try:
+                return self._ask(request, timeout)
+            except _WorkerDiedError as error:
+                _count_loss(error)
+        return self._ask(request, timeout)
+
+    def _ask(self, request: dict[str, Any], timeout: float) -> Any:
         with self._slots:
             worker = self._take()
             try:
-                result = worker.ask(
-                    {"function": function, "arguments": arguments, "timeout": timeout}, timeout
-                )
+                result = worker.ask(request, timeout)
             except BaseException:
                 worker.stop()
                 raise
@@ -108,9 +124,10 @@ class WorkerPool:
                 if worker.process.poll() is None:
                     return worker
                 worker.stop()
+                _count_loss(f"the worker died with status {worker.process.returncode}")
         # A worker killed from outside while it starts is bad luck. Three in a row is a broken installation,
         # which must not pass for wrong answers.
-        for _ in range(3):
+        for _ in range(_TRIES):
             worker = _Worker(self._module, self._memory_mb)
             try:
                 worker.ask(None, _START_SECONDS)
@@ -122,3 +139,8 @@ class WorkerPool:
         raise UserError(
             f"A verifier process could not start ({cause}). Check that gfcr-jax is fully installed."
         )
+
+
+def _count_loss(cause: object) -> None:
+    lost_workers.count += 1
+    _log.warning("A verifier's process is being replaced: %s.", cause)

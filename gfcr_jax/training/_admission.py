@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.core import Candidates, GroupStatus, Metrics, Pool, Spec
-from gfcr_jax.core._pool import overwrite_rows, start_members
+from gfcr_jax.core._pool import load_tasks, overwrite_rows, start_members
 
 _FEISTEL_ROUNDS = 8
 
@@ -63,12 +63,11 @@ def offer(cursor: Cursor, pool: Pool, spec: Spec, limit: jax.Array) -> Offer:
     """The next distinct prompts that are not in the pool."""
     count, size = spec.num_prompts, spec.candidates
     # Twice the need is always enough: of two neighbouring epochs, one holds half of the window.
-    distance = jnp.arange(2 * min(size + spec.rows, count))
+    distance = jnp.arange(2 * min(size + spec.rows + spec.needs.tasks, count))
     epochs, index = jnp.divmod(cursor.offset + distance, count)
     ids = shuffled(jax.random.wrap_key_data(cursor.key), cursor.epoch + epochs, index, count)
     first_seen = jnp.full(count, len(distance)).at[ids].min(distance)
-    in_pool = jnp.where(pool.group_status != GroupStatus.EMPTY, pool.prompt_id, count)
-    eligible = first_seen.at[in_pool].set(-1, mode="drop")[ids] == distance
+    eligible = (first_seen[ids] == distance) & pool.takeable(count)[ids]
     (kept,) = jnp.nonzero(eligible, size=size, fill_value=0)
     candidates = Candidates(
         prompt_id=ids[kept],
@@ -110,6 +109,7 @@ def admit(
     serial = cursor.admitted + jnp.cumsum(pool.admitted) - 1
     pool = pool.replace(serial=jnp.where(pool.admitted, serial, pool.serial))
     pool = start_members(overwrite_rows(pool, free & (rank < count), newcomers))
+    pool = load_tasks(pool, pool.admitted, spec)
 
     # If the allowed candidates ran out, every one of the others has had its turn.
     furthest = jnp.where(jnp.arange(ranks) < count, best, -1).max()

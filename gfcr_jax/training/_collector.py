@@ -12,18 +12,18 @@ from gfcr_jax.core import (
     Context,
     GroupStatus,
     History,
-    Mean,
     Metrics,
     Origin,
     Pool,
     Spec,
     Status,
     Transform,
-    is_flat,
 )
 from gfcr_jax.core._phases import select_phases
 from gfcr_jax.core._pool import map_rows, overwrite_rows, start_members
+from gfcr_jax.core._prompts import Tasks
 from gfcr_jax.training._admission import Cursor, admit, offer
+from gfcr_jax.training._closed_groups import describe_closed
 
 
 class Rollouts(struct.PyTreeNode):
@@ -55,6 +55,12 @@ class Round(struct.PyTreeNode):
     passes: jax.Array  # [] times that the generate phase has run
     again: jax.Array  # [] whether it must run once more
 
+    @classmethod
+    def opened(cls, rollouts: Rollouts, metrics: Metrics, index: jax.Array, start: Pool) -> "Round":
+        """A round whose groups are ready to decode."""
+        sampled = sampled_tokens(rollouts.pool).sum(axis=-1)
+        return cls(rollouts, metrics, index, start, sampled, jnp.int32(0), jnp.array(True))
+
 
 class Collector:
     """Runs one chain over one pool.
@@ -80,14 +86,15 @@ class Collector:
 
     def init(self, key: jax.Array) -> Rollouts:
         history = History.empty(self.spec.num_prompts)
-        return Rollouts(self.blank(), self.chain.init(self.spec), Cursor.start(key), history)
+        pool = self.blank().replace(tasks=Tasks.empty(self.spec) if self.spec.needs.tasks else None)
+        return Rollouts(pool, self.chain.init(self.spec), Cursor.start(key), history)
 
     def collect(self, rollouts: Rollouts, context: Context) -> tuple[Rollouts, Pool, Metrics]:
         """One step's rounds. Returns the new state, the batch (`batch_groups` rows) and metrics."""
 
         @jax.jit  # so that asking for the metrics' shapes and running the loop share one trace
         def run_round(progress: Progress) -> tuple[Rollouts, Metrics]:
-            return self.close_round(self._generate_all(self.open_round(progress, context), context), context)
+            return self.close_round(self.generate_all(self.open_round(progress, context), context), context)
 
         def next_round(progress: Progress) -> Progress:
             return self.advance(progress, *run_round(progress.replace(metrics={})))
@@ -122,9 +129,9 @@ class Collector:
         cursor, pool, admission = admit(rollouts.cursor, pool, self.spec, offered, self.blank())
         states, pool, prepared = select_phases(self.chain, "prepare").apply(states, pool, context)
         pool, metrics = pool.replace(admitted=jnp.zeros_like(pool.admitted)), metrics | admission | prepared
-        sampled = sampled_tokens(pool).sum(axis=-1)
-        rollouts, passes = rollouts.replace(pool=pool, transforms=states, cursor=cursor), jnp.int32(0)
-        return Round(rollouts, metrics, progress.round, start, sampled, passes, jnp.array(True))
+        return Round.opened(
+            rollouts.replace(pool=pool, transforms=states, cursor=cursor), metrics, progress.round, start
+        )
 
     def generate(self, opened: Round, context: Context) -> Round:
         """Runs the generate phase once."""
@@ -145,7 +152,8 @@ class Collector:
             again=bool(self.spec.needs.pause_every) & moved & bounded & ~pool.failed,
         )
 
-    def _generate_all(self, opened: Round, context: Context) -> Round:
+    def generate_all(self, opened: Round, context: Context) -> Round:
+        """Runs the generate phase until it has nothing more to do."""
         if not self.spec.needs.pause_every:
             return self.generate(opened, context)
         once = jax.jit(lambda each: self.generate(each, context))
@@ -171,7 +179,8 @@ class Collector:
             return pool
 
         before, after = generated.sampled, sampled_tokens(rollouts.pool).sum(axis=-1)
-        pool = start_members(run(finish_groups(rollouts.pool), "score", "reopen"))
+        pool = run(finish_groups(rollouts.pool), "score")
+        pool = start_members(run(pool.drop(pool.probe & ~pool.failed), "reopen"))
         # After a failure the finished groups go back, so that a resumed run scores them again.
         pool = pool.with_group_status(_without_work(pool), GroupStatus.FINISHED)
         pool = pool.with_group_status(pool.finished & pool.failed, GroupStatus.RUNNING)
@@ -179,7 +188,7 @@ class Collector:
         pool = overwrite_rows(pool, start.ready & pool.ready, start)
 
         states, history = self.chain.observe(states, pool, context), rollouts.history.update(pool)
-        metrics |= _describe_closed(pool)
+        metrics |= describe_closed(pool)
         pool, dropped = self._clear_dropped(pool.with_group_status(pool.finished, GroupStatus.READY))
         metrics |= dropped | {
             "tokens/generated": (after - before).sum(),
@@ -202,7 +211,7 @@ class Collector:
             pool, surplus = self._clear_dropped(pool.abandon(~pool.failed))
             metrics |= {name: metrics[name] + count for name, count in surplus.items()}
             metrics["groups/dropped/surplus"] = surplus["groups/dropped"]
-        in_flight = pool.group_status != GroupStatus.EMPTY
+        in_flight = (pool.group_status != GroupStatus.EMPTY) & ~pool.probe
         metrics |= {
             "rounds": progress.round,
             "prompts/epoch": rollouts.cursor.epoch + rollouts.cursor.offset / self.spec.num_prompts,
@@ -217,12 +226,13 @@ class Collector:
         return rollouts.replace(pool=pool, transforms=transforms), batch, metrics
 
     def _vacancies(self, pool: Pool) -> jax.Array:
-        free = (pool.group_status == GroupStatus.EMPTY).sum()
-        vacancies = jnp.minimum(free, self.spec.launch - pool.running.sum())
+        # Admission fills the first free rows, so leaving the probes' out here keeps it from reaching them.
+        free, running = (pool.group_status == GroupStatus.EMPTY) & ~pool.probe, pool.running & ~pool.probe
+        vacancies = jnp.minimum(free.sum(), self.spec.launch - running.sum())
         if self.spec.needs.carry_over:
             return vacancies
         # Surplus would be thrown away, so launch nothing while reopened groups may yet fill the batch.
-        return jnp.where((pool.ready | pool.running).sum() < self.spec.batch_groups, vacancies, 0)
+        return jnp.where((pool.ready | running).sum() < self.spec.batch_groups, vacancies, 0)
 
     def _take(self, pool: Pool) -> tuple[Pool, Pool]:
         """Moves the oldest ready groups to the batch. A short batch ends in blank rows."""
@@ -231,13 +241,14 @@ class Collector:
         taken = jnp.zeros_like(available).at[order].set(available[order])
         blank = self.blank()
         batch = map_rows(lambda column: column[order], overwrite_rows(blank, taken, pool))
+        batch = batch.replace(probe_rows=0)
         return overwrite_rows(pool, taken, blank), batch
 
     def _clear_dropped(self, pool: Pool) -> tuple[Pool, dict[str, jax.Array]]:
         rows = (pool.group_status == GroupStatus.DROPPED) | (pool.group_status == GroupStatus.ABANDONED)
         tokens = (sampled_tokens(pool) & rows[:, None, None]).sum()
         return overwrite_rows(pool, rows, self.blank()), {
-            "groups/dropped": rows.sum(),
+            "groups/dropped": (rows & ~pool.probe).sum(),
             "tokens/dropped": tokens,
         }
 
@@ -252,7 +263,7 @@ def finish_groups(pool: Pool) -> Pool:
 
     A reopened group finishes more than once, and must not keep the penalties of the last time.
     """
-    rows = _without_work(pool)
+    rows = _without_work(pool) & ~pool.failed  # after a failure, an episode may still await its next turn
     members = rows[:, None] & (pool.status != Status.EMPTY)
     has_score = jnp.isfinite(pool.score)
     valid = has_score | ~pool.scored
@@ -270,18 +281,3 @@ def _of_round(context: Context, rollouts: Rollouts, index: jax.Array | int) -> C
 
 def _without_work(pool: Pool) -> jax.Array:
     return pool.running & ~(pool.status == Status.RUNNING).any(axis=1)
-
-
-def _describe_closed(pool: Pool) -> Metrics:
-    """Statistics over every fresh rollout that closed, so that no filter flatters them."""
-    members = pool.closed[:, None] & pool.fresh
-    rewarded = members & (jnp.isfinite(pool.score) | ~pool.scored)
-    return {
-        "groups/closed": pool.closed.sum(),
-        "groups/at_member_limit": (pool.closed & (pool.wanted > pool.fresh.sum(axis=1))).sum(),
-        "reward": Mean.of(pool.reward, where=rewarded),
-        "accuracy": Mean.of(pool.correct, where=members & pool.judged),
-        "frac_reward_zero_std": Mean.of(is_flat(pool.reward, rewarded), where=members.any(axis=1)),
-        "completions/mean_length": Mean.of(pool.length, where=members),
-        "completions/clipped_ratio": Mean.of(pool.status == Status.TRUNCATED, where=members),
-    }

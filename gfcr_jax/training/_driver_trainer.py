@@ -49,6 +49,11 @@ class DriverTrainer(Trainer):
             f"driver.run_ahead is {run_ahead}, but this pipeline carries no rollouts over an update, so "
             "there is nothing to decode ahead. Use one with generate.april(), or set driver.run_ahead=0.",
         )
+        require(
+            not sampler.spec.needs.draft_tokens,
+            "JetStream's Driver takes one token a pass, so it cannot speculate. Leave out replay.speculate, "
+            "or use sampling.scheduler='in_step'.",
+        )
         slots = sampler.engine.max_concurrent_decodes
         require(
             len(devices) <= slots,
@@ -68,6 +73,7 @@ class DriverTrainer(Trainer):
 
     def close(self) -> None:
         """Stops the Driver's threads. A later step starts new ones."""
+        super().close()
         if self.scheduler is not None:
             self.scheduler.close()
         self.scheduler, self._returned, self._frozen = None, None, {}
@@ -128,7 +134,10 @@ class DriverTrainer(Trainer):
         if self.scheduler is None:
             shared = min(state.step.devices(), key=lambda device: device.id)
             self.scheduler = DriverScheduler(
-                self.sampler.engine, self.devices or [shared], self.sampler.spec.needs.pause_every
+                self.sampler.engine,
+                self.devices or [shared],
+                self.sampler.spec.needs.pause_every,
+                self.sampler.host,
             )
         scheduler, version = self.scheduler, int(state.version)
         if is_new:

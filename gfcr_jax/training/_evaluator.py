@@ -1,4 +1,4 @@
-"""Samples a held-out set with the training engine, and judges it with the training verifier."""
+"""Samples a held-out set and judges it, with the training run's engine, environment and verifier."""
 
 import dataclasses
 import statistics
@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import GroupStatus, Pool, PromptTable
+from gfcr_jax.core import GroupStatus, PromptTable, Transform, chain
+from gfcr_jax.core._host import rollout_columns
 from gfcr_jax.core._pool import start_members
 from gfcr_jax.data import PromptSet
 from gfcr_jax.engine._in_step import initial_state
 from gfcr_jax.engine._sampling import Truncation
-from gfcr_jax.training._collector import finish_groups
+from gfcr_jax.training._collector import Collector, Round, finish_groups
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._policy import Params, Policy
 
 # Slots idle at the end of each call, so a call takes several times as many rollouts as there are slots.
 _ROLLOUTS_PER_SLOT = 8
+_DECODE = Transform(
+    name="decode", phase="generate", apply=lambda state, pool, context: (state, context.decode(pool), {})
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +43,12 @@ class Evaluator:
     def __init__(self, job: Job, prompts: PromptSet, samples: int | None = None, *, whole: bool = False):
         limit = None if whole else job.config.eval.max_prompts
         self.count = min(len(prompts), limit or len(prompts))
-        self.temperature = job.config.sampling.temperature if samples else 0.0
         self.seed = job.config.seed
         rows = min(self.count, max(_ROLLOUTS_PER_SLOT * job.slots // (samples or 1), 1))
-        spec = job.spec(prompts, groups=rows, group_size=samples or 1)
+        episodes = chain(*filter(None, [job.interaction]), _DECODE)
+        spec = job.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
+        temperature = job.config.sampling.temperature if samples else 0.0
+        self.collector = Collector(episodes, spec, temperature=temperature, max_groups=rows)
         self.sampler = job.sampler(prompts, spec, truncation=None if samples else Truncation())
         self.table = job.prompt_table(prompts)
 
@@ -54,41 +60,44 @@ class Evaluator:
         host, rows = self.sampler.host, self.sampler.spec.rows
         parts, answers = [], []
         for first in range(0, self.count, rows):
-            failed, *columns, tokens = jax.device_get(
+            failed, columns, rollouts = jax.device_get(
                 self._sample_rows(params, policy, self.table, first, step)
             )
             if failed:
                 raise host.failure()
             parts.append([column[: self.count - first] for column in columns])
             if self.final_answer:
-                for group, lengths in zip(tokens, parts[-1][-1], strict=False):
-                    texts = host.tokenizer.decode(
-                        [ids[:n].tolist() for ids, n in zip(group, lengths, strict=True)]
-                    )
-                    answers.append([self.final_answer(text) for text in texts])
+                for row, group in enumerate(parts[-1][0]):
+                    members = host.rollouts((np.full(len(group), row), np.arange(len(group))), *rollouts)
+                    answers.append(list(map(self.final_answer, host.completions(members))))
         correct, unscored, reward, length = (np.concatenate(column) for column in zip(*parts, strict=True))
         return Results(correct, unscored, reward, length, answers or None)
 
+    def close(self) -> None:
+        """Closes any environments."""
+        self.sampler.host.close()
+
     def _sample(
         self, params: Params, policy: Policy, table: PromptTable, first: jax.Array, step: jax.Array
-    ) -> tuple[jax.Array, ...]:
+    ) -> tuple[jax.Array, tuple[jax.Array, ...], tuple[jax.Array, ...]]:
         spec = self.sampler.spec
         ids = first + jnp.arange(spec.rows, dtype=jnp.int32)
-        pool = Pool.empty(spec).with_group_status(ids < self.count, GroupStatus.RUNNING)
+        rollouts = self.collector.init(jax.random.key(0))
+        pool = rollouts.pool.with_group_status(ids < self.count, GroupStatus.RUNNING)
         pool = pool.replace(
             prompt_id=jnp.minimum(ids, self.count - 1),
             serial=ids,
             wanted=pool.wanted + spec.group_size,
-            temperature=pool.temperature * self.temperature,
             next_id=(first * spec.group_size).astype(jnp.uint32),
             decode_state=initial_state(self.sampler.engine),
         )
         context = self.sampler.context(
             policy.model(params), table, jax.random.key(self.seed), step, jnp.int32(0)
         )
-        pool = finish_groups(context.decode(start_members(pool)))
+        opened = Round.opened(rollouts.replace(pool=start_members(pool)), {}, jnp.int32(0), rollouts.pool)
+        pool = finish_groups(self.collector.generate_all(opened, context).rollouts.pool)
         _, pool, _ = self.verifier.apply((), pool, context)
-        results = pool.failed, pool.correct, ~pool.judged, pool.reward, pool.length, pool.tokens
+        results = pool.failed, (pool.correct, ~pool.judged, pool.reward, pool.length), rollout_columns(pool)
         return self.sampler.forward.layout.constrain(results)
 
 

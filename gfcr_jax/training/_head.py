@@ -46,47 +46,49 @@ def head_logprobs(
     return logprobs, jax.lax.stop_gradient(entropy)
 
 
-def _one_chunk(
+def _logits(
     truncation: Truncation, head: jax.Array, hidden: jax.Array, targets: jax.Array, temperature: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    logits = truncation.apply(tempered_logits(hidden, head, temperature), always_keep=targets)
-    logprobs = jax.nn.log_softmax(logits)
-    entropy = -jnp.where(logprobs > -jnp.inf, jnp.exp(logprobs) * logprobs, 0).sum(axis=-1)
-    return jnp.take_along_axis(logprobs, targets[:, None], axis=-1)[:, 0], entropy
+) -> jax.Array:
+    return truncation.apply(tempered_logits(hidden, head, temperature), always_keep=targets)
 
 
 # JAX cannot differentiate a loop whose trip count is known only at run time, so the backward pass is written
 # out: the same loop again, recomputing each chunk's logits.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(
-    truncation: Truncation,
-    head: jax.Array,
-    count: jax.Array,
-    hidden: jax.Array,
-    targets: jax.Array,
-    temperature: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    def add_chunk(i: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logprobs, entropy = _one_chunk(truncation, head, hidden[i], targets[i], temperature[i])
-        return results[0].at[i].set(logprobs), results[1].at[i].set(entropy)
-
-    zeros = jnp.zeros(targets.shape, jnp.float32)
-    return jax.lax.fori_loop(0, count, add_chunk, (zeros, zeros))
+def _chunked(truncation: Truncation, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _forward(truncation, *inputs)[0]
 
 
 def _forward(truncation: Truncation, *inputs: jax.Array) -> tuple[Any, tuple[jax.Array, ...]]:
-    return _chunked(truncation, *inputs), inputs
-
-
-def _backward(truncation: Truncation, inputs: tuple[jax.Array, ...], cotangents: Any) -> tuple[Any, ...]:
     head, count, hidden, targets, temperature = inputs
 
+    def add_chunk(i: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        logits = _logits(truncation, head, hidden[i], targets[i], temperature[i])
+        peak = logits.max(axis=-1)
+        shifted = logits - peak[:, None]
+        weights = jnp.exp(shifted)
+        total = weights.sum(axis=-1)
+        logprobs = jnp.take_along_axis(logits, targets[i][:, None], axis=-1)[:, 0] - peak - jnp.log(total)
+        entropy = jnp.log(total) - jnp.where(weights > 0, weights * shifted, 0).sum(axis=-1) / total
+        new = logprobs, entropy, peak, total
+        return tuple(result.at[i].set(values) for result, values in zip(results, new, strict=True))
+
+    zeros = jnp.zeros(targets.shape, jnp.float32)
+    logprobs, entropy, peak, total = jax.lax.fori_loop(0, count, add_chunk, (zeros,) * 4)
+    return (logprobs, entropy), (*inputs, peak, total)
+
+
+def _backward(truncation: Truncation, saved: tuple[jax.Array, ...], cotangents: Any) -> tuple[Any, ...]:
+    head, count, hidden, targets, temperature, peak, total = saved
+    scale = cotangents[0] / jnp.where(temperature > 0, temperature, 1)
+
     def add_chunk(i: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        _, pull_back = jax.vjp(
-            lambda w, x: _one_chunk(truncation, w, x, targets[i], temperature[i])[0], head, hidden[i]
-        )
-        head_gradient, hidden_gradient = pull_back(cotangents[0][i])
-        return gradients[0] + head_gradient, gradients[1].at[i].set(hidden_gradient)
+        logits = _logits(truncation, head, hidden[i], targets[i], temperature[i])
+        chances = jnp.exp(logits - peak[i][:, None]) / total[i][:, None]
+        is_target = jnp.arange(len(head)) == targets[i][:, None]
+        d_logits = ((is_target - chances) * scale[i][:, None]).astype(head.dtype)
+        d_head = jnp.einsum("nv,nd->vd", d_logits, hidden[i], preferred_element_type=jnp.float32)
+        return gradients[0] + d_head, gradients[1].at[i].set(d_logits @ head)
 
     zeros = jnp.zeros(head.shape, jnp.float32), jnp.zeros_like(hidden)
     head_gradient, hidden_gradient = jax.lax.fori_loop(0, count, add_chunk, zeros)

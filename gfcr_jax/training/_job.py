@@ -1,10 +1,12 @@
 """Turns a config into the parts of a run. Everything cheap to check is checked before the weights load."""
 
 import dataclasses
+import functools
 import logging
 import os
+import threading
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from gfcr_jax import cluster, data, models
 from gfcr_jax._config import check_config
 from gfcr_jax._errors import require
 from gfcr_jax.attention import choose_implementation
-from gfcr_jax.core import Host, PromptTable, Spec
+from gfcr_jax.core import Host, Needs, PromptTable, Spec
 from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.engine._sampling import Truncation
 from gfcr_jax.filter._reward import verifier_of
+from gfcr_jax.generate._interact import interaction_of
 from gfcr_jax.models._sharding import place
 from gfcr_jax.training._collector import Collector
 from gfcr_jax.training._learner import Learner
@@ -53,8 +56,10 @@ class Job:
             cluster.initialize(config.platform, config.devices)
             target = Target.local()
         self.config, self.target = config, target
+        self.interrupt = threading.Event()
         self.recipe = resolve_recipe(config)
         self.verifier = verifier_of(self.recipe.chain)
+        self.interaction = interaction_of(self.recipe.chain)
         self.optimizer = build_optimizer(config.optimizer)
         self.dtype = jnp.dtype(target.defaults.dtype if config.dtype == "auto" else config.dtype)
         folder = Path(str(config.model)).expanduser()
@@ -108,21 +113,33 @@ class Job:
         return prompts
 
     def evaluation_sets(self) -> dict[str, data.PromptSet]:
-        """`data.eval` by name. It may be one source, a list of files, or a dict of sources."""
-        sources = self.config.data.eval
-        if sources is None:
-            return {}
-        if isinstance(sources, list | tuple) and sources and all(map(_names_a_file, sources)):
-            stems = [Path(source).name.split(".")[0] for source in sources]
-            sources = dict(
-                zip(stems if len(set(stems)) == len(stems) else map(str, sources), sources, strict=True)
-            )
-        elif not isinstance(sources, Mapping | ConfigDict):
-            sources = {"eval": sources}
-        sets = {name: self._load(source, duplicates="keep") for name, source in sources.items()}
+        """`data.eval` by name."""
+        sets = {
+            name: self._load(source, duplicates="keep") for name, source in self._evaluation_sources.items()
+        }
         for prompts in sets.values():
             self.verifier.check(Host(prompts, self.tokenizer))
         return sets
+
+    @functools.cached_property
+    def _evaluation_sources(self) -> Mapping[str, Any]:
+        """`data.eval` may be one source, a list of files, or a dict of sources."""
+        sources = self.config.data.eval
+        if isinstance(sources, list | tuple) and sources and all(map(_names_a_file, sources)):
+            stems = [Path(source).name.split(".")[0] for source in sources]
+            return dict(
+                zip(stems if len(set(stems)) == len(stems) else map(str, sources), sources, strict=True)
+            )
+        if not isinstance(sources, Mapping | ConfigDict):
+            sources = {} if sources is None else {"eval": sources}
+        # They are read a second time for `Host.held_out`.
+        return {name: list(each) if isinstance(each, Iterator) else each for name, each in sources.items()}
+
+    def _held_out(self) -> list[Any]:
+        settings = self.config.data
+        columns = {"prompt_column": settings.prompt_column, "answer_column": settings.answer_column}
+        sources = self._evaluation_sources.values()
+        return [row["prompt"] for source in sources for row in data.read_rows(source, **columns)]
 
     def prompt_table(self, prompts: data.PromptSet) -> PromptTable:
         """The prompts, whole on every device."""
@@ -146,7 +163,8 @@ class Job:
         whole_batch = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens)
         one_share = whole_batch // self.layout.ways("tokens")
         microbatch = self.config.learner.microbatch_tokens or _round_up(
-            max(min(self.target.defaults.microbatch_tokens, one_share), longest), 16
+            max(min(self.target.defaults.microbatch_tokens, one_share), longest + spec.needs.scored_tokens),
+            16,
         )
         attention = self.config.learner.attention
         if attention == "auto":
@@ -172,24 +190,34 @@ class Job:
             attention=attention,
             layout=self.layout,
         )
-        host = Host(prompts, self.tokenizer, self.layout.mesh)
-        return Sampler(spec=spec, host=host, engine=Engine(core, self.model_name), forward=forward)
+        return Sampler(
+            spec=spec,
+            host=Host(prompts, self.tokenizer, self.layout.mesh, self._held_out, self.interrupt),
+            engine=Engine(
+                core, self.model_name, reuse_kv=spec.needs.reuse_kv, draft_tokens=spec.needs.draft_tokens
+            ),
+            forward=forward,
+            poll_every=self.config.checkpoint.poll_every,
+        )
 
-    def spec(self, prompts: data.PromptSet, *, groups: int, group_size: int) -> Spec:
-        """Sizes for these prompts. Caches are cut to the longest one, not to the configured limit."""
-        return Spec(
+    def spec(
+        self, prompts: data.PromptSet, needs: Callable[[Spec], Needs], *, groups: int, group_size: int
+    ) -> Spec:
+        """Sizes for these prompts. Caches are cut to the longest one, unless the run makes its own."""
+        spec = Spec(
             steps=self.config.steps,
             num_prompts=len(prompts),
             batch_groups=groups,
             group_size=group_size,
             max_prompt_tokens=int(np.diff(prompts.offsets).max()),
             max_new_tokens=self.config.sampling.max_new_tokens,
-        )
+        ).meeting(needs)
+        limit = self.config.sampling.max_prompt_tokens
+        return dataclasses.replace(spec, max_prompt_tokens=limit) if spec.needs.own_prompts else spec
 
     def trainer(self, prompts: data.PromptSet) -> Trainer:
         config, chain = self.config, self.recipe.chain
-        spec = self.spec(prompts, groups=config.batch.groups, group_size=config.batch.group_size)
-        spec = dataclasses.replace(spec, needs=chain.needs(spec))
+        spec = self.spec(prompts, chain.needs, groups=config.batch.groups, group_size=config.batch.group_size)
         require(
             spec.members > 1 or all(part.name != "group_advantage" for part in chain.parts or ()),
             "batch.group_size is 1, and a rollout alone in its group has no advantage. Use 2 or more.",
@@ -197,7 +225,7 @@ class Job:
         generators = [part.name for part in chain.parts or () if part.needs(spec).launch]
         require(len(generators) < 2, f"The pipeline has the generators {' and '.join(generators)}. Keep one.")
         sampler = self.sampler(prompts, spec)
-        longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
+        longest = spec.max_prompt_tokens + spec.max_new_tokens + spec.needs.scored_tokens - 1
         require(
             sampler.forward.microbatch_tokens >= longest,
             f"learner.microbatch_tokens is {sampler.forward.microbatch_tokens}, but the longest prompt with "
@@ -240,6 +268,7 @@ class Job:
             chat=settings.chat,
             overlong=settings.overlong,
             duplicates=duplicates,
+            tools=self.interaction.tools if self.interaction else (),
         )
         _log.log(logging.WARNING if len(prompts) < prompts.num_read else logging.INFO, prompts.summary)
         require(len(prompts.tokens) < 2**31, "The prompts hold more than 2**31 tokens. Use part of the data.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable
+from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status
 from gfcr_jax.core._pool import map_rows
 from gfcr_jax.objectives import Batch, Objective
 from gfcr_jax.objectives._objective import Correction
@@ -72,11 +72,14 @@ class Learner:
             )
             norm = optax.tree.norm(gradients)
             wanted, finite = moving.any(), jnp.isfinite(norm)
-            updates, opt_state = self._optimizer_update(gradients, *carry, loss)
-            # Adam would move on a zero gradient, and never recover from a NaN.
-            carry = optax.tree.where(
-                wanted & finite, (optax.apply_updates(carry[0], updates), opt_state), carry
-            )
+
+            def move(params: Params, opt_state: Any) -> tuple[Params, Any]:
+                updates, opt_state = self._optimizer_update(gradients, params, opt_state, loss)
+                return optax.apply_updates(params, updates), opt_state
+
+            # Adam would move on a zero gradient, and never recover from a NaN. Choosing with `where` would
+            # make XLA copy the optimiser's state.
+            carry = jax.lax.cond(wanted & finite, move, lambda *unmoved: unmoved, *carry)
             metrics |= {
                 "loss": Mean.of(loss, where=part.ready.any()),
                 "grad_norm": Mean.of(norm, where=wanted),
@@ -97,13 +100,18 @@ class Learner:
         stale = batch.version != version
         comparable = computed & sampled & ~stale & (batch.kv_version == version)[..., None]
         gap = jnp.abs((logprobs if old is None else old) - batch.behaviour_logprobs)
+        truncated = (batch.status == Status.TRUNCATED)[..., None]
         metrics |= {
             "entropy": Mean.of(entropy, where=computed),
             "groups/informative": informative.any(axis=-1).sum(),
             "tokens/trained": (computed & sampled).sum(),
             "tokens/no_gradient": (~computed & sampled).sum(),
+            "tokens/no_gradient/truncated": (~computed & sampled & truncated).sum(),
             "tokens/replayed": (computed & (batch.origin == Origin.REPLAYED)).sum(),
             "tokens/stale_fraction": Mean.of(stale, where=sampled),
+            "stale/tokens": (computed & stale).sum(),
+            "stale/mean_age": Mean.of(version - batch.version, where=computed & stale),
+            "stale/logp_difference": Mean.of(gap, where=computed & stale),
             "sampling/sampling_logp_difference/mean": Mean.of(gap, where=comparable),
             "sampling/sampling_logp_difference/max": Mean.of(
                 jnp.where(comparable, gap, 0).max(), comparable.any()

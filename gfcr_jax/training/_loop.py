@@ -1,13 +1,10 @@
 """`gfcr.train`: the host loop around the jitted step."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import os
-import threading
 import time
-import zlib
 from typing import Any
 
 import jax
@@ -16,18 +13,23 @@ from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from gfcr_jax._errors import UserError
-from gfcr_jax.cluster._statuses import PREEMPTED
-from gfcr_jax.training._checkpoints import Checkpoints
-from gfcr_jax.training._evaluator import Evaluator, evaluation_metrics
+from gfcr_jax._errors import Interrupted, UserError
+from gfcr_jax.reporting._diagnosis import Diagnosis
+from gfcr_jax.reporting._sinks import Sinks
+from gfcr_jax.training._arrays import HostCopy
+from gfcr_jax.training._evaluator import evaluation_metrics
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._processes import any_process, require_agreement, watching_for_sigterm
-from gfcr_jax.training._profile import PROFILE, profile_text, read_profile
-from gfcr_jax.training._run_folder import Identity, RunFolder
-from gfcr_jax.training._watch import Watch
+from gfcr_jax.training._processes import any_process
+from gfcr_jax.training._run import Run
+from gfcr_jax.training._sample import describe
+from gfcr_jax.training._signals import Signals
+from gfcr_jax.training._step_log import StepLog
 
 _log = logging.getLogger("gfcr_jax")
 _SHOWN = ("reward", "eval/accuracy")
+_LONG_STEP_SECONDS = 2
+_CHEAP_COPY_BYTES = 2**22
+_STEPS_BETWEEN_WARNINGS = 200
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -37,147 +39,179 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> list[dict[str,
         The lines of the run's `metrics.jsonl`.
 
     Raises:
-        UserError: For a mistake in the config, the data or a reward, or when the run cannot learn.
-        SystemExit: With the status 42, after SIGTERM, once the step under way is finished and saved.
+        UserError: For a mistake in the config, the data or a reward, when the run cannot learn, or when it
+            cannot be saved.
+        SystemExit: With the status 42, after SIGTERM, once the last whole step is saved.
+        KeyboardInterrupt: After Ctrl-C, likewise. A second Ctrl-C does not wait for the save.
     """
+    return list(train_in(config, workdir, owns_process=False))
+
+
+def train_in(config: ConfigDict, workdir: str | os.PathLike[str], *, owns_process: bool) -> StepLog:
+    """`train`, with the metrics left in their file. If it `owns_process`, a signal may end that at once."""
     job = Job(config)
-    with contextlib.ExitStack() as cleanup:
-        sigterm = cleanup.enter_context(watching_for_sigterm())
-        run = _Run(job, workdir, cleanup)
+    sinks = Sinks(config.log.sinks)
+    with Signals(job.interrupt, owns_process=owns_process) as signals, contextlib.ExitStack() as cleanup:
+        with signals.nothing_to_lose():
+            run = Run(job, workdir, cleanup)
         cleanup.enter_context(logging_redirect_tqdm([_log] if _log.handlers else []))
-        run.go(sigterm)
-    return run.history
+        if jax.process_index() == 0:
+            cleanup.enter_context(sinks.opened(run.folder.path, config.to_dict(), run.first_unlogged_step))
+        _Loop(run, signals, sinks).go()
+    return run.folder.metrics
 
 
-class _Run:
-    """A run in its folder, brought to its newest checkpoint."""
+class _Loop:
+    def __init__(self, run: Run, signals: Signals, sinks: Sinks):
+        self.run, self.config, self.signals, self.sinks = run, run.config, signals, sinks
+        self.diagnosis, self.last_warned = Diagnosis(), dict[str, int]()
+        for row in run.folder.metrics if jax.process_index() == 0 else ():
+            self.diagnosis.add(row)
+        self.step_seconds: float | None = None  # of the previous step in this process
+        self.has_evaluated = False
 
-    def __init__(self, job: Job, workdir: str | os.PathLike[str], cleanup: contextlib.ExitStack):
-        self.config = config = job.config
-        self.data = prompts = job.training_set()
-        self.trainer = cleanup.enter_context(contextlib.closing(job.trainer(prompts)))
-        held_out = job.evaluation_sets()
-        self.evaluators = {name: Evaluator(job, each) for name, each in held_out.items()}
-        self.folder = RunFolder(workdir)
-        # A run that has saved holds what it learned from the profile, which may since have gone.
-        warm = config.warm_start is not None and not self.folder.has_saved()
-        profile = read_profile(config.warm_start, prompts) if warm else None
-        self.folder.create()
-        self.policy, params, fingerprint = job.load_model(for_training=True)
-        identity = Identity(
-            model=job.model_name,
-            model_fingerprint=fingerprint,
-            data_fingerprint=prompts.fingerprint,
-            lora=job.lora,
-            seed=config.seed,
-        )
-        self.prompts = job.prompt_table(prompts)
-        self.state, self.watch = self.trainer.init(params, config.seed), Watch()
-        self.history: list[dict[str, Any]] = []
-        self.checkpoints = cleanup.enter_context(Checkpoints(self.folder.checkpoints, config.checkpoint.keep))
-        require_agreement(
-            model=(fingerprint, job.lora),
-            training_prompts=(prompts.fingerprint, len(prompts.tokens)),
-            evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
-            seed=config.seed,
-            steps=(config.steps, config.token_budget, config.eval.every, config.checkpoint.every),
-            newest_checkpoint=self.checkpoints.latest_step,
-            warm_start=profile and zlib.crc32(np.stack(jax.tree.leaves(profile)).tobytes()),
-        )
-        if profile is not None:
-            self.state = self.trainer.warm(self.state, self.policy, self.prompts, profile)
-            _log.info(
-                "Warm start: %s knows %d of %d prompts.", config.warm_start, profile.seen.sum(), len(prompts)
-            )
-        if done := self.checkpoints.latest_step:
-            self.folder.check_same_run(identity)
-            self.state, host_state = self.checkpoints.restore(self.state)
-            self.watch, self.history = Watch(**host_state), self.folder.read_metrics(done)
-            finished = " It is finished; raise config.steps to go on." if done >= config.steps else ""
-            _log.info("Found the run in %s at step %d.%s", self.folder.path, done, finished)
-        any_process(False)  # no file changes until the slowest process has read it
-        self.folder.write_identity(identity)
-        self.folder.write_metrics(self.history)
+    def go(self) -> None:
+        run = self.run
+        try:
+            self._take_steps()
+        except Exception as error:
+            # After any other error the state may be gone, with the step that it was donated to.
+            hosts = [run.trainer.sampler.host, *(each.sampler.host for each in run.evaluators.values())]
+            if not (
+                isinstance(error, UserError | Interrupted) or any(error in host.errors for host in hosts)
+            ):
+                if jax.process_count() == 1:
+                    with contextlib.suppress(UserError):
+                        run.checkpoints.wait()
+                raise
+            run.finish()
+            if not run.can_save or not self.signals.received():
+                raise
+            if jax.process_index() == 0:
+                saved = f"with step {run.step} saved" if run.step else "before the first step"
+                _log.warning("Stopped by %s, %s. The same command resumes the run.", self.signals.name, saved)
+            raise self.signals.exception() from None
+        run.finish()
 
-    def go(self, sigterm: threading.Event) -> None:
-        done, steps = int(self.state.step), self.config.steps
-        if not done and self.evaluators:
-            self._record({"step": 0} | self._evaluate(0))
-        shown = {name: f"{row[name]:.3f}" for row in self.history for name in _SHOWN if name in row}
+    def _take_steps(self) -> None:
+        run, steps = self.run, self.config.steps
+        if run.unevaluated:
+            self._evaluate()
+        shown = _shown(run.metrics)
         quiet = {"disable": True} if jax.process_index() else {}  # False would override TQDM_DISABLE
-        with tqdm(total=max(steps, done), initial=done, unit="step", dynamic_ncols=True, **quiet) as bar:
-            for step in range(done + 1, steps + 1):
+        with tqdm(
+            total=max(steps, run.step), initial=run.step, unit="step", dynamic_ncols=True, **quiet
+        ) as bar:
+            while run.step < steps:
                 if self._budget_spent():
                     _log.info(
-                        "Stopped after step %d: config.token_budget is spent. Raise it to go on.", step - 1
+                        "Stopped after step %d: config.token_budget is spent. Raise it to go on.", run.step
                     )
                     break
-                if any_process(sigterm.is_set()):
-                    self._save()
-                    _log.warning(
-                        "Stopped by SIGTERM after step %d. The same command resumes the run.", step - 1
-                    )
-                    raise SystemExit(PREEMPTED)
-                try:
-                    row = self._take_step(step)
-                except Exception as error:
-                    # After any other error, the step may have died with the state donated to it.
-                    if isinstance(error, UserError) or error in self.trainer.sampler.host.errors:
-                        self._save()
-                    raise
-                if self._is_last(step) or _is_due(step, self.config.checkpoint.every):
-                    self._save()
-                shown |= {name: f"{row[name]:.3f}" for name in _SHOWN if name in row}
+                if self.signals.received():
+                    raise Interrupted
+                self._take_step()
+                shown |= _shown(run.metrics)
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
 
-    def _take_step(self, step: int) -> dict[str, Any]:
-        config, host, started = self.config, self.trainer.sampler.host, time.perf_counter()
-        self.state, metrics = self.trainer.step(self.state, self.policy, self.prompts)
-        row = {"step": step} | _as_numbers(metrics) | {"step_time": time.perf_counter() - started}
-        if self.state.rollouts.pool.failed:
-            raise host.failure()
+    def _take_step(self) -> None:
+        run, config, host = self.run, self.config, self.run.trainer.sampler.host
+        with self._trace():
+            metrics, self.step_seconds = self._run_step()
+        step, sample = run.step + 1, metrics.pop("sample", None)
+        row = {"step": step} | _as_numbers(metrics) | {"step_time": self.step_seconds}
         row |= _as_numbers({name: np.mean(host.logged.pop(name)) for name in list(host.logged)})
-        row |= self.watch.add_totals(row) | {"time": round(time.time(), 3)}
-        stop = self.watch.review(row, batch_groups=config.batch.groups, max_idle_steps=config.max_idle_steps)
-        try:
-            if self.evaluators and (stop or self._is_last(step) or _is_due(step, config.eval.every)):
-                row |= self._evaluate(step)
-        finally:
-            self._record(row)
+        row |= run.watch.add_totals(row) | {"time": round(time.time(), 3)}
+        stop = run.watch.review(row, batch_groups=config.batch.groups, max_idle_steps=config.max_idle_steps)
+        is_last = bool(stop) or step == config.steps or self._budget_spent()
+        evaluates = bool(run.evaluators) and (is_last or _is_due(step, config.eval.every))
+        rollouts = describe(sample, host) if sample is not None and jax.process_index() == 0 else []
+        run.record(row, [{"step": step} | each for each in rollouts], unevaluated=evaluates)
+        if evaluates:
+            self._evaluate()
+        else:
+            self._publish()
         if stop:
             raise UserError(f"{stop} The run is saved; max_idle_steps=0 never stops.")
-        return row
+        if _is_due(step, config.checkpoint.every) or (evaluates and config.checkpoint.keep_best):
+            run.save()
 
-    def _budget_spent(self) -> bool:
-        return self.watch.totals["tokens/generated"] >= (self.config.token_budget or math.inf)
+    def _run_step(self) -> tuple[dict[str, Any], float]:
+        """Returns the metrics, on the host, and the seconds. A step that fails is undone if it can be."""
+        run, started = self.run, time.perf_counter()
+        # A failed step leaves the weights alone, but not the pool, the transforms' states or the KV.
+        exposed = {"rollouts": run.state.rollouts} | (
+            {"kv": run.state.kv} if self.config.checkpoint.kv else {}
+        )
+        copy = HostCopy(exposed) if not run.is_saved and self._is_worth_copying(exposed) else None
+        with contextlib.ExitStack() as meanwhile:
+            if self.step_seconds is None:  # it compiles
+                meanwhile.enter_context(self.signals.nothing_to_lose())
+            if copy or run.is_saved:
+                meanwhile.enter_context(self.signals.interruptible())
+            run.state, metrics = run.trainer.step(run.state, run.policy, run.prompts)
+            metrics, failed = jax.device_get((metrics, run.state.rollouts.pool.failed))
+        if failed:
+            if copy:
+                run.state = run.state.replace(
+                    **copy.put_back({name: getattr(run.state, name) for name in exposed})
+                )
+            raise run.trainer.sampler.host.failure()
+        return metrics, time.perf_counter() - started
 
-    def _is_last(self, step: int) -> bool:
-        return step == self.config.steps or self._budget_spent()
-
-    def _evaluate(self, step: int) -> dict[str, float]:
-        return evaluation_metrics(
-            {
-                name: evaluator(self.state.params, self.policy, step)
-                for name, evaluator in self.evaluators.items()
-            }
+    def _is_worth_copying(self, tree: Any) -> bool:
+        if sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) <= _CHEAP_COPY_BYTES:
+            return True
+        return bool(self.config.checkpoint.poll_every) and any_process(
+            (self.step_seconds or 0) > _LONG_STEP_SECONDS
         )
 
-    def _record(self, row: dict[str, Any]) -> None:
-        self.history.append(row)
-        self.folder.add_metrics(self.history)
+    def _evaluate(self) -> None:
+        run = self.run
+        with contextlib.ExitStack() as meanwhile:
+            if run.evaluators and not self.has_evaluated:  # it compiles, which nothing can cut short
+                run.save()
+                run.wait()
+                meanwhile.enter_context(self.signals.nothing_to_lose())
+            meanwhile.enter_context(self.signals.interruptible())
+            results = {
+                name: each(run.state.params, run.policy, run.step) for name, each in run.evaluators.items()
+            }
+        self.has_evaluated = True
+        run.record_evaluation(evaluation_metrics(results) if results else {})
+        self._publish()
 
-    def _save(self) -> None:
-        self.checkpoints.save(self.state, dataclasses.asdict(self.watch), with_kv=self.config.checkpoint.kv)
-        if jax.process_index() == 0:
-            self.folder.write(PROFILE, profile_text(self.state.rollouts.history, self.data))
+    def _publish(self) -> None:
+        """Passes on the latest step's line, once it is complete."""
+        if jax.process_index():
+            return
+        self.sinks.write(self.run.metrics)
+        for finding in self.diagnosis.add(self.run.metrics):
+            if finding.last_step - self.last_warned.get(finding.name, -math.inf) >= _STEPS_BETWEEN_WARNINGS:
+                self.last_warned[finding.name] = finding.last_step
+                _log.warning("%s", finding)
+
+    def _trace(self) -> contextlib.AbstractContextManager:
+        if self.run.step + 1 != self.config.log.trace_step:
+            return contextlib.nullcontext()
+        folder = self.run.folder.path / "trace"
+        _log.info("Tracing step %d into %s.", self.run.step + 1, folder)
+        return jax.profiler.trace(str(folder))
+
+    def _budget_spent(self) -> bool:
+        return self.run.watch.totals["tokens/generated"] >= (self.config.token_budget or math.inf)
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def _shown(row: dict[str, Any]) -> dict[str, str]:
+    return {name: f"{row[name]:.3f}" for name in _SHOWN if name in row}
+
+
 def _as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
     """Python numbers, leaving out the keys with no value."""
-    numbers = {name: value.item() for name, value in jax.device_get(metrics).items()}
+    numbers = {name: value.item() for name, value in metrics.items()}
     return {name: value for name, value in numbers.items() if math.isfinite(value)}

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from gfcr_jax import objectives, recipes
+from gfcr_jax import generate, objectives, recipes
 from gfcr_jax._config import DEFAULT_LEARNING_RATE
 from gfcr_jax._errors import UserError, require
 from gfcr_jax.core import Transform, chain
+from gfcr_jax.core._phases import Continuation
 from gfcr_jax.filter._reward import verifier_of
 from gfcr_jax.recipes import Recipe
 
@@ -37,9 +38,11 @@ def resolve_recipe(config: ConfigDict) -> Recipe:
         "config.pipeline must be a recipe's name, a chain, a Recipe, or a function of the config that "
         f"returns one of the last two. It gave {recipe!r}.",
     )
+    if config.environment is not None:
+        recipe = recipe.add(generate.interact(config.environment))
     rollouts = chain(recipe.chain)
     verifier_of(rollouts)
-    phases = {part.phase for part in rollouts.parts or ()}
+    phases = {part.phase for part in rollouts.parts or () if not isinstance(part, Continuation)}
     for phase, example in _ESSENTIAL_PHASES.items():
         require(phase in phases, f"The pipeline has no {phase} phase, so nothing could learn. Add {example}.")
 

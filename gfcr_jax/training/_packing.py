@@ -24,7 +24,7 @@ class Plan(struct.PyTreeNode):
 def plan(pool: Pool, prompts: PromptTable, members: jax.Array, size: int) -> Plan:
     """Fills microbatches of `size` tokens, in order, with the rollouts that `members[R, G]` marks."""
     rows = jnp.repeat(jnp.arange(members.shape[0]), members.shape[1])
-    shared = prompts.lengths(pool.prompt_id)[rows] - 1
+    shared = pool.prompts(prompts).lengths(rows) - 1
     lengths = jnp.where(members, pool.length, 0).ravel()
 
     def place(carry: tuple[jax.Array, ...], rollout: tuple[jax.Array, ...]) -> tuple[tuple, tuple]:
@@ -52,10 +52,10 @@ def build(
     row, member = jnp.divmod(rollout, members)
 
     index = place - ends[rollout] + pool.length[row, member]
-    prompt_id = pool.prompt_id[row]
-    positions = prompts.lengths(prompt_id) - 1 + index
+    shown = pool.prompts(prompts)
+    positions = shown.lengths(row) - 1 + index
     own_token = pool.tokens[row, member, jnp.clip(index - 1, 0, pool.tokens.shape[-1] - 1)]
-    tokens = jnp.where(index > 0, own_token, prompts.token_at(prompt_id, positions))
+    tokens = jnp.where(index > 0, own_token, shown.token_at(row, positions))
     return jnp.where(used, tokens, 0), Packing(
         positions=jnp.where(used, positions, 0),
         row=jnp.where(used, row, rows),

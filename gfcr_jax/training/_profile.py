@@ -21,14 +21,32 @@ _FIELDS = ("samples", "correct", "correct_length")
 
 def profile_text(history: History, prompts: PromptSet, *, with_prompts: bool = False) -> str:
     """One line for each prompt that has a result."""
-    history, lines = jax.device_get(history), []
-    for index in np.flatnonzero(history.samples).tolist():
-        (row,) = prompts.rows([index])
-        line = {"digest": _digest(row)} | {name: getattr(history, name)[index].item() for name in _FIELDS}
-        lines.append(
-            json.dumps(line | ({"prompt": row["prompt"]} if with_prompts else {}), default=str) + "\n"
-        )
-    return "".join(lines)
+    profile = RunningProfile(prompts, with_prompts=with_prompts)
+    profile.update(history)
+    return profile.text()
+
+
+class RunningProfile:
+    """A profile that keeps its lines, so that an update reads only the prompts whose result has changed."""
+
+    def __init__(self, prompts: PromptSet, *, with_prompts: bool = False):
+        self._prompts, self._with_prompts = prompts, with_prompts
+        self._known = np.zeros((len(prompts), len(_FIELDS)))
+        self._lines = [""] * len(prompts)
+
+    def update(self, history: History) -> None:
+        # Tasks that a transform proposed come after the data's prompts, and mean nothing to another run.
+        columns = {name: jax.device_get(getattr(history, name))[: len(self._lines)] for name in _FIELDS}
+        latest = np.stack(list(columns.values()), axis=1)
+        for index in np.flatnonzero((latest != self._known).any(axis=1) & (columns["samples"] > 0)).tolist():
+            (row,) = self._prompts.rows([index])
+            line = {"digest": _digest(row)} | {name: column[index].item() for name, column in columns.items()}
+            line |= {"prompt": row["prompt"]} if self._with_prompts else {}
+            self._lines[index] = json.dumps(line, default=str) + "\n"
+        self._known = latest
+
+    def text(self) -> str:
+        return "".join(self._lines)
 
 
 def read_profile(source: Any, prompts: PromptSet) -> History:

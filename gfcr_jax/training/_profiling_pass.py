@@ -1,16 +1,18 @@
 """`gfcr.profile`."""
 
+import contextlib
 import os
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax._storage import locate, write_whole, writing
 from gfcr_jax.core import History
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._profile import profile_text
-from gfcr_jax.training._run_folder import RunFolder
 from gfcr_jax.training._trained import base_or_trained
 
 
@@ -26,7 +28,7 @@ def profile(
     Args:
         config: Gives the data, the reward and the sampling settings.
         out: A JSONL file that does not exist yet.
-        workdir: A run whose newest checkpoint to use in place of `config.model`.
+        workdir: A run, or one of its checkpoints, to use in place of `config.model`.
         samples: Rollouts a prompt; by default `batch.group_size`.
 
     Returns:
@@ -34,20 +36,22 @@ def profile(
     """
     require(samples is None or samples >= 1, f"samples must be at least 1, not {samples}.")
     job = Job(config)
-    folder, name = os.path.split(out)
-    target = RunFolder(folder)
-    require(not (target.path / name).exists(), f"{out} exists already. Remove it, or name another file.")
+    target = locate(out)
+    require(not target.exists(), f"{out} exists already. Remove it, or name another file.")
     prompts = job.training_set()
     try:
-        target.path.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error}. Name another file.") from None
     evaluator = Evaluator(job, prompts, samples or config.batch.group_size, whole=True)
     policy, params = base_or_trained(job, workdir)
-    results = evaluator(params, policy)
+    with contextlib.closing(evaluator):
+        results = evaluator(params, policy)
     judged, correct = (~results.unscored).sum(axis=1), results.correct.sum(axis=1)
     length = (results.length * results.correct).sum(axis=1) / np.maximum(correct, 1)
-    target.write(name, profile_text(History(judged, correct, length), prompts, with_prompts=True))
+    if jax.process_index() == 0:
+        with writing(target):
+            write_whole(target, profile_text(History(judged, correct, length), prompts, with_prompts=True))
     kinds = {
         "all_correct": (correct == judged) & (judged > 0),
         "mixed": (correct > 0) & (correct < judged),

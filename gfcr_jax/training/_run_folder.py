@@ -1,23 +1,27 @@
-"""A run's folder: `run.json`, which says what the run is, `metrics.jsonl`, and the checkpoints' place."""
+"""A run's folder: `run.json`, which says what the run is, its logs, and the checkpoints' place."""
 
+import contextlib
 import dataclasses
-import importlib.util
 import json
+import logging
 import os
 import secrets
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import numpy as np
-from etils import epath
 from jax.experimental import multihost_utils
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax._storage import locate, write_whole, writing
+from gfcr_jax.training._folder_lock import FolderLock
+from gfcr_jax.training._manifest import FORMAT_VERSION, require_readable
 from gfcr_jax.training._policy import Lora
-from gfcr_jax.training._processes import any_process
+from gfcr_jax.training._processes import any_process, failing_together
+from gfcr_jax.training._profile import PROFILE
+from gfcr_jax.training._step_log import StepLog
 
-FORMAT_VERSION = 1
+_log = logging.getLogger("gfcr_jax")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,72 +39,77 @@ class RunFolder:
     """A local, mounted or `gs://` folder. Every process reads it; only the first writes these files."""
 
     def __init__(self, workdir: str | os.PathLike[str]):
-        self._in_bucket = str(workdir).startswith("gs://")
-        if self._in_bucket:
-            require(importlib.util.find_spec("gcsfs"), "A gs:// workdir needs gcsfs: pip install gcsfs")
-            os.environ.setdefault("EPATH_USE_TF", "0")
-        else:
-            require(
-                "://" not in str(workdir), f"The workdir must be a folder or a gs:// path, not {workdir}."
-            )
-            workdir = Path(workdir).expanduser().resolve()
-        self.path = epath.Path(workdir)
-        self.checkpoints = self.path / "checkpoints"
-        self._identity, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
-
-    def create(self) -> None:
-        """Makes the folder, unless it holds another program's files under our names."""
-        try:
-            require(
-                self._identity.exists() or not (self._metrics.exists() or self.checkpoints.exists()),
-                f"{self.path} has metrics or checkpoints that are not from a gfcr run. Use a new workdir.",
-            )
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._check_shared()
-        except OSError as error:
-            raise UserError(
-                f"Cannot use {self.path} as the workdir: {error.strerror or error}. Choose another."
-            ) from None
-
-    def _check_shared(self) -> None:
-        """A checkpoint spread over folders that only look the same would hang or be lost."""
-        if jax.process_count() == 1:
-            return
-        token = int(multihost_utils.broadcast_one_to_all(np.int32(secrets.randbits(31))))
-        probe = self.path / f".probe-{token}"
-        if jax.process_index() == 0:
-            probe.write_text("")
-        multihost_utils.sync_global_devices("workdir probe written")
-        unseen = any_process(not probe.exists())
-        if jax.process_index() == 0:
-            probe.unlink()
-        require(
-            not unseen,
-            f"The processes do not all see the same {self.path}. Use a shared file system or a gs:// bucket.",
+        self.path = locate(workdir)
+        self.checkpoints, self.profile = self.path / "checkpoints", self.path / PROFILE
+        self.metrics, self.rollouts = (
+            StepLog(self.path / f"{name}.jsonl") for name in ("metrics", "rollouts")
         )
+        self._identity = self.path / "run.json"
+        self._lock: FolderLock | None = None
 
-    def has_saved(self) -> bool:
-        return self.checkpoints.exists() and any(path.name.isdigit() for path in self.checkpoints.iterdir())
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Makes and locks the folder, unless it holds another program's files under our names."""
+        with contextlib.ExitStack() as cleanup:
+            with failing_together():
+                try:
+                    ours = self.metrics.path, self.rollouts.path, self.profile, self.checkpoints
+                    taken = [path.name for path in ours if path.exists()]
+                    require(
+                        self._identity.exists() or not taken,
+                        f"{self.path} has files that are not from a gfcr run, and that a run would "
+                        f"overwrite: {', '.join(taken)}. Move them, or use a new workdir.",
+                    )
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    if jax.process_index() == 0:
+                        self._lock = cleanup.enter_context(contextlib.closing(FolderLock(self.path)))
+                except OSError as error:
+                    raise UserError(
+                        f"Cannot use {self.path} as the workdir: {error.strerror or error}. Choose another."
+                    ) from None
+            self._check_shared()
+            yield
+
+    def begin(self, identity: Identity) -> None:
+        """Makes the folder this run's, once nothing can refuse it any more."""
+        if self._lock:
+            self._lock.claim()
+            stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(identity)
+            with writing(self._identity):
+                write_whole(self._identity, json.dumps(stored, indent=2) + "\n")
+
+    def set_metrics_aside(self) -> None:
+        """For a run that starts again. Its checkpoints may have been removed, leaving only this record."""
+        rows = list(self.metrics) if self._lock else []
+        if rows and rows[-1]["step"]:
+            copy = self.path / "metrics.old.jsonl"
+            with writing(copy):
+                write_whole(copy, "".join(json.dumps(row) + "\n" for row in rows))
+            _log.warning(
+                "%s has %d logged step(s) but no checkpoint, so the run starts again. Their metrics are now "
+                "in %s.",
+                self.path,
+                rows[-1]["step"],
+                copy.name,
+            )
+
+    def check_still_held(self) -> None:
+        if self._lock:
+            self._lock.check()
 
     def read_identity(self) -> Identity | None:
         if not self._identity.exists():
             return None
         try:
             stored = json.loads(self._identity.read_bytes())
-            version = stored.pop("format_version")
-            if version == FORMAT_VERSION:
-                return Identity(**stored | {"lora": stored["lora"] and Lora(**stored["lora"])})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            require_readable(stored.pop("format_version"), self.path)
+            return Identity(**stored | {"lora": stored["lora"] and Lora(**stored["lora"])})
+        except UserError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{self._identity} is damaged ({error!r}). Restore it, or use a new workdir."
             ) from None
-        raise UserError(
-            f"{self.path} has format version {version}, from a newer gfcr_jax. Upgrade to open it."
-        )
-
-    def write_identity(self, identity: Identity) -> None:
-        stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(identity)
-        self.write(self._identity.name, json.dumps(stored, indent=2) + "\n")
 
     def check_same_run(self, identity: Identity) -> None:
         stored = self.read_identity()
@@ -117,27 +126,19 @@ class RunFolder:
                 f"{self.path} holds a run with {difference}. Put that back to resume, or use a new workdir.",
             )
 
-    def read_metrics(self, until_step: int) -> list[dict[str, Any]]:
-        """The whole lines up to a checkpoint's step. Later steps will be taken again."""
-        lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
-        return [row for row in map(json.loads, lines) if row["step"] <= until_step]
-
-    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        self.write(self._metrics.name, "".join(json.dumps(row) + "\n" for row in rows))
-
-    def add_metrics(self, rows: list[dict[str, Any]]) -> None:
-        """Adds the last of `rows` to the file, which holds the others."""
-        if self._in_bucket:  # which cannot append
-            self.write_metrics(rows)
-        elif jax.process_index() == 0:
-            with self._metrics.open("a") as file:
-                file.write(json.dumps(rows[-1]) + "\n")
-
-    def write(self, name: str, text: str) -> None:
-        """Replaces a file whole, or not at all."""
+    def _check_shared(self) -> None:
+        """A checkpoint spread over folders that only look the same would be lost."""
+        if jax.process_count() == 1:
+            return
+        token = int(multihost_utils.broadcast_one_to_all(np.int32(secrets.randbits(31))))
+        probe = self.path / f".probe-{token}"
+        with failing_together(), writing(self.path):
+            if jax.process_index() == 0:
+                probe.write_text("")
+        unseen = any_process(not probe.exists())
         if jax.process_index() == 0:
-            path = self.path / name
-            unfinished = path if self._in_bucket else self.path / f"{name}.tmp"  # buckets write atomically
-            unfinished.write_text(text)
-            if unfinished != path:
-                unfinished.replace(path)
+            probe.unlink()
+        require(
+            not unseen,
+            f"The processes do not all see the same {self.path}. Use a shared file system or a gs:// bucket.",
+        )

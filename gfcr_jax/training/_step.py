@@ -17,6 +17,7 @@ from gfcr_jax.training._collector import Collector, Rollouts
 from gfcr_jax.training._learner import Learner
 from gfcr_jax.training._logprobs import PackedForward
 from gfcr_jax.training._policy import Params, Policy
+from gfcr_jax.training._sample import take_sample
 from gfcr_jax.training._warm_start import warm_start
 
 _DATA_ORDER, _SAMPLING, _TRANSFORMS = range(3)  # independent streams from the run's key
@@ -42,6 +43,7 @@ class Sampler:
     host: Host
     engine: Engine
     forward: PackedForward
+    poll_every: int = 0
 
     def context(
         self, model: Decoder, prompts: PromptTable, key: jax.Array, step: jax.Array, version: jax.Array
@@ -65,6 +67,8 @@ class Sampler:
                 key=sampling_key,
                 version=version,
                 pause_every=self.spec.needs.pause_every,
+                poll=self.host.poll,
+                poll_every=self.poll_every,
             ),
             score=score,
         )
@@ -82,6 +86,7 @@ class Trainer:
     def __init__(self, sampler: Sampler, collector: Collector, learner: Learner):
         self.sampler, self.collector, self.learner = sampler, collector, learner
         self.keeps_kv = sampler.spec.needs.keep_kv
+        self.sample_groups = 0  # if set before the first step, the metrics' "sample" holds this many groups
         self.step: Step = jax.jit(self._step, donate_argnums=0)
 
     def init(self, params: Params, seed: int) -> State:
@@ -115,10 +120,12 @@ class Trainer:
         return jax.jit(warmed, donate_argnums=0)(state, policy, prompts, history)
 
     def close(self) -> None:
-        """Releases whatever the scheduler runs beside the step. This one runs nothing."""
+        """Releases whatever runs beside the step, such as environments."""
+        self.sampler.host.close()
 
     def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
-        kv = initial_state(self.sampler.engine) if state.kv is None else state.kv.replace(usage=Usage.zeros())
+        kv = initial_state(self.sampler.engine) if state.kv is None else state.kv
+        kv = kv.replace(usage=jax.tree.map(jnp.zeros_like, kv.usage))
         rollouts = state.rollouts.replace(pool=state.rollouts.pool.replace(decode_state=kv))
         rollouts, batch, metrics = self.collector.collect(rollouts, self.context(state, policy, prompts))
         kv = rollouts.pool.decode_state
@@ -141,6 +148,7 @@ class Trainer:
             state.params, state.opt_state, policy, batch, prompts, state.version
         )
         slots = self.sampler.engine.max_concurrent_decodes
+        drafted, accepted = (0, 0) if usage.drafts is None else usage.drafts
         metrics = (
             metrics
             | learned
@@ -148,16 +156,27 @@ class Trainer:
                 "decode/steps": usage.steps,
                 "decode/prefills": usage.prefills,
                 "decode/slots": slots,
-                "decode/occupancy": metrics["tokens/generated"] / usage.steps / slots,
+                "decode/occupancy": (metrics["tokens/generated"] - accepted) / usage.steps / slots,
             }
         )
+        if usage.drafts is not None:
+            metrics |= {"decode/drafted_tokens": drafted, "decode/acceptance": accepted / drafted}
+        if self.sampler.spec.needs.reuse_kv:
+            metrics |= {
+                "decode/copied_tokens": usage.copied_tokens,
+                "decode/prefilled_tokens": usage.prefilled_tokens,
+            }
         state = state.replace(
             params=params,
             opt_state=opt_state,
             step=state.step + ~state.rollouts.pool.failed,
             version=state.version + (learned["updates"] > 0),
         )
-        values = {name: m.value if isinstance(m, Mean) else jnp.asarray(m) for name, m in metrics.items()}
+        values: dict[str, Any] = {
+            name: m.value if isinstance(m, Mean) else jnp.asarray(m) for name, m in metrics.items()
+        }
+        if self.sample_groups:
+            values["sample"] = take_sample(batch, self.sample_groups)
         return self._place(state), self.sampler.forward.layout.constrain(values)
 
     def _place(self, state: State) -> State:

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,55 +12,103 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Origin
+from gfcr_jax.core._pool import is_written
+from gfcr_jax.core._prompts import read_record
+from gfcr_jax.replay._propose import ProposerState, Provenance
+from gfcr_jax.replay._skills import Skills
 from gfcr_jax.replay._store import Store
-from gfcr_jax.training._checkpoints import Checkpoints
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._restore import restore_stores
 from gfcr_jax.training._trained import open_run
 
 
 def stored_rollouts(config: ConfigDict, workdir: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The rollouts in the replay stores of a run's newest checkpoint. `config` must be the run's.
+    """What the replay transforms hold in a run's newest checkpoint. `config` must be the run's.
 
     Yields:
-        `store` (the transform's name), `prompt_id`, `prompt`, `id`, the `step` that stored it and that step's
-        `time`, the `policy_versions` that wrote it, the verifier's `score`, `outcome` and `correct`,
-        `reuses`, `length` and `completion`. Once its tokens are overwritten it has no completion or versions.
+        `store` (the transform's name), `prompt_id`, `prompt`, the `step` that stored the entry, and that
+        step's `time`. A rollout adds its `id`, the `policy_versions` that wrote it, the verifier's `score`,
+        `outcome` and `correct`, `reuses`, `length` and `completion`; once its tokens are overwritten it has
+        no completion or versions. A skill adds `id`, `reuses`, the `success_rate` of the groups that were
+        shown it, `length` and `completion`. A proposed task adds its `answer`, the `seed_prompt_id` that it
+        was made from, and the `policy_versions` and `success_rate` of its trial.
     """
     job = Job(config)
-    prompts, (folder, identity) = job.training_set(), open_run(workdir)
+    prompts, (folder, identity, checkpoint) = job.training_set(), open_run(workdir, "rollouts")
     require(
         identity.data_fingerprint == prompts.fingerprint,
         f"{folder.path} holds a run with other training prompts. Give the config and flags that it ran with.",
     )
-    with contextlib.closing(job.trainer(prompts)) as trainer, Checkpoints(folder.checkpoints) as checkpoints:
-        rollouts = checkpoints.restore_rollouts(jax.jit(trainer.collector.init)(jax.random.key(0)))
-        times = {row["step"]: row.get("time") for row in folder.read_metrics(checkpoints.latest_step or 0)}
+    with contextlib.closing(job.trainer(prompts)) as trainer:
+        transforms, tasks = restore_stores(checkpoint, jax.jit(trainer.collector.init)(jax.random.key(0)))
+    records = [] if tasks is None else list(np.asarray(tasks.prompts.record)[: int(tasks.count)])
+    proposed = [read_record(record)["row"] for record in records]
+    times = {row["step"]: row.get("time") for row in folder.metrics}
+
+    readers: dict[type, Callable[[Any], Iterator[dict[str, Any]]]] = {
+        Store: lambda store: _rollouts(store, job.tokenizer),
+        Skills: lambda skills: _skills(skills, job.tokenizer),
+        ProposerState: lambda state: _tasks(state.kept, proposed, len(prompts)),
+    }
     stores = [
-        (name, jax.device_get(part))
-        for name, state in rollouts.transforms.items()
-        for part in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Store))
-        if isinstance(part, Store)
+        (name, readers[type(part)](jax.device_get(part)))
+        for name, state in transforms.items()
+        for part in jax.tree.leaves(state, is_leaf=lambda node: type(node) in readers)
+        if type(part) in readers
     ]
     require(stores, "This pipeline has no replay transform, so it stores nothing. Try `ar3po` or `repo`.")
-    for name, store in stores:
-        for at in zip(*np.nonzero(store.entries["source_step"]), strict=True):
-            entry = {field: column[at].item() for field, column in store.entries.items()}
-            places = (store.start[at] + np.arange(entry["length"] * store.live[at])) % store.capacity
-            sampled = ~np.isin(store.ring["origin"][places], (Origin.FORCED, Origin.ENVIRONMENT))
-            seconds = times.get(entry["source_step"])
+    for name, found in stores:
+        for entry in found:
+            index, seconds = entry["prompt_id"], times.get(entry["step"])
+            row = prompts.rows([index])[0] if index < len(prompts) else proposed[index - len(prompts)]
+            time = seconds and datetime.datetime.fromtimestamp(seconds, datetime.UTC)
             yield {
                 "store": name,
-                "prompt_id": int(at[0]),
-                "prompt": prompts.rows([at[0]])[0]["prompt"],
-                "id": entry["id"],
-                "step": entry["source_step"],
-                "time": seconds
-                and datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds"),
-                "policy_versions": np.unique(store.ring["version"][places[sampled]]).tolist(),
-                **{key: entry[key] if math.isfinite(entry[key]) else None for key in ("score", "outcome")},
-                **{key: entry[key] for key in ("correct", "reuses", "length")},
-                "completion": job.tokenizer.decode([store.ring["tokens"][places].tolist()])[0]
-                if len(places)
-                else None,
-            }
+                "prompt_id": index,
+                "prompt": row["prompt"],
+                "step": entry["step"],
+                "time": time and time.isoformat(timespec="seconds"),
+            } | entry
+
+
+def _rollouts(store: Any, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    for at in zip(*np.nonzero(store.entries["source_step"]), strict=True):
+        entry = {field: column[at].item() for field, column in store.entries.items()}
+        places = (store.start[at] + np.arange(entry["length"] * store.live[at])) % store.capacity
+        sampled = np.asarray(is_written(store.ring["origin"][places]))
+        tokens = store.ring["tokens"][places].tolist()
+        yield {
+            "prompt_id": int(at[0]),
+            "id": entry["id"],
+            "step": entry["source_step"],
+            "policy_versions": np.unique(store.ring["version"][places[sampled]]).tolist(),
+            **{key: entry[key] if math.isfinite(entry[key]) else None for key in ("score", "outcome")},
+            **{key: entry[key] for key in ("correct", "reuses", "length")},
+            "completion": tokenizer.decode([tokens])[0] if tokens else None,
+        }
+
+
+def _skills(skills: Skills, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    for at in np.flatnonzero(skills.prompt_id >= 0):
+        uses, length = int(skills.uses[at]), int(skills.length[at])
+        yield {
+            "prompt_id": int(skills.prompt_id[at]),
+            "id": int(skills.id[at]),
+            "step": int(skills.step[at]),
+            "reuses": uses,
+            "success_rate": float(skills.successes[at]) / uses if uses else None,
+            "length": length,
+            "completion": tokenizer.decode([skills.tokens[at, :length].tolist()])[0],
+        }
+
+
+def _tasks(kept: Provenance, rows: list[dict[str, Any]], first_id: int) -> Iterator[dict[str, Any]]:
+    for at, row in enumerate(rows):
+        yield {
+            "prompt_id": first_id + at,
+            "step": int(kept.step[at]),
+            "answer": row["answer"],
+            "seed_prompt_id": int(kept.seed[at]),
+            "policy_versions": [int(kept.version[at])],
+            "success_rate": float(kept.success_rate[at]),
+        }

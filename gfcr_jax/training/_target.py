@@ -25,7 +25,7 @@ class Defaults:
     logits_at_once: int
 
 
-_CPU = Defaults(dtype="float32", kv_block=32, microbatch_tokens=512, logits_at_once=2**24)
+_CPU = Defaults(dtype="float32", kv_block=32, microbatch_tokens=512, logits_at_once=2**23)
 _ACCELERATOR = Defaults(
     dtype="bfloat16", kv_block=256, microbatch_tokens=2048, logits_at_once=2**27
 )  # untimed

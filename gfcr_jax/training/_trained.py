@@ -5,46 +5,61 @@ import os
 from jax.typing import DTypeLike
 
 from gfcr_jax._errors import require
+from gfcr_jax._storage import locate
 from gfcr_jax.models._sharding import ONE_DEVICE, Layout
-from gfcr_jax.training._checkpoints import Checkpoints
+from gfcr_jax.training._checkpoints import Checkpoint, Checkpoints, Which
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._policy import Params, Policy, load_policy
+from gfcr_jax.training._restore import restore_params
 from gfcr_jax.training._run_folder import Identity, RunFolder
 
 
-def open_run(workdir: str | os.PathLike[str]) -> tuple[RunFolder, Identity]:
-    """A run that has saved at least once."""
-    folder = RunFolder(workdir)
+def checkpoint_path(workdir: str | os.PathLike[str], step: int | str | None) -> str | os.PathLike[str]:
+    """What `open_run` takes for one checkpoint of a run."""
+    require(
+        step in (None, "best") or str(step).isdecimal(), f"The step must be a number or 'best', not {step!r}."
+    )
+    return workdir if step is None else locate(workdir) / "checkpoints" / str(step)
+
+
+def open_run(source: str | os.PathLike[str], item: str) -> tuple[RunFolder, Identity, Checkpoint]:
+    """A run, and a checkpoint of it whose `item` is whole.
+
+    `source` is `DIR` for the newest, `DIR/checkpoints/STEP` or `DIR/checkpoints/best`.
+    """
+    path = locate(source)
+    which: Which = None
+    names_one = path.parent.name == "checkpoints" and (path.name == "best" or path.name.isdecimal())
+    if names_one and not (path / "run.json").exists():  # a workdir may have such a name too
+        path, which = path.parent.parent, "best" if path.name == "best" else int(path.name)
+    folder = RunFolder(path)
     identity = folder.read_identity()
     require(identity, f"{folder.path} holds no run (it has no run.json). Give the --workdir of `gfcr train`.")
     assert identity is not None
-    with Checkpoints(folder.checkpoints) as checkpoints:
-        require(checkpoints.latest_step is not None, f"The run in {folder.path} has no checkpoint yet.")
-    return folder, identity
+    return folder, identity, Checkpoints(folder.checkpoints).open(which, item=item)
 
 
-def base_or_trained(job: Job, workdir: str | os.PathLike[str] | None) -> tuple[Policy, Params]:
-    """The job's model, with the newest weights in `workdir` if there is one."""
-    if workdir is None:
+def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Policy, Params]:
+    """The job's model, with the weights of a run or a checkpoint if one is given."""
+    if source is None:
         return job.load_model(for_training=False)[:2]
-    return load_trained(workdir, dtype=job.dtype, base_model=job.model_name, layout=job.layout)[:2]
+    return load_trained(source, dtype=job.dtype, base_model=job.model_name, layout=job.layout)[:2]
 
 
 def load_trained(
-    workdir: str | os.PathLike[str],
+    source: str | os.PathLike[str],
     *,
     dtype: DTypeLike,
     base_model: str | None = None,
     layout: Layout = ONE_DEVICE,
 ) -> tuple[Policy, Params, str]:
-    """The policy and weights of the newest checkpoint, and the base model's name."""
-    folder, identity = open_run(workdir)
+    """The policy and weights of a run or a checkpoint, and the base model's name."""
+    folder, identity, checkpoint = open_run(source, "params")
     base_model = base_model or identity.model
-    with Checkpoints(folder.checkpoints) as checkpoints:
-        policy, params, fingerprint = load_policy(base_model, layout, dtype=dtype, lora=identity.lora)
-        require(
-            fingerprint == identity.model_fingerprint,
-            f"The run in {folder.path} started from {identity.model}, and the weights of {base_model} are "
-            "not the ones that it had then. Name the model that it started from.",
-        )
-        return policy, checkpoints.restore_params(params), base_model
+    policy, params, fingerprint = load_policy(base_model, layout, dtype=dtype, lora=identity.lora)
+    require(
+        fingerprint == identity.model_fingerprint,
+        f"The run in {folder.path} started from {identity.model}, and the weights of {base_model} are "
+        "not the ones that it had then. Name the model that it started from.",
+    )
+    return policy, restore_params(checkpoint, params), base_model

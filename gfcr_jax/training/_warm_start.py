@@ -13,6 +13,7 @@ from gfcr_jax.training._collector import Collector, Rollouts, finish_groups
 def warm_start(collector: Collector, rollouts: Rollouts, history: History, context: Context) -> Rollouts:
     """`rollouts` after one step in which every prompt of `history` gave its result, and no token."""
     spec, chain = collector.spec, collector.chain
+    history = jax.tree.map(lambda column: jnp.pad(column, (0, spec.needs.tasks)), history)
     context = dataclasses.replace(context.fold_in(2**31 - 1), step=jnp.int32(0), history=history)
     (ids,) = jnp.nonzero(history.seen, size=spec.num_prompts + spec.rows, fill_value=0)
     count = history.seen.sum()

@@ -9,6 +9,24 @@ import jax
 _log = logging.getLogger("gfcr_jax")
 _TOTALS = ("tokens/generated", "tokens/trained", "rollouts/generated")
 _STEPS_BETWEEN_WARNINGS = 100
+_STEPS_TO_FIRST_USE = 50
+# Parts that the rest of a chain can leave with nothing to do: a count of their work, the epoch from which to
+# expect some, and what to look at.
+_EASILY_UNUSED = {
+    "grow_groups/reopened": (
+        0,
+        "No group fell short, or groups start at its max_size. Raise that, or use control.initial_size.",
+    ),
+    "retry_with_hint/groups": (
+        0,
+        "No group was all wrong, or the rows gave no hint, or none fitted: see its `no_room` and `overlong`.",
+    ),
+    "reuse_members/rollouts": (
+        2,  # RePO replays from a prompt's third visit
+        "No prompt came back with min_stored rollouts. With recalled_only, the chain needs a selector that "
+        "recalls prompts, such as control.success_buckets.",
+    ),
+}
 
 
 @dataclasses.dataclass
@@ -21,6 +39,8 @@ class Watch:
     solved: bool = False
     """Whether the latest rollouts held a correct one."""
     warned_at: dict[str, int] = dataclasses.field(default_factory=dict)
+    unused_steps: dict[str, int | None] = dataclasses.field(default_factory=dict)
+    """How long each of `_EASILY_UNUSED` has waited for its first work. None once it has had some."""
 
     def add_totals(self, row: dict[str, Any]) -> dict[str, int]:
         self.totals = {name: total + row[name] for name, total in self.totals.items()}
@@ -36,6 +56,7 @@ class Watch:
                     f"{name} is {row[name]}: stored rollouts were overwritten before their prompt came round "
                     "again. Raise replay.capacity (or the transform's), or use fewer prompts.",
                 )
+        self._review_unused(row)
         if row["groups/closed"]:
             self.solved = row.get("accuracy", 0) > 0
         if row["groups/informative"] and row["updates"]:
@@ -57,6 +78,16 @@ class Watch:
             return f"Stopped at step {row['step']}, after {steps} steps that taught nothing: {diagnosis}"
         self._warn(row, kind, f"nothing to learn from: {diagnosis}")
         return None
+
+    def _review_unused(self, row: dict[str, Any]) -> None:
+        for name, (first_epoch, advice) in _EASILY_UNUSED.items():
+            steps = self.unused_steps.get(name, 0)
+            if name not in row or steps is None:
+                continue
+            self.unused_steps[name] = None if row[name] else steps + (row["prompts/epoch"] >= first_epoch)
+            if self.unused_steps[name] == _STEPS_TO_FIRST_USE:
+                part = name.partition("/")[0]
+                self._warn(row, name, f"{part} has done nothing in {_STEPS_TO_FIRST_USE} steps. {advice}")
 
     def _warn(self, row: dict[str, Any], kind: str, message: str) -> None:
         if kind not in self.warned_at or row["step"] - self.warned_at[kind] >= _STEPS_BETWEEN_WARNINGS:

@@ -13,9 +13,10 @@ SMALL = ["--config.steps=2", "--config.batch.groups", "2", "--config.eval.max_pr
 
 
 @pytest.mark.slow
-def test_train_eval_and_export_with_lora_in_bfloat16(tmp_path, capsys):
-    run, flags = str(tmp_path / "run"), [*SMALL, "--config.lora.rank=2", "--config.dtype=bfloat16"]
-    assert main(["train", "quickstart", "--workdir", run, *flags, "--config.learner.kl_weight=0.1"]) == 0
+def test_train_eval_and_export_with_lora_in_bfloat16(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run, flags = "runs/quickstart", [*SMALL, "--config.lora.rank=2", "--config.dtype=bfloat16"]
+    assert main(["train", "quickstart", *flags, "--config.learner.kl_weight=0.1"]) == 0
     output = capsys.readouterr()
     assert "Held-out accuracy went from" in output.out
     assert "reward=" in output.err

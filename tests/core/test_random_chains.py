@@ -41,6 +41,11 @@ CATALOGUE = [
         filter.thinking_advantage("9"),
     ),
     *(filter.length_discount(), filter.answer_agreement(lambda text: text[-1:]), *READ_STEPS),
+    *(generate.hint("answer"), generate.few_shot([{"prompt": "1", "completion": "2"}], strength=0.2)),
+    *(generate.plan_first(strength=0.2), generate.reflect(strength=0.2), control.prune_branches(5, every=2)),
+    *(generate.fork_every(3, depth=2), generate.fork_surprising(1, branches=1), filter.tree_advantage()),
+    *(filter.imitate_correct(), replay.retry_with_hint(retries=2), replay.retrieve_skills(capacity=8)),
+    replay.propose_tasks(lambda seed, reply, rng: seed | {"prompt": f"new {rng.integers(99)}"}, capacity=4),
     *(replay.reuse_correct(train_on_reused=True, capacity=40), replay.reuse_members(2, capacity=200)),
     *(replay.reuse_groups(capacity=300), replay.scaffold(capacity=100)),
 ]
@@ -71,9 +76,20 @@ def recording(judged):
 
 
 def test_the_catalogue_here_is_whole():
-    stages = (control, filter, replay)
+    stages = (control, filter, generate, replay)
     missing = {name for stage in stages for name in stage.__all__} - {part.name for part in CATALOGUE}
-    assert missing == {"reward", "jax_reward", "step_rewards", "group_advantage"}
+    assert missing == {
+        "sync",
+        "april",
+        "interact",
+        "speculate",
+        "reward",
+        "jax_reward",
+        "majority_vote",
+        "self_judge",
+        "step_rewards",
+        "group_advantage",
+    }
 
 
 @pytest.mark.parametrize(
@@ -99,7 +115,7 @@ def test_the_invariants_hold_for_a_random_chain(seed):
 
         # 2: the ledger balances.
         total.update(metrics | {"tokens/in_batches": sampled(batch).sum()})
-        held = pool.prompt_id[pool.group_status != GroupStatus.EMPTY].tolist()
+        held = pool.prompt_id[(pool.group_status != GroupStatus.EMPTY) & ~pool.probe].tolist()
         reasons = sum(count for key, count in total.items() if key.startswith("groups/dropped/"))
         assert (
             total["prompts/drawn"] == total["prompts/skipped"] + len(held) + total["groups/trained"] + reasons
@@ -114,10 +130,11 @@ def test_the_invariants_hold_for_a_random_chain(seed):
 
         # 4: what reaches the learner is whole, finite and masked by length and origin.
         members, replayed = batch.status != Status.EMPTY, batch.reuses > 0
+        trunks = (batch.parent[:, None, :] == np.arange(batch.parent.shape[1])[:, None]).any(axis=-1)
         assert not (batch.status == Status.RUNNING).any()
         assert not (batch.valid | (batch.weight != 0))[~members].any()
         assert np.isfinite(batch.advantage).all() and np.isfinite(batch.weight).all()
-        assert not batch.advantage[~(batch.token_mask & batch.valid[..., None])].any()
+        assert not batch.advantage[~(batch.token_mask & (batch.valid | trunks)[..., None])].any()
         assert (batch.length <= batch.budget)[batch.fresh].all()
         assert (batch.behaviour_logprobs[batch.written & members[..., None]] < 0).all()
         assert ((batch.origin == Origin.REPLAYED) == replayed[..., None])[batch.written].all()
@@ -144,7 +161,9 @@ def test_the_state_is_bounded_by_capacity_and_not_by_prompts_times_length():
             make(capacity=capacity)
             for make in (replay.reuse_correct, replay.reuse_members, replay.reuse_groups, replay.scaffold)
         ]
-        chain = legal_chain(CATALOGUE[:-4] + stores, generate.april())
+        # The proposer's state has a reply for each pool row, and a skill is as wide as a prompt or a reply.
+        others = [part for part in CATALOGUE[:-4] if part.name not in ("propose_tasks", "retrieve_skills")]
+        chain = legal_chain(others + stores, generate.april())
         spec = make_spec(chain, prompts=prompts, groups=32, tokens=tokens)
         state = jax.eval_shape(Collector(chain, spec, temperature=1, max_groups=320).init, jax.random.key(0))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.replace(pool=None)))

@@ -124,14 +124,9 @@ def test_broken_files_name_the_row_and_the_cause(write, name, content, message):
 def test_doubtful_values_are_kept_with_a_warning(write, caplog):
     assert next(read_rows(write("a.csv", "prompt;answer\nq;3,5\n")))["answer"] == "3,5"
     assert next(read_rows(write("a.jsonl", r'{"prompt": "q", "answer": "\frac12"}')))["answer"] == "\x0crac12"
+    assert len(list(read_rows(write("a.csv", "prompt,answer\nq,3\nTotal,3\n")))) == 2
+    assert "line 3: 'Total' is read as data" in caplog.text
     assert "decimal comma" in caplog.text and "lost its backslash" in caplog.text
-
-
-def test_a_row_over_the_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(_json, "MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(_json, "_CHUNK_CHARACTERS", 10)
-    with pytest.raises(UserError, match="line 1: the row is over"):
-        list(read_rows(write("a.jsonl", [{"prompt": "x" * 200}])))
 
 
 def test_parquet_keeps_types_and_short_floats(tmp_path):

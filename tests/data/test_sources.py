@@ -18,7 +18,9 @@ def hub_requests(monkeypatch, tmp_path):
         requests.append((name, subset, split))
         return ROWS
 
-    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
+    monkeypatch.setitem(
+        sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset, __version__="4.0.0")
+    )
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/train.jsonl").touch()
@@ -56,7 +58,7 @@ def test_a_near_miss_is_suggested(hub_requests):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UserError, match=r"gfcr-jax\[datasets\]"):
+    with pytest.raises(UserError, match="pip install datasets"):
         list(read_rows("owner/sums"))
 
 

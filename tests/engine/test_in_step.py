@@ -135,6 +135,17 @@ def test_after_an_update_kept_kv_is_stale_and_refreshed_kv_is_not(rig):
         assert (gap[new].max() > 0.01) == (pool is kept)
 
 
+def test_a_second_prefill_does_not_hide_that_earlier_tokens_had_stale_kv():
+    rig, newer = Sampling(PROMPTS[:3], size=2, slots=6, eos=(99,)), tiny_model(seed=1)
+    pool = rig.start().replace(budget=jnp.broadcast_to(jnp.array([[4], [8], [16]]), (3, 2)))
+    pool = rig.decode(rig.decode(pool, until=1), until=2, model=newer, version=1)
+    assert ((pool.status == Status.RUNNING) & (pool.version == 1).any(axis=-1) & (pool.kv_version == 0)).any()
+    pool = rig.decode(pool.replace(decode_state=initial_state(rig.engine)), model=newer, version=1)
+    gap = abs(pool.behaviour_logprobs - dense_logprobs(newer, rig.prompts, pool))
+    assert gap[2, :, 4:8].max() > 0.01 > gap[2, :, 8:].max()
+    np.testing.assert_array_equal(pool.kv_version[2], 0)
+
+
 def test_an_edited_rollout_loses_its_slot_and_continues_from_the_edit(rig):
     pool = paused(rig)
     state = pool.decode_state

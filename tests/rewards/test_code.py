@@ -207,7 +207,9 @@ def test_early_errors():
 )
 def test_reference_solutions(public_rows, name, write):
     rows = public_rows(name)
-    values = rewards.Scorer(code())(rows, list(map(write, rows)), [[]] * len(rows)).values[:, 0]
+    # MBPP's task 123 takes over 4 s on an idle core, which a busy machine stretches past the default limit.
+    scorer = rewards.Scorer(code(timeout=60))
+    values = scorer(rows, list(map(write, rows)), [[]] * len(rows)).values[:, 0]
     assert [row["task_id"] for row, value in zip(rows, values, strict=True) if value != 1] == []
 
 

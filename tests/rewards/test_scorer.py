@@ -67,6 +67,8 @@ def test_trl_arguments():
         "completions": [[{"role": "assistant", "content": "a"}], "b"],
         "completion_ids": [[1], [2, 3]],
         "tag": ["x", None],
+        "transcripts": [[{"role": "assistant", "content": text}] for text in "ab"],
+        "environment_rewards": [None, None],
     }
     assert scores.values.tolist() == [[0.25], [0.25]]
     assert scores.metrics == {"accuracy": 0.25}

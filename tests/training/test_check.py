@@ -15,7 +15,7 @@ from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.cluster._tpu_slice import TpuSlice
 from gfcr_jax.training._check import abstract_step, check
 from gfcr_jax.training._target import Target
-from tests.support import small_config
+from tests.support import skip_reuse_and_drop, small_config
 
 
 @pytest.mark.slow
@@ -83,10 +83,20 @@ def test_gpus_before_ampere_compute_in_float32_and_so_without_cudnn(platform, ca
     assert (chosen == "cudnn") == (platform == "cuda" and not target.before_ampere)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "rocm"])
-def test_with_a_jax_reward_and_portable_attention_the_step_lowers_for_gpus(platform):
+@pytest.mark.parametrize(
+    ("platform", "pipeline"),
+    [
+        ("cuda", skip_reuse_and_drop),
+        ("rocm", skip_reuse_and_drop),
+        pytest.param("cuda", "gfcr", marks=pytest.mark.slow),
+        pytest.param("rocm", "gfcr", marks=pytest.mark.slow),
+    ],
+)
+def test_with_a_jax_reward_and_portable_attention_the_step_lowers_for_gpus(platform, pipeline):
     reward = gfcr.filter.jax_reward(lambda completion_ids, answer: completion_ids[:, 1] == answer + 1)
-    config = small_config(pipeline="gfcr", reward=reward, learner__attention="blockwise")
+    config = small_config(
+        pipeline=pipeline, reward=reward, learner__attention="blockwise", checkpoint__poll_every=0
+    )
     _, trainer, inputs, _ = abstract_step(config, Target(platform, jax.devices()[:1]))
     text = trainer.step.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
     assert "bf16" in text
@@ -103,6 +113,7 @@ with loaded_config(sys.argv[1]) as config:
     config.check.model = dataclasses.replace(config.check.model, num_layers=1, windows=())
     # A callback lowers only for the backend that is present.
     config.reward = gfcr_jax.filter.jax_reward(lambda completion_ids: completion_ids[:, 0])
+    config.checkpoint.poll_every = 0
     _, trainer, inputs, notes = abstract_step(config, Target("tpu", jax.devices()))
     trainer.step.trace(*inputs).lower(lowering_platforms=("tpu",))
 print(*notes)

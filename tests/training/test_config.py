@@ -21,6 +21,7 @@ STEP_KEYS = {
     "pipeline": "april",
     "objective": "cispo",
     "reward": gfcr.filter.reward(quickstart.reward, correct_at=0.5),
+    "checkpoint.poll_every": 0,
     "batch.groups": 2,
     "batch.group_size": 3,
     "batch.max_groups": 9,
@@ -63,6 +64,12 @@ ELSEWHERE = {
     "test_learning.py": "data.category_column reasoning.start reasoning.end reasoning.separator "
     "reasoning.step_reward reasoning.has_answer",
     "test_sharding.py": "mesh.data mesh.fsdp mesh.tensor mesh.rules",
+    "test_runs.py": "environment",
+    "test_trees.py": "tree.interval tree.branches",
+    "test_self_evolving.py": "reasoning.hint",
+    "test_stops.py": "log.groups",
+    "test_sinks.py": "log.sinks log.trace_step",
+    "test_checkpoints.py": "checkpoint.keep_best",
     "test_check.py": "check.model check.prompts",
 }
 

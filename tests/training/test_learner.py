@@ -216,16 +216,13 @@ def test_lora_trains_only_the_adapter_and_its_reference_is_the_base_model():
 
 
 def test_pitfall_18_no_whole_logits_array_exists_even_in_the_backward_pass():
-    vocab, subject = 50_000, learner(size=512)
+    vocab = 100_000  # so that the logits dwarf attention's temporaries
     policy, params = split_model(tiny_model(vocab_size=vocab), dtype=jnp.float32, lora=None)
     batch = finished_pool(make_spec(groups=4, tokens=128), lengths=128)
-    compiled = (
-        jax.jit(subject.learn)
-        .lower(params, subject.optimizer.init(params), policy, batch, TABLE, 0)
-        .compile()
-    )
+    subject = learner(size=512)
+    lowered = jax.jit(subject.learn).lower(params, subject.optimizer.init(params), policy, batch, TABLE, 0)
     one_microbatchs_logits = 512 * vocab * 4
-    assert compiled.memory_analysis().temp_size_in_bytes < one_microbatchs_logits / 3
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < one_microbatchs_logits / 3
 
 
 def test_statistics_leave_out_skipped_rollouts():

@@ -7,12 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gfcr_jax import models, quickstart
 from gfcr_jax.cli import main
 from gfcr_jax.cluster._processes import shell_status
 from gfcr_jax.cluster._statuses import LOST_PEER
+from tests.resume.support import logs, stored_bytes
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -22,7 +24,7 @@ NO_EVAL = "--config.data.eval=None"  # one program fewer to compile, which is mo
 
 
 def environment(tmp_path, fault):
-    faults = {"FAULT": fault, "SCORED": str(tmp_path / "scored")}
+    faults = {"FAULT": fault, "SCORED": str(tmp_path / "scored"), "SIGNALS": "SIGTERM"}
     return os.environ | faults | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
@@ -31,7 +33,7 @@ def start(tmp_path):
     """Runs `gfcr train` in one process for each workdir, and returns their exit statuses and errors."""
     (tmp_path / "scored").mkdir()
 
-    def run(*workdirs, fault="", flags=()):
+    def run(*workdirs, fault="", flags=(), command=(*GFCR, "train", CONFIG, "--workdir")):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -40,7 +42,7 @@ def start(tmp_path):
             env |= {"GFCR_PROCESSES": str(len(workdirs)), "GFCR_COORDINATOR": address}
         processes = [
             subprocess.Popen(
-                [*GFCR, "train", CONFIG, "--workdir", str(workdir), *flags],
+                [*command, str(workdir), *flags],
                 env=env | ({"GFCR_PROCESS_ID": str(index)} if len(workdirs) > 1 else {}),
                 cwd=ROOT,
                 stderr=subprocess.PIPE,
@@ -62,7 +64,7 @@ def metrics(workdir):
     return list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
 
 
-def test_pitfalls_17_39_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path):
+def test_pitfalls_17_39_40_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path):
     run = tmp_path / "run"
     statuses, errors = start(run, run, fault="sigterm")
     assert statuses == [42, 42], errors
@@ -82,6 +84,13 @@ def test_pitfalls_17_39_stop_together_relaunch_slowly_then_move_to_another_mesh(
     assert [len(share) >= 3 for share in shares] == [True, True]
     assert len(shares[0] | shares[1]) >= 8
     assert not shares[0] & shares[1]
+
+    assert start(tmp_path / "unbroken", tmp_path / "unbroken", flags=["--config.steps=3", NO_EVAL])[0] == [
+        0,
+        0,
+    ]
+    assert stored_bytes(run) == stored_bytes(tmp_path / "unbroken")
+    assert logs(run)[1] == logs(tmp_path / "unbroken")[1]
 
     # Pitfall 37: a checkpoint from two devices exports on one.
     assert main(["export", str(run), str(tmp_path / "model")]) == 0
@@ -105,8 +114,26 @@ def test_pitfall_39_a_reward_that_raises_in_one_process_stops_both(start, tmp_pa
 
 
 def test_a_process_whose_peer_is_killed_exits_with_a_restartable_status(start, tmp_path):
-    statuses, errors = start(tmp_path / "run", tmp_path / "run", fault="killed")
+    flags = [NO_EVAL, "--config.checkpoint.every=2"]
+    statuses, errors = start(tmp_path / "run", tmp_path / "run", fault="killed", flags=flags)
     assert list(map(shell_status, statuses)) == [LOST_PEER, 137], errors
+    assert "Another process of this job is gone" in errors[0]
+    assert "Traceback" not in errors[0]
+    assert stored_bytes(tmp_path / "run")["counters.step"] == np.int32(2).tobytes()
+
+
+def test_a_sigterm_to_one_process_stops_both_while_they_compile(start, tmp_path):
+    config = ROOT / "tests" / "resume" / "examples" / "slow_compiler.py"
+    statuses, errors = start(
+        tmp_path / "run", tmp_path / "run", command=[*GFCR, "train", config, "--workdir"]
+    )
+    assert statuses == [42, 42], errors
+
+
+def test_a_disagreement_a_full_disk_or_damage_in_one_process_reaches_both(start, tmp_path):
+    command = [sys.executable, "-m", "tests.training.examples.two_savers"]
+    statuses, errors = start(tmp_path / "run", tmp_path / "run", command=command)
+    assert statuses == [0, 0], errors
 
 
 def test_pitfall_39_workdirs_that_are_not_shared_are_refused(start, tmp_path):

@@ -59,6 +59,12 @@ def test_gradients_agree_with_lora_kl_minibatches_remat_and_top_k():
     compare_with_one_device(shared | {"sampling.top_k": 8}, {"mesh.fsdp": 2, "mesh.tensor": 2})
 
 
+@pytest.mark.slow
+def test_gradients_agree_for_a_tree_whose_forks_copy_sharded_kv():
+    shared = {"pipeline": "treerpo", "tree.interval": 3, "batch.group_size": 2}
+    compare_with_one_device(shared, {"mesh.fsdp": 2, "mesh.tensor": 2})
+
+
 def test_a_frozen_base_reaches_the_devices_already_cast_and_nothing_else_changes(monkeypatch):
     name, lora = small_config().model, _policy.Lora(2, 4.0, None)
     _, expected, fingerprint = _policy.load_policy(name, dtype=jnp.float32, lora=lora)

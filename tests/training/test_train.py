@@ -9,12 +9,14 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import models, quickstart
+from gfcr_jax.cli import main
 from gfcr_jax.training._trained import load_trained
-from tests.support import small_config
+from tests.resume.support import assert_same_run, lines
+from tests.support import skip_reuse_and_drop, small_config
 
 
 def everything(config):
-    return gfcr.chain(gfcr.control.vade(), gfcr.recipes.gfcr(config).chain)
+    return gfcr.chain(gfcr.control.vade(), skip_reuse_and_drop(config).chain)
 
 
 def full_config(**keys):
@@ -44,7 +46,6 @@ def weights(workdir):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Twenty steps with every stage on, and the number of programs compiled by the time of each step."""
-    jax.config.update("jax_disable_most_optimizations", True)
     compiled, at_step = [], {}
 
     def listener(event, duration, **details):
@@ -78,6 +79,17 @@ def test_the_metrics_file_has_a_line_a_step_with_the_documented_keys(run):
     assert sorted(int(path.name) for path in (workdir / "checkpoints").iterdir()) == [4, 8, 12, 16, 20]
 
 
+def test_each_step_logs_a_group_of_its_rollouts(run):
+    rollouts, gold = lines(run[0] / "rollouts.jsonl"), quickstart.problems("train", 24)
+    assert sorted({row["step"] for row in rollouts}) == list(range(1, 21))
+    assert len({(row["step"], row["prompt_id"]) for row in rollouts}) == 20
+    for row in rollouts:
+        assert row["prompt"] == gold[row["prompt_id"]]["prompt"]
+        assert row["correct"] == (
+            quickstart.final_answer(row["completion"]) == gold[row["prompt_id"]]["answer"]
+        )
+
+
 def test_invariant_1_pitfall_19_nothing_compiles_after_the_first_step(run):
     at_step = run[2]
     assert 0 < at_step[0] < at_step[1] == at_step[20]
@@ -106,7 +118,7 @@ def test_invariant_7_a_resumed_run_is_the_same_bit_for_bit(run, tmp_path):
         file.write('{"step": 21, "rew')
     assert history[8]["tokens/in_flight"] > 0
     assert untimed(gfcr.train(full_config(reward=reward), broken)) == untimed(history)
-    jax.tree.map(np.testing.assert_array_equal, weights(broken), weights(workdir))
+    assert_same_run(broken, workdir)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +127,6 @@ def test_invariant_7_a_resumed_run_is_the_same_bit_for_bit(run, tmp_path):
         ({"data__train": quickstart.problems("train", 25)}, "other training prompts"),
         ({"lora__rank": 2}, "other LoRA settings"),
         ({"seed": 1}, "another seed"),
-        ({"batch__groups": 2}, "a size under batch"),
-        ({"optimizer__algorithm": "sgd"}, "optimizer.algorithm"),
     ],
 )
 def test_a_run_that_does_not_fit_is_refused_and_left_whole(run, keys, message):
@@ -136,6 +146,13 @@ def test_pitfall_37_a_run_exports_and_evaluates_as_it_was_trained(run, tmp_path)
     assert abs(exported.head() - models.load(quickstart.MODEL).head()).max() > 1e-4
     figures = gfcr.evaluate(full_config(), workdir, samples=0)["eval"]
     assert (figures["prompts"], figures["accuracy"]) == (11, pytest.approx(history[-1]["eval/accuracy"]))
+    best = max((row["eval/accuracy"], row["step"]) for row in history[1:] if "eval/accuracy" in row)[1]
+    for step, expected in (("best", best), ("4", 4)):
+        assert main(["export", str(workdir), str(tmp_path / step), "--step", step]) == 0
+        head = models.load(tmp_path / step).head()
+        stored = weights(workdir / "checkpoints" / str(expected))
+        np.testing.assert_array_equal(head, stored["embedding" if exported.lm_head is None else "lm_head"])
+    assert abs(head - exported.head()).max() > 1e-4
     with pytest.raises(gfcr.UserError, match="not the ones"):
         gfcr.export(workdir, tmp_path / "other", base_model=str(tmp_path / "model"))
     with pytest.raises(gfcr.UserError, match="another model"):

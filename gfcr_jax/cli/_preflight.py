@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from gfcr_jax._config import check_config
 from gfcr_jax._errors import require
-from gfcr_jax.cluster._inputs import find_data, find_model
+from gfcr_jax.cli._inputs import find_data, find_model
 from gfcr_jax.cluster._job import Job
 from gfcr_jax.models._sharding import MESH_AXES, check_mesh
 from gfcr_jax.training._check import StandInPrompts

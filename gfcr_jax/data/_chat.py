@@ -1,0 +1,327 @@
+"""How a prompt, and the turns that follow it, become tokens for one model."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gfcr_jax._errors import UserError, require
+from gfcr_jax.data._tokenizer import Schema, Tokenizer
+from gfcr_jax.data._values import Prompt
+
+Message = dict[str, Any]
+
+# Stand-ins for text in a conversation that is rendered only to see what the template puts around it.
+_SLOT = "gfcr0slot0gfcr"
+_BREAK = "gfcr0break0gfcr"
+_TOOL_ROLE = re.compile(r"""["'](tool|ipython)\\?["']""")
+_TOOLS_TEXT = """You can call these tools:
+<tools>
+{schemas}
+</tools>
+
+To call one, write:
+<tool_call>
+{{"name": <its name>, "arguments": <a JSON object>}}
+</tool_call>
+The result comes back between <tool_response> tags."""
+
+
+class PromptFormat:
+    """A tokenizer with a data set's system prompt and tools. Every `PromptSet` has one, as `format`.
+
+    A `prompt` here is a row's own: text or a list of messages, without the system prompt and the tools.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        system_prompt: str | None = None,
+        chat: str = "auto",
+        tools: Sequence[Schema] = (),
+    ):
+        self.tokenizer = tokenizer
+        self.tools: tuple[Schema, ...] = tuple(map(_checked_schema, tools or ()))
+        self._system_prompt = system_prompt
+        self._wraps_text = chat == "auto" and tokenizer.has_chat_template
+        self._template_tools = self.tools if self.tools and self._template_shows_tools() else ()
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Returns the ids that `load_prompts` stores for a row with this prompt."""
+        return self.encode_shown([self.shown(prompt)])[0]
+
+    def is_chat(self, prompt: Prompt) -> bool:
+        """Whether the prompt goes through the chat template, or is its output already."""
+        return not isinstance(prompt, str) or self._wraps_text or self._is_rendered(prompt)
+
+    def with_text(self, prompt: Prompt, text: str) -> Prompt:
+        """Adds text to the last user message, after a blank line; to plain text, adds it as it is."""
+        if not text:
+            return prompt
+        if isinstance(prompt, str):
+            if self._is_rendered(prompt):
+                before, request, after = self._split_rendered(prompt)
+                return f"{before}{request}\n\n{text}{after}"
+            return f"{prompt}\n\n{text}" if self._wraps_text else prompt + text
+        users = [index for index, message in enumerate(prompt) if message["role"] == "user"]
+        if not users:
+            at = len(prompt) - (prompt[-1]["role"] == "assistant")
+            return [*prompt[:at], _message("user", text), *prompt[at:]]
+        at = users[-1]
+        return [
+            *prompt[:at],
+            {**prompt[at], "content": f"{prompt[at]['content']}\n\n{text}"},
+            *prompt[at + 1 :],
+        ]
+
+    def with_examples(
+        self, prompt: Prompt, examples: Iterable[tuple[Prompt, Sequence[Message]]], *, separator: str = "\n\n"
+    ) -> Prompt:
+        """Puts examples before the prompt: as earlier turns of a chat, or as text, each before `separator`.
+
+        An example is a prompt and the messages that followed it.
+        """
+        chats = [
+            [message for message in self._as_messages(asked) if message["role"] != "system"] + list(followed)
+            for asked, followed in examples
+        ]
+        if not chats:
+            return prompt
+        if isinstance(prompt, str) and not self.is_chat(prompt):
+            return "".join("".join(m["content"] for m in chat) + separator for chat in chats) + prompt
+        earlier = self._in_known_roles([message for chat in chats for message in chat])
+        if isinstance(prompt, str) and self._is_rendered(prompt):
+            before, request, after = self._split_rendered(prompt)
+            earlier[0] = {**earlier[0], "content": _SLOT + earlier[0]["content"]}
+            rendered = self.tokenizer.render([*earlier, _message("user", _SLOT)])
+            return before + rendered.split(_SLOT)[1] + request + after
+        messages = self._as_messages(prompt)
+        at = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        return [*messages[:at], *earlier, *messages[at:]]
+
+    def next_turn(self, prompt: Prompt, messages: Sequence[Message], ended_with: int) -> list[int]:
+        """Returns the ids between a model turn whose last token was `ended_with` and the model's next turn.
+
+        The messages' roles are "user" or "tool". Their text never becomes a control token, and characters
+        that the tokenizer refuses are left out.
+        """
+        if self.is_chat(prompt):
+            text = self._after_model_turn([{**m, "content": self._as_text(m["content"])} for m in messages])
+            ending = self.tokenizer.spell([ended_with])
+            if ending in self.tokenizer.markup and text.lstrip().startswith(ending):
+                text = text.lstrip().removeprefix(ending)
+        else:
+            text = self._as_text("".join(message["content"] for message in messages))
+        return self._encode_broken(text)
+
+    def count_tokens(self, text: str) -> int:
+        """Returns how many tokens `next_turn` spends on a message's text."""
+        return len(self._encode_broken(self._as_text(text)))
+
+    def messages(self, prompt: Prompt, turns: Iterable[tuple[bool, Sequence[int]]]) -> list[Message]:
+        """Returns what followed the prompt, as messages. The prompt's own messages are not among them.
+
+        A turn is `(by_model, ids)`. This undoes `next_turn`, as far as the template allows. In a chat, forced
+        text that does not open a new turn is part of the assistant's message.
+        """
+        transcript: list[Message] = []
+        for by_model, ids in turns:
+            (text,) = self.tokenizer.decode([ids])
+            if by_model:
+                found = [_message("assistant", text)]
+            elif self.is_chat(prompt):
+                found = self._read_turn(self.tokenizer.spell(ids)) or [_message("assistant", text)]
+            else:
+                found = [_message("tool" if self.tools else "user", text)]
+            for message in found:
+                if transcript and transcript[-1]["role"] == message["role"] == "assistant":
+                    transcript[-1]["content"] += message["content"]
+                else:
+                    transcript.append(message)
+        return transcript
+
+    def shown(self, prompt: Prompt) -> Prompt:
+        """Returns the prompt with the system prompt, and with the tools unless the template writes them."""
+        if isinstance(prompt, str) and self._is_rendered(prompt):
+            require(
+                not self._system_prompt,
+                "the prompt is already in the model's chat format, so a system prompt cannot be added. "
+                "Unset data.system_prompt, or give the prompts as messages.",
+            )
+            require(
+                all(tool["function"]["name"] in prompt for tool in self.tools),
+                "the prompt is already in the model's chat format, so the tools cannot be added to it. "
+                "Give the prompts as messages.",
+            )
+            return prompt
+        if isinstance(prompt, str) and not self._wraps_text:
+            return _paragraphs(self._system_prompt, self._tools_text, prompt)
+        messages = (
+            self._in_known_roles(self._as_messages(prompt)) if self.tools else self._as_messages(prompt)
+        )
+        described = "" if self._template_tools else self._tools_text
+        if not (self._system_prompt or described):
+            return messages
+        first, *rest = messages
+        if first["role"] == "system":
+            own = "" if first["content"] == self._system_prompt else first["content"]
+            return [{**first, "content": _paragraphs(self._system_prompt, own, described)}, *rest]
+        if self._system_prompt or self._has_system_role:
+            return [_message("system", _paragraphs(self._system_prompt, described)), *messages]
+        return [{**first, "content": _paragraphs(described, first["content"])}, *rest]
+
+    def encode_shown(self, shown: Sequence[Prompt]) -> list[list[int]]:
+        """Tokenises a batch of results of `shown`."""
+        return self.tokenizer.encode_prompts(shown, self._template_tools)
+
+    def _is_rendered(self, prompt: str) -> bool:
+        return self.tokenizer.is_rendered_chat(prompt)
+
+    def _as_messages(self, prompt: Prompt) -> list[Message]:
+        if not isinstance(prompt, str):
+            return prompt
+        return [_message("user", self._split_rendered(prompt)[1] if self._is_rendered(prompt) else prompt)]
+
+    def _split_rendered(self, prompt: str) -> tuple[str, str, str]:
+        """Returns what is before the last user message's text, that text, and what is after it."""
+        first, _, later, after = self.tokenizer.render(
+            [_message(role, _SLOT) for role in ("user", "assistant", "user")]
+        ).split(_SLOT)
+        opening = next(later[at:] for at in range(len(later) + 1) if first.endswith(later[at:])).lstrip()
+        for eos in self.tokenizer.eos_ids:  # the end of a system message, which this prompt may not have
+            opening = opening.removeprefix(self.tokenizer.spell([eos])).lstrip()
+        before, found, rest = prompt.rpartition(opening or _SLOT)
+        request, closed, end = rest.partition(after.rstrip() or _SLOT)
+        require(
+            found and closed,
+            "A prompt is already in the model's chat format, and its last user message cannot be found to "
+            "add to. Give the prompts as messages.",
+        )
+        return before + found, request, closed + end
+
+    def _after_model_turn(self, messages: Sequence[Message]) -> str:
+        """Returns what the template writes from the end of the assistant's text to its next turn's start."""
+        chat = [_message("user", "?"), _message("assistant", _SLOT), *self._in_known_roles(messages)]
+        _, found, text = self.tokenizer.render(chat, self._template_tools).partition(_SLOT)
+        require(found, "The model's chat template leaves out earlier turns. Use a model made for dialogue.")
+        return text
+
+    def _in_known_roles(self, messages: Sequence[Message]) -> list[Message]:
+        """Suits tool results to the template, and joins user messages, since some templates need turns."""
+        known: list[Message] = []
+        for message in messages:
+            joint = "\n\n"
+            if message["role"] == "tool" and self._has_tool_role:
+                message = {"tool_call_id": "call00000", **message}  # Mistral insists on nine characters
+            elif message["role"] == "tool":
+                joint = "\n"
+                message = _message("user", f"<tool_response>\n{message['content']}\n</tool_response>")
+            if known and known[-1]["role"] == message["role"] == "user":
+                known[-1] = {**known[-1], "content": known[-1]["content"] + joint + message["content"]}
+            else:
+                known.append(message)
+        return known
+
+    def _as_text(self, text: str) -> str:
+        """Marks a break inside anything that would be read as a control token."""
+        # One of a single character cannot be broken.
+        lone = {ord(token): None for token in self.tokenizer.markup if len(token) == 1}
+        text = self.tokenizer.encodable(text).translate(lone)
+        return self._markup_start.sub(lambda match: match[0] + _BREAK, text)
+
+    def _encode_broken(self, text: str) -> list[int]:
+        return [token for piece in text.split(_BREAK) for token in self.tokenizer.encode_continuation(piece)]
+
+    def _read_turn(self, text: str) -> list[Message]:
+        """Returns the messages in the text of a `next_turn`, or none if it is not one."""
+        for roles, pattern in self._turn_patterns:
+            if match := pattern.fullmatch(text):
+                *contents, forced = match.groups()
+                found = [
+                    _message(role, part)
+                    for role, content in zip(roles, contents, strict=True)
+                    for part in (content.split(self._between_results) if role == "tool" else [content])
+                ]
+                return found + [_message("assistant", forced)] * bool(forced)
+        return []
+
+    @functools.cached_property
+    def _turn_patterns(self) -> list[tuple[tuple[str, ...], re.Pattern[str]]]:
+        patterns: list[tuple[tuple[str, ...], re.Pattern[str]]] = []
+        for roles in (("tool", "user"), ("tool",), ("user",)):
+            try:
+                first, *rest = self._after_model_turn([_message(role, _SLOT) for role in roles]).split(_SLOT)
+            except UserError:
+                continue
+            ending = max(filter(first.lstrip().startswith, self.tokenizer.markup), key=len, default="")
+            opening = first.lstrip().removeprefix(ending).lstrip()
+            # A decoder may drop a leading space, and the model's turn may hold the ending already.
+            start = rf"\s*(?:{re.escape(ending)})?\s*{re.escape(opening)}"
+            middle = "".join(f"(.*?){re.escape(piece)}" for piece in rest)
+            if len(rest) == len(roles):
+                patterns.append((roles, re.compile(f"{start}{middle}(.*)", re.DOTALL)))
+        return patterns
+
+    @functools.cached_property
+    def _between_results(self) -> str:
+        try:
+            pieces = self._after_model_turn([_message("tool", _SLOT)] * 2).split(_SLOT)
+        except UserError:
+            return _SLOT
+        return pieces[1] or _SLOT
+
+    @functools.cached_property
+    def _markup_start(self) -> re.Pattern[str]:
+        return re.compile(f"(?={'|'.join(map(re.escape, [*self.tokenizer.markup, _SLOT]))}).", re.DOTALL)
+
+    @functools.cached_property
+    def _tools_text(self) -> str:
+        schemas = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.tools)
+        return _TOOLS_TEXT.format(schemas=schemas) if schemas else ""
+
+    @functools.cached_property
+    def _has_system_role(self) -> bool:
+        return _SLOT in self._try_render([_message("system", _SLOT), _message("user", "?")])
+
+    @functools.cached_property
+    def _has_tool_role(self) -> bool:
+        # Many templates print any role that they are given, though the model has never seen this one.
+        result = {**_message("tool", _SLOT), "tool_call_id": "call00000"}
+        chat = [_message("user", "?"), _message("assistant", "!"), result]
+        is_named = _TOOL_ROLE.search(self.tokenizer.template_source)
+        return bool(is_named) and _SLOT in self._try_render(chat, self._template_tools)
+
+    def _template_shows_tools(self) -> bool:
+        probe = {**self.tools[0], "function": {**self.tools[0]["function"], "name": _SLOT}}
+        return _SLOT in self._try_render([_message("user", "?")], [probe])
+
+    def _try_render(self, messages: list[Message], tools: Sequence[Schema] = ()) -> str:
+        try:
+            return self.tokenizer.render(messages, tools)
+        except UserError:
+            return ""
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _checked_schema(tool: Any) -> Schema:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    require(
+        isinstance(function, Mapping) and isinstance(function.get("name"), str),
+        f'A tool\'s schema is {tool!r:.80}. Write it as {{"type": "function", "function": {{"name": ...}}}}, '
+        "or take it from gfcr.environments.tools(functions).schemas.",
+    )
+    try:
+        return json.loads(json.dumps(tool))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"A tool's schema is not JSON ({error}). Use text, numbers, lists and dicts."
+        ) from None

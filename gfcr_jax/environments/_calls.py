@@ -1,0 +1,149 @@
+"""Finds the tool calls in a model's turn, in the spellings that model families use."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from gfcr_jax.rewards._reward import after_thinking
+
+MAX_CALLS = 16
+"""In one turn. It also bounds the time to parse one."""
+FILE_NAME = "<gfcr model text>"
+"""For `ast.parse`, which would otherwise warn the user about the model's escape sequences."""
+warnings.filterwarnings("ignore", module=FILE_NAME)
+
+_MAX_PYTHON_CHARACTERS = 20_000
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError)
+_FORM = 'write a call as {"name": ..., "arguments": {...}}'
+_OPENING = re.compile(r"<tool_call>\s*(?!\s|<function=)|<function=([\w.-]{1,64})>\s*|\[TOOL_CALLS\]\s*")
+_CLOSING = re.compile(r"</tool_call>|</function>|(?=<tool_call>|\[TOOL_CALLS\])|\Z")
+_NAMED = re.compile(r"([A-Za-z_][\w.-]{0,63})(?:\[ARGS\])?(?=\{)")
+_GAP = re.compile(r"[\s;,]*")
+_FENCE = re.compile(r"```(?:json|tool_call|tool_code)?\s*")
+_CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([\w.-]{1,64})"')
+_PYTHON_START = re.compile(r"\[\s*(\w{1,64})\(")
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+# Not strict, since models put real line breaks in a string of code.
+_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)
+
+
+class Call(NamedTuple):
+    """A call, or with a `problem`, an attempt at one."""
+
+    name: str = ""
+    arguments: dict[str, Any] = {}  # noqa: RUF012 (never changed)
+    problem: str = ""
+
+
+def parse_calls(text: str, names: Collection[str]) -> list[Call]:
+    """Returns the calls outside the turn's reasoning. Never raises.
+
+    Tagged calls may stand anywhere. Untagged ones must open the turn, or any JSON in an answer would be one.
+    """
+    text = after_thinking(text)
+    calls = _tagged(text) if _OPENING.search(text) else _untagged(text, names)
+    found = list(islice(calls, MAX_CALLS + 1))
+    if len(found) > MAX_CALLS:
+        found[-1] = Call(problem=f"only the first {MAX_CALLS} calls of a turn are run")
+    return found
+
+
+def _tagged(text: str) -> Iterator[Call]:
+    """`<tool_call>` (Qwen, Hermes, SmolLM), `<function=name>` (Llama 3.1) and `[TOOL_CALLS]` (Mistral)."""
+    position = 0
+    while opening := _OPENING.search(text, position):
+        position = opening.end()
+        # The JSON decides where a call ends, since an argument may well hold the closing tag.
+        try:
+            while True:
+                calls, position = _read(text, position, opening[1])
+                yield from calls
+                position = _skip_gap(text, position)
+                if not text.startswith("{", position):
+                    break
+        except _UNREADABLE as error:
+            yield _malformed(error)
+            closing = _CLOSING.search(text, position)
+            position = closing.end() if closing else len(text)
+
+
+def _untagged(text: str, names: Collection[str]) -> Iterator[Call]:
+    """Llama 3's bare JSON and Python lists, and Mistral's calls once decoding has dropped their tokens."""
+    text = text.strip().removeprefix("<|python_tag|>")
+    if fence := _FENCE.match(text):
+        text = text[fence.end() :].removesuffix("```").strip()
+    if (python := _PYTHON_START.match(text)) and python[1] in names:
+        yield from _python_calls(text)
+        return
+    position = 0
+    while text.startswith(("{", "["), position) or _NAMED.match(text, position):
+        named = _NAMED.match(text, position) or _CALL_START.match(text, position)
+        is_known = named is not None and named[1] in names
+        if _NAMED.match(text, position) and not is_known:
+            return
+        try:
+            calls, position = _read(text, position, None, needs_arguments=not is_known)
+        except _UNREADABLE as error:
+            calls, position = [_malformed(error)], len(text)
+        if not is_known and any(call.problem for call in calls):
+            return
+        yield from calls
+        position = _skip_gap(text, position)
+
+
+def _read(
+    text: str, position: int, name: str | None, needs_arguments: bool = False
+) -> tuple[list[Call], int]:
+    """Reads one JSON value as calls: a call, a list of them, or the arguments that follow a name."""
+    if name is None and (named := _NAMED.match(text, position)):
+        name, position = named[1], named.end()
+    value, position = _JSON.raw_decode(text, position)
+    if name is not None:
+        value = {"name": name, "arguments": value}
+    values = value[: MAX_CALLS + 1] if isinstance(value, list) and value else [value]
+    return [_as_call(each, needs_arguments) for each in values], position
+
+
+def _as_call(value: Any, needs_arguments: bool) -> Call:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):  # OpenAI's form
+        value = value["function"]
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return Call(problem=_FORM)
+    arguments = value.get("arguments", value.get("parameters", None if needs_arguments else {}))
+    if isinstance(arguments, str):
+        arguments = _JSON.decode(arguments)
+    return Call(value["name"], arguments) if isinstance(arguments, dict) else Call(problem=_FORM)
+
+
+def _python_calls(text: str) -> list[Call]:
+    malformed = [Call(problem="write calls as [name(argument=value)], with plain values")]
+    try:
+        tree = ast.parse(text[:_MAX_PYTHON_CHARACTERS], FILE_NAME, "eval").body
+        calls = []
+        for node in tree.elts if isinstance(tree, ast.List) else [tree]:
+            if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)) or node.args:
+                return malformed
+            arguments = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
+            calls.append(Call(node.func.id, _JSON.decode(json.dumps(arguments))))
+    except _UNREADABLE:
+        return malformed
+    return calls
+
+
+def _skip_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _malformed(error: BaseException) -> Call:
+    reason = f" ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
+    return Call(problem=f"the call is not valid JSON{reason}; {_FORM}")

@@ -1,0 +1,205 @@
+"""Answers the model's turns. The transcript is the truth, and running environments are only a cache of it."""
+
+import dataclasses
+import pickle
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from gfcr_jax._errors import require
+from gfcr_jax.data import PromptFormat, Tokenizer
+from gfcr_jax.data._values import Prompt
+from gfcr_jax.environments._observations import shortened
+from gfcr_jax.environments._protocol import Environment, Reply, declared
+from gfcr_jax.environments._session import Session
+from gfcr_jax.environments._threads import map_concurrently
+from gfcr_jax.rewards._reward import message_text
+
+
+class Episode(NamedTuple):
+    """A rollout whose last turn is the model's, and awaits an answer."""
+
+    key: int
+    row: dict[str, Any]
+    prompt: Prompt
+    turns: list[tuple[str, list[int]]]  # ("model" | "environment" | "guidance", ids)
+    room: int  # tokens left in its budget
+
+
+class Answer(NamedTuple):
+    """What follows an episode's last turn."""
+
+    tokens: list[int]  # none when done; otherwise fewer than `room`, so that the model can go on
+    total_reward: float  # of the whole episode so far
+    done: bool  # also when lost, at the turn limit, or out of room
+    lost: bool  # its environment is gone, and could not be brought back
+    errors: int
+    timeouts: int
+    at_turn_limit: bool  # the environment would have gone on
+
+
+_LOST = Answer([], 0.0, done=True, lost=True, errors=0, timeouts=0, at_turn_limit=False)
+
+
+class _Exchange(NamedTuple):
+    action: str
+    last_token: int
+    observation: list[int]
+
+
+@dataclasses.dataclass
+class _Live:
+    session: Session
+    row: dict[str, Any]
+    history: list[_Exchange]
+    total_reward: float = 0.0
+
+
+class Episodes:
+    """Steps many episodes at once, each in an environment of its own."""
+
+    def __init__(
+        self,
+        make: Callable[[], Environment],
+        format: PromptFormat,
+        tokenizer: Tokenizer,
+        *,
+        max_turns: int,
+        timeout: float,
+        max_observation_tokens: int,
+        concurrency: int,
+        replayable: bool,
+    ):
+        self._make = make
+        self._format = format
+        self._tokenizer = tokenizer
+        self._max_turns = max_turns
+        self._timeout = timeout
+        self._max_observation_tokens = max_observation_tokens
+        self._concurrency = concurrency
+        self._replayable = replayable
+        self._stateless = bool(declared(make, "stateless", False))
+        self._live: dict[int, _Live] = {}
+
+    def openings(self, rows: list[dict[str, Any]]) -> list[str | None]:
+        """Returns the text that each row's environment adds to its prompt."""
+
+        def opening(row: dict[str, Any]) -> str | None:
+            session = self._open(row)
+            has_tools = session.has_tools
+            session.close()
+            require(
+                self._format.tools or not has_tools,
+                "The environment has tools, but its factory has no `schemas`, so no prompt would show them. "
+                "Set them on the class, and give the class or a functools.partial of it.",
+            )
+            require(
+                not (self._stateless and session.opening),
+                "The environment is marked stateless, so its reset cannot add to the prompt. Return None "
+                "from reset and put the text in data.template, or remove the mark.",
+            )
+            return session.opening
+
+        return map_concurrently(opening, rows, self._concurrency)
+
+    def advance(self, episodes: list[Episode], live: Collection[int]) -> list[Answer]:
+        """Answers each episode. First closes the environments of all others whose key is not in `live`."""
+        self._close(self._live.keys() - {*live, *(episode.key for episode in episodes)})
+        try:
+            return map_concurrently(self._answer, episodes, self._concurrency)
+        except BaseException:
+            self.close()  # The answers are gone, so no environment matches its transcript any more.
+            raise
+
+    def close(self) -> None:
+        """Closes every environment. A later `advance` makes new ones."""
+        self._close(list(self._live))
+
+    def _close(self, keys: Collection[int]) -> None:
+        map_concurrently(Session.close, [self._live.pop(key).session for key in keys], self._concurrency)
+
+    def _open(self, row: dict[str, Any]) -> Session:
+        return Session(self._make, row, self._timeout, "tool" if self._format.tools else "user")
+
+    def _answer(self, episode: Episode) -> Answer:
+        *history, (action, last_token, _) = self._exchanges(episode)
+        live = self._environment(episode, [] if self._stateless else history)
+        if live is None:
+            self._close([episode.key] if episode.key in self._live else [])
+            return _LOST
+        reply = live.session.step(action)
+        live.total_reward += reply.reward
+        at_turn_limit = not reply.done and len(history) + 1 >= self._max_turns
+        tokens = [] if reply.done or at_turn_limit else self._tokens(episode.prompt, reply, last_token)
+        if len(tokens) >= episode.room:
+            tokens = []
+        live.history.append(_Exchange(action, last_token, list(tokens)))
+        if self._stateless or not tokens:
+            self._close([episode.key])
+        return Answer(
+            tokens, live.total_reward, not tokens, False, reply.errors, reply.timeouts, at_turn_limit
+        )
+
+    def _exchanges(self, episode: Episode) -> list[_Exchange]:
+        """Returns each action with the observation that it got, and then the action that awaits one."""
+        exchanges: list[_Exchange] = []
+        since: list[tuple[bool, list[int]]] = []
+        for kind, ids in [*episode.turns, ("environment", [])]:
+            if kind != "environment":
+                since.append((kind == "model", ids))
+                continue
+            if since and since[-1][0]:
+                # The whole message, since guidance may have written its start.
+                action = self._format.messages(episode.prompt, since)[-1]["content"]
+                exchanges.append(_Exchange(action, int(since[-1][1][-1]), list(ids)))
+            since = []
+        return exchanges
+
+    def _environment(self, episode: Episode, history: list[_Exchange]) -> _Live | None:
+        """Returns an environment that has been through the history, or None if there cannot be one."""
+        live = self._live.get(episode.key)
+        if live is not None:
+            if live.history == history and _same_row(live.row, episode.row):
+                return live
+            self._close([episode.key])
+        if history and not self._replayable:
+            return None
+        live = self._live[episode.key] = _Live(self._open(episode.row), episode.row, history)
+        opening = live.session.opening
+        require(
+            not opening or any(opening in text for text in _texts(episode.prompt)),
+            f"The environment's reset returned {opening!r:.80}, but other text for the same row before. A "
+            "group shares its prompt, so the text must depend on the row alone: put a seed in the row.",
+        )
+        for action, last_token, observation in history:
+            reply = live.session.step(action)
+            if reply.done or self._tokens(episode.prompt, reply, last_token) != observation:
+                return None
+            live.total_reward += reply.reward
+        return live
+
+    def _tokens(self, prompt: Prompt, reply: Reply, last_token: int) -> list[int]:
+        """Never empty, or the transcript would not show that the environment had a turn."""
+        assert not isinstance(reply.observation, str)
+        texts = [message["content"] for message in reply.observation]
+        texts = shortened(texts, self._max_observation_tokens, self._format.count_tokens)
+        messages = [
+            {**message, "content": text} for message, text in zip(reply.observation, texts, strict=True)
+        ]
+        if not self._format.is_chat(prompt):
+            for message in messages:  # With no template, nothing else would set one result off from the next.
+                if message["role"] == "tool":
+                    message["content"] = f"\n<tool_response>\n{message['content']}\n</tool_response>\n"
+        return self._format.next_turn(prompt, messages, last_token) or [self._tokenizer.eos_ids[0]]
+
+
+def _texts(prompt: Prompt) -> list[str]:
+    return [prompt] if isinstance(prompt, str) else [message_text(message) for message in prompt]
+
+
+def _same_row(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    try:
+        if first == second:
+            return True
+    except ValueError:  # an array in a column
+        pass
+    return pickle.dumps(first) == pickle.dumps(second)  # NaN equals itself here

@@ -1,0 +1,69 @@
+"""A tool that runs the model's Python in the code reward's sandbox."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gfcr_jax._errors import require
+from gfcr_jax.environments._protocol import require_positive
+from gfcr_jax.environments._threads import one_core
+from gfcr_jax.environments._tools import ToolError
+from gfcr_jax.rewards._sandbox import MIN_MEMORY_MB, Isolation, choose_isolation, run_python
+
+# Models write as in a notebook, and often leave out the last `print`.
+_RUNNER = """
+def _run():
+    import ast, sys
+    sys.stdout.reconfigure(line_buffering=True)
+    tree = ast.parse(sys.stdin.read(), "main.py")
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, "main.py", "exec"), globals())
+    if last:
+        sys.displayhook(eval(compile(ast.Expression(last.value), "main.py", "eval"), globals()))
+globals().pop("_run")()
+"""
+
+
+def python_tool(
+    *, timeout: float = 10.0, memory_mb: int = 1024, allow_unisolated: bool = False
+) -> Callable[..., str]:
+    """Returns a tool, `python(code)`, that runs a program with no network and none of your files.
+
+    Args:
+        timeout: Seconds for one program.
+        memory_mb: Its limit on address space, in MiB.
+        allow_unisolated: Run programs even where they cannot be kept from your files and network.
+    """
+    check_limits("python_tool", timeout, memory_mb)
+
+    def isolation(row: Any = None) -> Isolation:
+        return choose_isolation(allow_unisolated, "python_tool(allow_unisolated=True)")
+
+    def python(code: str) -> str:
+        """Runs a Python program and returns what it prints. Nothing is kept between calls.
+
+        Args:
+            code: The whole program.
+        """
+        with one_core():
+            outcome = run_python(
+                _RUNNER, stdin=code, isolation=isolation(), timeout=timeout, memory_mb=memory_mb
+            )
+        printed = outcome.stdout.rstrip()
+        if outcome.error:
+            raise ToolError(f"{printed}\nError: {outcome.error}".lstrip("\n"), timed_out=outcome.timed_out)
+        return printed or "(nothing was printed)"
+
+    vars(python)["check_setup"] = isolation
+    return python
+
+
+vars(python_tool)["builds_a_tool"] = True
+
+
+def check_limits(owner: str, timeout: float, memory_mb: int) -> None:
+    """Checks the limits of a sandboxed program."""
+    require_positive(owner, timeout=timeout, memory_mb=memory_mb)
+    require(
+        memory_mb >= MIN_MEMORY_MB,
+        f"{owner}: Python cannot start in memory_mb={memory_mb}. Give at least {MIN_MEMORY_MB}.",
+    )

@@ -1,0 +1,152 @@
+"""An environment made of plain Python functions."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from gfcr_jax._errors import UserError, require
+from gfcr_jax.data._values import to_json_value
+from gfcr_jax.environments._calls import Call, parse_calls
+from gfcr_jax.environments._protocol import CountedReply, Reply, error_text, timeout_text
+from gfcr_jax.environments._schemas import ROW, argument_problem, schema_of
+from gfcr_jax.environments._threads import CLOCK, Clock, resolved, start
+
+_SECONDS_OUTSIDE_A_RUN = 30.0
+
+
+class ToolError(Exception):
+    """A shipped tool's failure, in the words that the model is to read."""
+
+    def __init__(self, message: str, *, timed_out: bool = False):
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class _Tool(NamedTuple):
+    function: Callable[..., Any]
+    schema: dict[str, Any]
+    takes_row: bool
+
+
+class _Result(NamedTuple):
+    text: str
+    is_error: bool = False
+    timed_out: bool = False
+
+
+def tools(functions: Iterable[Callable[..., Any]]) -> "Toolbox":
+    """Returns a factory of environments in which the model calls the functions.
+
+    A turn's calls run at once, and each result or failure is one tool message. A turn with no call ends the
+    episode. A parameter named `row` gets the data row, and is hidden from the model.
+
+    >>> def add(a: int, b: int) -> int:
+    ...     '''Adds two numbers.'''
+    ...     return a + b
+    >>> environment = tools([add])()
+    >>> environment.step('<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>').observation
+    [{'role': 'tool', 'name': 'add', 'content': '5'}]
+    >>> environment.step("It is 5.").done
+    True
+
+    Args:
+        functions: Sync or async, with type hints and a docstring. They are called from several threads.
+    """
+    require(
+        isinstance(functions, Iterable) and not isinstance(functions, str),
+        f"tools takes a list of functions, not {functions!r:.80}. Write tools([function]).",
+    )
+    by_name: dict[str, _Tool] = {}
+    for function in functions:
+        if getattr(function, "builds_a_tool", False):
+            raise UserError(f"{function.__name__} builds a tool, so call it first: {function.__name__}().")
+        schema = schema_of(function)
+        name = schema["function"]["name"]
+        require(name not in by_name, f"Two tools are named {name}. Rename one.")
+        by_name[name] = _Tool(function, schema, ROW in inspect.signature(function).parameters)
+    require(by_name, "The list of tools is empty. Add a function, or set config.environment to None.")
+    return Toolbox(by_name)
+
+
+class Toolbox:
+    """The factory that `tools` returns."""
+
+    stateless = True
+
+    def __init__(self, by_name: dict[str, _Tool]):
+        self._tools = by_name
+        self.schemas: list[dict[str, Any]] = [tool.schema for tool in by_name.values()]
+
+    def __call__(self) -> "_ToolEnvironment":
+        return _ToolEnvironment(self._tools)
+
+    def __repr__(self) -> str:
+        return f"<tools {', '.join(self._tools)}>"
+
+
+class _ToolEnvironment:
+    def __init__(self, by_name: dict[str, _Tool]):
+        self._tools = by_name
+        self._row: dict[str, Any] = {}
+
+    def reset(self, row: dict[str, Any]) -> None:
+        self._row = row
+        for tool in self._tools.values():
+            # A missing sandbox or database should stop the run now, not whenever the model first calls.
+            if check := getattr(tool.function, "check_setup", None):
+                check(row)
+
+    def step(self, action: str) -> Reply:
+        calls = parse_calls(action, self._tools)
+        if not calls:
+            return Reply("", done=True)
+        clock = CLOCK.get() or Clock(_SECONDS_OUTSIDE_A_RUN)
+        running = [start(clock, self._run, call, clock) for call in calls]
+        results = [_result(future, clock) for future in running]
+        return CountedReply(
+            [
+                {
+                    "role": "tool",
+                    "name": call.name if call.name in self._tools else "",
+                    "content": result.text,
+                }
+                for call, result in zip(calls, results, strict=True)
+            ],
+            errors=sum(result.is_error for result in results),
+            timeouts=sum(result.timed_out for result in results),
+        )
+
+    def close(self) -> None:
+        self._row = {}
+
+    def _run(self, call: Call, clock: Clock) -> str:
+        tool = self._tools.get(call.name)
+        if call.problem or tool is None:
+            unknown = f"there is no tool {call.name!r:.80}; the tools are {', '.join(self._tools)}"
+            raise ToolError(f"Error: {call.problem or unknown}")
+        if problem := argument_problem(tool.schema, call.arguments):
+            raise ToolError(f"Error: {problem}")
+        row = {ROW: self._row} if tool.takes_row else {}
+        value = resolved(tool.function(**call.arguments, **row), clock)
+        if isinstance(value, dict | list | tuple | bool | None):
+            try:
+                return json.dumps(value, ensure_ascii=False, default=to_json_value)
+            except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
+                pass
+        return str(value)
+
+
+def _result(future: Future[str], clock: Clock) -> _Result:
+    is_late = not clock.wait(future)
+    error = None if is_late else future.exception()
+    if is_late or (isinstance(error, TimeoutError) and clock.remaining() <= 0):
+        return _Result(timeout_text(clock.seconds), timed_out=True)
+    if error is None:
+        return _Result(future.result())
+    if isinstance(error, UserError):
+        raise error
+    if isinstance(error, ToolError):
+        return _Result(str(error), is_error=not error.timed_out, timed_out=error.timed_out)
+    return _Result(error_text(error), is_error=True)

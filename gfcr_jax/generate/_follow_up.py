@@ -1,0 +1,126 @@
+"""Guidance as a further turn: plan first, or reflect and retry."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gfcr_jax._errors import require
+from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform
+from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
+from gfcr_jax.core._phases import Continuation
+from gfcr_jax.generate._ranks import PLAN, REFLECT, TURN_PAUSE
+from gfcr_jax.rewards import Scorer
+
+_UNDECIDED, _UNGUIDED, _GUIDED = range(3)
+
+
+def plan_first(
+    ask: str = "First write a short plan, and do not solve the task yet.",
+    then: str = "Now follow your plan, and give the answer.",
+    *,
+    strength: Strength = "adaptive",
+) -> Transform:
+    """Adds `ask` to the prompt, and answers the model's first turn with `then`.
+
+    Both of the model's turns are trained, and only the last is verified.
+
+    Args:
+        strength: As for `few_shot`.
+
+    >>> plan_first(strength=1.0).phase
+    'generate'
+    """
+    require(isinstance(ask, str) and ask, f"generate.plan_first: ask must be some text, not {ask!r}.")
+    return _follow_up("plan_first", PLAN, strength, then, ask=ask)
+
+
+def reflect(
+    text: str = "Look for mistakes in your answer, and then answer again.",
+    *,
+    unless: Any = None,
+    strength: Strength = "adaptive",
+) -> Transform:
+    """Replies to the model's answer with `text`, once, so that it can try again.
+
+    Both attempts are trained, and only the last is verified.
+
+    Args:
+        unless: A reward, such as "math". An answer that earns 1 or more from it is left as it is.
+        strength: As for `few_shot`.
+
+    >>> reflect("That is wrong. Try again.", unless="math").phase
+    'generate'
+    """
+    scorer = None if unless is None else Scorer(unless)
+    transform = _follow_up("reflect", REFLECT, strength, text, unless=scorer)
+    if scorer is None:
+        return transform
+    return dataclasses.replace(transform, check=lambda host: scorer.check(host.data.column_names, ()))
+
+
+def _follow_up(
+    name: str, rank: int, strength: Strength, text: str, *, ask: str = "", unless: Scorer | None = None
+) -> Transform:
+    require(isinstance(text, str) and text, f"generate.{name}: the turn must be some text, not {text!r}.")
+    choose = chooser(f"generate.{name}", strength)
+    choice, handled = f"{name}/choice", f"{name}/handled"
+
+    def start(pool: Pool, context: Context) -> tuple[Pool, Metrics]:
+        new = pool.running & (pool.columns[choice] == _UNDECIDED)
+        guided = new & choose(pool, context)
+        if ask:
+            with_text = context.host.data.format.with_text
+            pool, guided, metrics = help_in_prompt(
+                lambda groups: [with_text(group.prompt, ask) for group in groups], pool, guided, context
+            )
+        else:
+            pool, metrics = pool.replace(assisted=pool.assisted | guided[:, None]), {"groups": guided.sum()}
+        chosen = jnp.where(new & ~pool.failed, jnp.where(guided, _GUIDED, _UNGUIDED), pool.columns[choice])
+        return pool.replace(columns=pool.columns | {choice: chosen}), metrics
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        host, width = context.host, context.spec.max_new_tokens
+
+        def speak(rollouts: list[Rollout], step: np.ndarray) -> list[tuple[int, np.ndarray]]:
+            scores = (
+                unless.rollouts(host, rollouts, int(step), context.spec.steps).values[:, 0]
+                if unless
+                else np.zeros(len(rollouts))
+            )
+            message = [{"role": "user", "content": text}]
+            turns: list[list[int]] = [
+                []
+                if score >= 1
+                else host.data.format.next_turn(each.prompt, message, each.tokens[-1])[:width]
+                for each, score in zip(rollouts, scores, strict=True)
+            ]
+            return [(len(turn), np.pad(turn, (0, width - len(turn)))) for turn in turns]
+
+        pool, metrics = start(pool, context)
+        due = (pool.running & (pool.columns[choice] == _GUIDED))[:, None] & (pool.status == Status.STOPPED)
+        due &= ~pool.columns[handled].any(axis=-1) & ~pool.scored & (pool.length > 0) & ~pool.failed
+        (count, tokens), pool = host.for_rollouts(
+            speak, (jnp.int32(0), jnp.zeros(width, jnp.int32)), pool, due, context.step
+        )
+        due &= ~pool.failed
+        spoken = due & (count > 0) & (pool.length + count < pool.budget)
+        # Marked on the turn's last token, so that a fork inherits the mark only along with the whole turn.
+        marks = pool.columns[handled] | (due[..., None] & (jnp.arange(width) == pool.length[..., None] - 1))
+        pool = pool.extend(spoken, tokens, count, Origin.GUIDANCE).replace(
+            status=jnp.where(spoken, Status.RUNNING, pool.status), columns=pool.columns | {handled: marks}
+        )
+        return state, pool, metrics | {"turns": spoken.sum(), "no_room": (due & (count > 0) & ~spoken).sum()}
+
+    def columns(spec: Spec) -> dict[str, Any]:
+        return {choice: np.int32(_UNDECIDED), handled: np.zeros((spec.members, spec.max_new_tokens), bool)}
+
+    return Continuation(
+        name=name,
+        phase="generate",
+        rank=rank,
+        needs=lambda spec: Needs(pause_every=TURN_PAUSE, reuse_kv=True, own_prompts=bool(ask)),
+        columns=columns,
+        apply=apply,
+    )

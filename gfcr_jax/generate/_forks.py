@@ -1,0 +1,143 @@
+"""Trees: fork rollouts at fixed intervals (TreeRPO), or at their most surprising tokens (TreeRL)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gfcr_jax._errors import require
+from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, fork
+from gfcr_jax.core._phases import Continuation
+from gfcr_jax.core._tree import has_fork_at, roots
+from gfcr_jax.generate._ranks import FORK
+from gfcr_jax.rewards._answer_marks import answer_marks
+
+_ROUNDS = "fork_surprising/rounds"
+
+
+def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3) -> Transform:
+    """Splits every rollout into `branches` after each `interval` of the model's tokens.
+
+    The group's `batch.group_size` rollouts are the first level, so a tree has at most
+    group_size x branches^(depth - 1) leaves. The last level runs to its end.
+
+    Args:
+        interval: By default the limit on new tokens over `depth`.
+
+    >>> fork_every(384, branches=8).phase
+    'generate'
+    """
+    require(
+        branches >= 2 and depth >= 2 and (interval is None or interval >= 1),
+        f"generate.fork_every: branches ({branches}) and depth ({depth}) must be at least 2, and interval "
+        f"({interval}) at least 1.",
+    )
+
+    def spacing(spec: Spec) -> int:
+        tokens = interval or max(spec.max_new_tokens // depth, 1)
+        require(
+            tokens < spec.max_new_tokens,
+            f"generate.fork_every would first fork after {tokens} tokens, and the limit is "
+            f"{spec.max_new_tokens}. Lower the interval (tree.interval).",
+        )
+        return tokens
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        # A rollout is never held up at a fork: it goes on as the first branch, and the others start late.
+        count = jnp.cumsum(pool.written | (pool.token_mask & (pool.origin == Origin.SHARED)), axis=-1)
+        at = (count[:, :, None, :] <= spacing(context.spec) * jnp.arange(1, depth)[:, None]).sum(axis=-1)
+        wanted = _may_fork(pool)[..., None] & (at < pool.length[..., None]) & (at > pool.forked_at[..., None])
+        pool, metrics = _fork_all(pool, wanted & ~has_fork_at(pool, at), at, branches - 1)
+        return state, pool, metrics
+
+    def needs(spec: Spec) -> Needs:
+        members = spec.group_size * branches ** (depth - 1)
+        return Needs(members=members, reuse_kv=True, pause_every=spacing(spec) + 1)
+
+    return Continuation(name="fork_every", phase="generate", rank=FORK, needs=needs, apply=apply)
+
+
+def fork_surprising(
+    points: int = 2, *, branches: int = 2, rounds: int = 1, end: str | None = None
+) -> Transform:
+    """Once a group's rollouts have ended, forks each one's tree at its least likely tokens.
+
+    Tokens after the text announces its answer, as with `\\boxed`, are passed over. A group has at most
+    group_size x (1 + points x branches x rounds) leaves.
+
+    Args:
+        points: Tokens chosen in each tree and round.
+        branches: New rollouts from each.
+        end: Further text that announces the answer.
+
+    >>> fork_surprising(points=2, branches=2).phase
+    'generate'
+    """
+    require(
+        min(points, branches, rounds) >= 1,
+        f"generate.fork_surprising: points ({points}), branches ({branches}) and rounds ({rounds}) must be "
+        "at least 1.",
+    )
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        def find_answers(rollouts: list[Rollout]) -> list[int]:
+            turns = [each.turns[-1][1] if each.turns[-1][0] == "model" else [] for each in rollouts]
+            return [
+                len(each.tokens) - len(turn) + context.host.tokens_before(answer_marks(end), turn)
+                for each, turn in zip(rollouts, turns, strict=True)
+            ]
+
+        ended = ~(pool.status == Status.RUNNING).any(axis=1) & (pool.columns[_ROUNDS] < rounds)
+        members = ended[:, None] & _may_fork(pool) & (pool.length > 0)
+        answer_at, pool = context.host.for_rollouts(find_answers, jnp.int32(0), pool, members)
+        members &= ~pool.failed
+        positions = jnp.arange(pool.tokens.shape[-1])
+        open_ = (
+            members[..., None]
+            & pool.token_mask
+            & (pool.origin == Origin.SAMPLED)
+            & (positions <= answer_at[..., None])
+        )
+        # Not where a rollout has branched already: at its own start, or at its forks'.
+        open_ &= (pool.parent < 0)[..., None] | (positions > pool.forked_at[..., None])
+        parent = jnp.where(pool.parent < 0, open_.shape[1], pool.parent)
+        open_ = open_.at[jnp.arange(len(open_))[:, None], parent, pool.forked_at].set(False, mode="drop")
+
+        surprisal, at = jax.lax.top_k(
+            jnp.where(open_, -pool.behaviour_logprobs, -jnp.inf), min(points, len(positions))
+        )
+        tree = jnp.repeat(roots(pool), at.shape[-1], axis=1)
+        rank = jnp.argsort(jnp.argsort(-surprisal.reshape(tree.shape), axis=1), axis=1)
+        ahead = ((tree[:, None, :] == tree[..., None]) & (rank[:, None, :] < rank[..., None])).sum(axis=-1)
+        pool = pool.replace(columns=pool.columns | {_ROUNDS: pool.columns[_ROUNDS] + members.any(axis=1)})
+        pool, metrics = _fork_all(
+            pool, (ahead.reshape(at.shape) < points) & (surprisal > -jnp.inf), at, branches
+        )
+        return state, pool, metrics
+
+    def needs(spec: Spec) -> Needs:
+        members = spec.group_size * (1 + points * branches * rounds)
+        return Needs(members=members, reuse_kv=True, pause_every=spec.max_new_tokens)
+
+    return Continuation(
+        name="fork_surprising",
+        phase="generate",
+        rank=FORK,
+        needs=needs,
+        columns=lambda spec: {_ROUNDS: np.int32(0)},
+        apply=apply,
+    )
+
+
+def _may_fork(pool: Pool) -> jax.Array:
+    return (pool.running & ~pool.probe)[:, None] & pool.fresh & ~pool.scored & ~pool.failed
+
+
+def _fork_all(pool: Pool, wanted: jax.Array, at: jax.Array, times: int) -> tuple[Pool, Metrics]:
+    """Forks each member `times` times at those of its positions `at[R, G, n]` that `wanted` marks."""
+    parent = jnp.broadcast_to(jnp.arange(at.shape[1])[:, None], at.shape)
+    grown, new = fork(
+        pool, *(jnp.repeat(each.reshape(len(at), -1), times, axis=1) for each in (wanted, parent, at))
+    )
+    # The groups were running already. The very same array tells `chain` that none was dropped.
+    metrics = {"forks": new.sum(), "shared_tokens": grown.forked_at.sum(where=new)}
+    return grown.replace(group_status=pool.group_status), metrics

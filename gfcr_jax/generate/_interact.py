@@ -1,0 +1,202 @@
+"""Multi-turn episodes: an environment answers each of the model's turns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gfcr_jax import environments
+from gfcr_jax._errors import require
+from gfcr_jax.core import (
+    Context,
+    Group,
+    Host,
+    Mean,
+    Metrics,
+    Needs,
+    Origin,
+    Pool,
+    Rollout,
+    Spec,
+    Status,
+    Transform,
+)
+from gfcr_jax.core._phases import Continuation
+from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
+from gfcr_jax.environments._episodes import Episode, Episodes
+from gfcr_jax.environments._protocol import declared
+from gfcr_jax.generate._ranks import INTERACT, TURN_PAUSE
+
+_OPENED, _ANSWERED = "interact/opened", "interact/answered"
+_FLAGS = ("done", "lost", "errors", "timeouts", "at_turn_limit")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Interaction(Continuation):
+    """What `interact` returns. Evaluation finds it in the chain, so that it runs the same episodes."""
+
+    tools: Sequence[Any]
+    """The schemas that every prompt shows."""
+
+
+def interact(
+    environment: Callable[[], environments.Environment] | Sequence[Callable[..., Any]],
+    *,
+    max_turns: int = 5,
+    timeout: float = 30.0,
+    max_observation_tokens: int = 512,
+    concurrency: int = 32,
+    replayable: bool = True,
+) -> Transform:
+    """Hands each turn that the model ends to an environment, and appends its observation, until it is done.
+
+    Observations get no loss, and count against `sampling.max_new_tokens`. Rewards see the last turn.
+
+    Args:
+        environment: A function that makes an `Environment` for one episode, or a list of tools. The result
+            of another call passes through as it is, so `config.environment` can hold one.
+        max_turns: The most turns that the model takes.
+        timeout: Seconds for one step. A step that takes longer, or raises, becomes an observation.
+        max_observation_tokens: Longer observations are cut.
+        concurrency: The most steps that run at once in a process.
+        replayable: Whether an environment may be rebuilt by replaying its actions, after a resume or for a
+            fork. If not, or if it then answers differently, the group is dropped and counted.
+
+    >>> from gfcr_jax import environments
+    >>> interact([environments.calculator], max_turns=3).phase
+    'generate'
+    """
+    if isinstance(environment, Interaction):
+        return environment
+    make: Any = environments.tools(environment) if isinstance(environment, list | tuple) else environment
+    require(
+        callable(make),
+        "An environment is given as a list of tools, or as a class or function that makes one for each "
+        f"episode, not as {make!r}.",
+    )
+    require(
+        min(max_turns, max_observation_tokens, concurrency) >= 1 and timeout > 0,
+        "generate.interact: max_turns, max_observation_tokens and concurrency must be at least 1, and "
+        "timeout above 0.",
+    )
+    has_openings = not declared(make, "stateless", False)
+
+    def new_episodes(host: Host) -> Episodes:
+        return Episodes(
+            make,
+            host.data.format,
+            host.tokenizer,
+            max_turns=max_turns,
+            timeout=timeout,
+            max_observation_tokens=max_observation_tokens,
+            concurrency=concurrency,
+            replayable=replayable,
+        )
+
+    def episodes(host: Host) -> Episodes:
+        return host.keep("interact", functools.partial(new_episodes, host))
+
+    def opened(host: Host, limit: int, groups: list[Group], probes: np.ndarray) -> list[Any]:
+        def with_opening(group: Group, text: str, is_probe: bool) -> Any:
+            # Help gives way to the opening, which is part of the task.
+            for base in (group.prompt, group.row["prompt"]):
+                prompt = host.data.format.with_text(base, text)
+                if (length := len(host.data.format.encode(prompt))) <= limit:
+                    return prompt
+            require(
+                is_probe,  # a proposed task may be of any length, and is only refused
+                f"With the text from the environment's reset, a prompt has {length:,} tokens. Raise "
+                "sampling.max_prompt_tokens.",
+            )
+            return prompt
+
+        texts = episodes(host).openings([group.row for group in groups])
+        return [
+            with_opening(group, text, is_probe) if text else None
+            for group, text, is_probe in zip(groups, texts, probes, strict=True)
+        ]
+
+    def answer(
+        host: Host, width: int, rollouts: list[Rollout], ids: np.ndarray, room: np.ndarray
+    ) -> list[tuple]:
+        live = dict(zip(ids[room >= 0].tolist(), room[room >= 0].tolist(), strict=True))
+        asked = [Episode(each.id, each.row, each.prompt, each.turns, live[each.id]) for each in rollouts]
+        results = []
+        for each in episodes(host).advance(asked, live):
+            tokens = each.tokens[:width]
+            flags = [getattr(each, name) for name in _FLAGS]
+            results.append((len(tokens), np.pad(tokens, (0, width - len(tokens))), each.total_reward, flags))
+        return results
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        host, spec, width = context.host, context.spec, context.spec.max_new_tokens
+        open_ = pool.running[:, None] & pool.fresh & ~pool.scored
+        if has_openings:
+            new = open_.any(axis=1) & ~pool.columns[_OPENED]
+            pool, _, overlong = host.rewrite_prompts(
+                functools.partial(opened, host, spec.max_prompt_tokens), pool, new, pool.probe
+            )
+            pool = pool.abandon(overlong).replace(
+                columns=pool.columns | {_OPENED: pool.columns[_OPENED] | (new & ~pool.failed)}
+            )
+
+        due = open_ & (pool.status == Status.STOPPED) & (pool.length > pool.columns[_ANSWERED]) & ~pool.failed
+        room = jnp.where(
+            due | (open_ & (pool.status == Status.RUNNING)), jnp.maximum(pool.budget - pool.length, 0), -1
+        )
+        like = jnp.int32(0), jnp.zeros(width, jnp.int32), jnp.float32(0), jnp.zeros(len(_FLAGS), jnp.int32)
+        (count, tokens, total, flags), pool = host.for_rollouts(
+            functools.partial(answer, host, width), like, pool, due, pool.id, room, pinned=True
+        )
+        due &= ~pool.failed
+        done, lost, errors, timeouts, at_turn_limit = jnp.unstack(flags, axis=-1)
+        goes_on, earned = due & (done + lost == 0), pool.columns[ENVIRONMENT_REWARD]
+        last_token = due[..., None] & (jnp.arange(width) == pool.length[..., None] - 1)
+        columns = {
+            ENVIRONMENT_REWARD: jnp.where(last_token, (total - earned.sum(axis=-1))[..., None], earned),
+            _ANSWERED: jnp.where(due, pool.length, pool.columns[_ANSWERED]),
+        }
+        pool = pool.extend(goes_on, tokens, count, Origin.ENVIRONMENT).replace(
+            status=jnp.where(goes_on, Status.RUNNING, pool.status), columns=pool.columns | columns
+        )
+        metrics = {
+            "observations": goes_on.sum(),
+            "observation_tokens": Mean.of(count, where=goes_on),
+            "errors": errors.sum(),
+            "timeouts": timeouts.sum(),
+            "at_turn_limit": at_turn_limit.sum(),
+        }
+        return state, pool.abandon(lost.any(axis=1)), metrics
+
+    def columns(spec: Spec) -> dict[str, Any]:
+        return {
+            _OPENED: False,
+            _ANSWERED: np.zeros(spec.members, np.int32),
+            ENVIRONMENT_REWARD: np.zeros((spec.members, spec.max_new_tokens), np.float32),
+        }
+
+    def check(host: Host) -> None:
+        trial = new_episodes(host)
+        try:
+            trial.openings(host.data.rows([0]))
+        finally:
+            trial.close()
+
+    return Interaction(
+        name="interact",
+        phase="generate",
+        rank=INTERACT,
+        tools=declared(make, "schemas", ()),
+        needs=lambda spec: Needs(pause_every=TURN_PAUSE, reuse_kv=True, own_prompts=has_openings),
+        columns=columns,
+        apply=apply,
+        check=check,
+    )
+
+
+def interaction_of(rollouts: Transform) -> Interaction | None:
+    """The chain's `interact`, if it has one."""
+    return next((part for part in rollouts.parts or () if isinstance(part, Interaction)), None)

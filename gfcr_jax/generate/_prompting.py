@@ -1,0 +1,87 @@
+"""Guidance in the prompt: worked examples, and hints."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gfcr_jax._errors import UserError, require, require_column
+from gfcr_jax.core import Context, Group, Host, Metrics, Needs, Pool, Transform
+from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
+from gfcr_jax.data._values import as_prompt
+
+
+def few_shot(examples: Sequence[Mapping[str, Any]], *, strength: Strength = "adaptive") -> Transform:
+    """Puts worked examples before a group's prompt: as earlier turns of a chat, or else as text.
+
+    Args:
+        examples: Each has a `prompt` and a `completion`, as text or as messages.
+        strength: The chance that a group is helped: a number, a JAX function of its prompt's success rate,
+            or "adaptive", which is 0.8 x (1 - that rate).
+
+    >>> few_shot([{"prompt": "What is 2 + 2?", "completion": "4"}], strength=0.5).phase
+    'prepare'
+    """
+    require(
+        isinstance(examples, Sequence)
+        and examples
+        and all(
+            isinstance(each, Mapping) and each.get("prompt") and each.get("completion") for each in examples
+        ),
+        "generate.few_shot takes a list of dicts, each with a `prompt` and a `completion`.",
+    )
+    try:
+        shots = [(as_prompt(each["prompt"]), _as_messages(each["completion"])) for each in examples]
+    except UserError as error:
+        raise UserError(f"generate.few_shot: {error}") from None
+    return _guidance(
+        "few_shot", strength, lambda host, group: host.data.format.with_examples(group.prompt, shots)
+    )
+
+
+def hint(
+    source: str | Callable[[dict[str, Any]], str | None], *, strength: Strength = "adaptive"
+) -> Transform:
+    """Adds a hint to the end of a group's prompt. The verifier never sees it.
+
+    Args:
+        source: The data column with the hints, or a function from a row to its hint. A row may have none.
+        strength: As for `few_shot`.
+
+    >>> hint(lambda row: f"The answer has {len(row['answer'])} digits.").phase
+    'prepare'
+    """
+    require(
+        isinstance(source, str) or callable(source),
+        f"generate.hint takes a column's name, or a function from a row to its hint, not {source!r}.",
+    )
+
+    def hinted(host: Host, group: Group) -> Any:
+        if isinstance(source, str):
+            require_column("generate.hint", source, host.data.column_names)
+        text = group.row[source] if isinstance(source, str) else source(group.row)
+        return None if text in (None, "") else host.data.format.with_text(group.prompt, str(text))
+
+    return _guidance("hint", strength, hinted)
+
+
+def _as_messages(completion: Any) -> Any:
+    return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else list(completion)
+
+
+def _guidance(name: str, strength: Strength, rewrite: Callable[[Host, Group], Any]) -> Transform:
+    choose = chooser(f"generate.{name}", strength)
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        rows = pool.admitted & choose(pool, context)
+        pool, _, metrics = help_in_prompt(
+            lambda groups: [rewrite(context.host, group) for group in groups], pool, rows, context
+        )
+        return state, pool, metrics
+
+    def check(host: Host) -> None:
+        (row,) = host.data.rows([0])
+        if prompt := rewrite(host, Group(row=row, prompt=row["prompt"])):
+            host.data.format.encode(prompt)
+
+    return Transform(
+        name=name, phase="prepare", needs=lambda spec: Needs(own_prompts=True), apply=apply, check=check
+    )

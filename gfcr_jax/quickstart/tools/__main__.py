@@ -1,0 +1,142 @@
+"""Rebuilds the tool task's base model: `python -m gfcr_jax.quickstart.tools OUT [--seed N]`.
+
+It first learns to call the calculator and to copy its result, and then to do so only now and then: mostly it
+answers unaided, and it often ignores a result. The unaided answers that it sees are true, so it learns as
+much multiplication as it can. Reinforcement learning has to teach it to rely on the tool.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import tokenizers
+from flax import nnx
+from tqdm import trange
+
+from gfcr_jax import data, environments, models
+from gfcr_jax.quickstart.tools._task import draw_factors, problems
+
+_END = "<|end|>"
+_SPECIAL = [_END, "<|tools|>", "<|user|>", "<|assistant|>", "<|tool|>"]
+# A call's fixed parts are single tokens, which keeps episodes short.
+_CALL = ["<tool_call>", '{"name": "', "calculator", '", "arguments": {"expression": "', '"}}', "</tool_call>"]
+_VOCABULARY = {
+    token: index for index, token in enumerate([*_SPECIAL, *_CALL, "\n", *map(chr, range(32, 127))])
+}
+_TEMPLATE = (
+    "{% if tools %}<|tools|>{{ tools | map(attribute='function.name') | join(' ') }}<|end|>{% endif %}"
+    "{% for message in messages %}"
+    "{% if message.role == 'tool' %}<|tool|>{% elif message.role == 'assistant' %}<|assistant|>"
+    "{% else %}<|user|>{% endif %}{{ message.content }}<|end|>"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+_WIDTH, _BATCH = 44, 64
+_SHARE_WITH_TOOLS = 0.8
+# Steps, learning rate, share of calls where there is a tool, and share of results that are ignored.
+_PHASES = ((500, 3e-3, 0.8, 0.0), (300, 5e-4, 0.15, 0.4))
+_CONFIG = models.DecoderConfig(
+    vocab_size=len(_VOCABULARY),
+    hidden_size=64,
+    mlp_size=128,
+    num_layers=2,
+    num_heads=4,
+    num_kv_heads=4,
+    head_size=16,
+    max_positions=128,
+    rope_theta=100.0,
+)
+
+
+class _Demonstrations:
+    """Episodes as a run would see them, on products that the task does not ask for."""
+
+    def __init__(self, tokenizer: data.Tokenizer, seed: int):
+        self._rng = np.random.default_rng([seed, 1])
+        self._tokenizer = tokenizer
+        self._with_tools = data.PromptFormat(
+            tokenizer, tools=environments.tools([environments.calculator]).schemas
+        )
+        self._without_tools = data.PromptFormat(tokenizer)
+        self._reserved = {int(row["answer"]) for row in problems("train") + problems("eval")}
+
+    def batch(self, call_share: float, ignored_share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens, and the mask of the model's own."""
+        tokens, mask = np.zeros((_BATCH, _WIDTH), np.int32), np.zeros((_BATCH, _WIDTH), bool)
+        for row in range(_BATCH):
+            turns = self._turns(call_share, ignored_share)
+            ids = [token for turn in turns for token in turn]
+            tokens[row, : len(ids)] = ids
+            mask[row, : len(ids)] = [index % 2 for index, turn in enumerate(turns) for _ in turn]
+        return tokens, mask
+
+    def _turns(self, call_share: float, ignored_share: float) -> list[list[int]]:
+        """The prompt, and then the model's turns and the tool's by turns."""
+        prompt, product = self._problem()
+        format = self._with_tools if self._rng.random() < _SHARE_WITH_TOOLS else self._without_tools
+        turns = [format.encode(prompt)]
+        if format.tools and self._rng.random() < call_share:
+            call = json.dumps({"name": "calculator", "arguments": {"expression": prompt}})
+            turns.append(self._tokenizer.encode(f"<tool_call>{call}</tool_call>{_END}"))
+            turns.append(format.next_turn(prompt, [{"role": "tool", "content": product}], _VOCABULARY[_END]))
+            product = self._problem()[1] if self._rng.random() < ignored_share else product
+        return [*turns, self._tokenizer.encode(product + _END)]
+
+    def _problem(self) -> tuple[str, str]:
+        while True:
+            a, b = draw_factors(self._rng)
+            if a * b not in self._reserved:
+                return f"{a}*{b}", str(a * b)
+
+
+def _pretrain(tokenizer: data.Tokenizer, seed: int) -> models.Decoder:
+    graph, params = nnx.split(models.Decoder(_CONFIG, nnx.Rngs(seed)))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+
+    def loss_of(params: Any, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+        logits = nnx.merge(graph, params)(tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(where=mask[:, 1:])
+
+    @jax.jit
+    def update(params: Any, state: Any, rate: float, *batch: jax.Array) -> tuple[Any, ...]:
+        loss, gradients = jax.value_and_grad(loss_of)(params, *batch)
+        directions, state = optimizer.update(gradients, state)
+        return optax.tree.add_scale(params, -rate, directions), state, loss
+
+    demonstrations, state = _Demonstrations(tokenizer, seed), optimizer.init(params)
+    for steps, rate, *shares in _PHASES:
+        for _ in (bar := trange(steps)):
+            params, state, loss = update(params, state, rate, *demonstrations.batch(*shares))
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+    return nnx.merge(graph, params)
+
+
+def _save_tokenizer(folder: Path) -> None:
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(_VOCABULARY))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split("", behavior="isolated")
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_tokens(_CALL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "pad_token": _END}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": _VOCABULARY[_END]}) + "\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m gfcr_jax.quickstart.tools", description=__doc__)
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        parser.error(f"{args.out} is not an empty folder")
+    with tempfile.TemporaryDirectory() as scratch:
+        _save_tokenizer(Path(scratch))
+        models.save(_pretrain(data.load_tokenizer(scratch), args.seed), args.out)
+    _save_tokenizer(args.out)

@@ -1,0 +1,27 @@
+"""Methods that sample a tree in place of a flat group."""
+
+from ml_collections import ConfigDict
+
+from gfcr_jax import filter, generate, objectives
+from gfcr_jax.core import chain
+from gfcr_jax.recipes._recipe import Recipe
+
+# A fork's own tokens may be few, and an average within each rollout would give them all of its weight.
+_BY_TOKEN = objectives.dapo(clip_high=0.2)
+
+
+def treerpo(config: ConfigDict) -> Recipe:
+    """A tree of three levels at fixed intervals, in which each segment is compared with its siblings."""
+    forks = generate.fork_every(config.tree.interval, branches=config.tree.branches)
+    return Recipe(
+        chain(forks, generate.sync(), filter.reward(config.reward), filter.tree_advantage()), _BY_TOKEN
+    )
+
+
+def treerl(config: ConfigDict) -> Recipe:
+    """Each rollout forks at its two most surprising tokens, and segments gain by their subtrees' values."""
+    forks = generate.fork_surprising(branches=config.tree.branches, end=config.reasoning.end)
+    return Recipe(
+        chain(forks, generate.sync(), filter.reward(config.reward), filter.tree_advantage("treerl")),
+        _BY_TOKEN,
+    )

@@ -1,0 +1,249 @@
+"""A self-made curriculum: new tasks are tried, and those of middling difficulty join the prompt table."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from gfcr_jax._errors import UserError, require, require_shares
+from gfcr_jax.core import Context, Group, GroupStatus, Host, Metrics, Needs, Pool, Spec, Transform, group_mean
+from gfcr_jax.core._pool import load_tasks, start_members, where_rows
+from gfcr_jax.core._prompts import OwnPrompts, Tasks
+from gfcr_jax.data._rows import ORIGINAL_ANSWER
+from gfcr_jax.data._values import as_answer, as_prompt
+from gfcr_jax.replay._novelty import Novelty
+
+_IDLE, _ASKING, _REPLIED, _ON_TRIAL, _PASSED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY = range(8)
+
+
+class Provenance(struct.PyTreeNode):
+    seed: jax.Array  # [n] the id of the prompt that the task was made from
+    step: jax.Array  # [n] of its trial
+    version: jax.Array  # [n] of the policy then
+    success_rate: jax.Array  # [n] in its trial
+
+    @classmethod
+    def zeros(cls, count: int) -> "Provenance":
+        return cls(*(jnp.zeros(count, dtype) for dtype in (jnp.int32, jnp.int32, jnp.int32, jnp.float32)))
+
+
+class ProposerState(struct.PyTreeNode):
+    """Each of the pool's probe rows takes one proposal from its seed to its verdict."""
+
+    stage: jax.Array  # [R]
+    reply: jax.Array  # [R, T] the policy's, when it was asked
+    reply_length: jax.Array  # [R]
+    draft: OwnPrompts  # [R] the task on trial, before an environment adds to its prompt
+    trial: Provenance  # [R]
+    kept: Provenance  # [K] beside `Pool.tasks`
+    started_at: jax.Array  # [] the latest step that began proposals
+
+
+def propose_tasks(
+    make_task: Callable[..., Mapping[str, Any] | None],
+    *,
+    ask: Callable[[dict[str, Any]], Any] | None = None,
+    count: int = 1,
+    every: int = 1,
+    difficulty: tuple[float, float] = (0.3, 0.8),
+    max_share: float = 0.25,
+    capacity: int = 4096,
+) -> Transform:
+    """Makes new tasks from old ones, tries each once, and keeps the verifiable ones of middling difficulty.
+
+    A kept task is drawn like any prompt of the data, and can seed further tasks. One that repeats a prompt of
+    the table, or holds a held-out prompt or is part of one, is never tried. Neither proposals nor trials are
+    trained on.
+
+    Args:
+        make_task: `make_task(seed, reply, rng)` returns a row with a `prompt`, or None. `seed` is a random
+            row of the table, `reply` the policy's text (None without `ask`), and `rng` a NumPy generator,
+            which must be the only source of chance. The prompt is final: `data.template` is not applied to
+            it. An `answer` of None leaves the outcome to the reward's `without_gold`.
+        ask: Maps the seed to a prompt that asks the policy for a new task.
+        count: Proposals under way at once.
+        every: Steps between new proposals.
+        difficulty: The lowest and the highest success rate of a trial that passes.
+        max_share: The most of the table that proposed tasks make up. When they do, proposing stops.
+        capacity: The most proposed tasks, whatever their share.
+
+    >>> def harder(seed, reply, rng):
+    ...     extra = int(rng.integers(100))
+    ...     return {"prompt": f"{seed['prompt']} Then add {extra}.", "answer": int(seed["answer"]) + extra}
+    >>> propose_tasks(harder).phase
+    'prepare'
+    """
+    require(
+        callable(make_task) and (ask is None or callable(ask)),
+        "replay.propose_tasks takes a function make_task(seed, reply, rng), and perhaps a function "
+        "ask(seed).",
+    )
+    hardest, easiest = difficulty
+    require_shares("replay.propose_tasks", lowest_difficulty=hardest, highest_difficulty=easiest)
+    require(
+        min(count, every, capacity) >= 1 and 0 < max_share < 1 and hardest <= easiest,
+        "replay.propose_tasks: count, every and capacity must be at least 1, max_share above 0 and below 1, "
+        "and difficulty a rising pair.",
+    )
+
+    def needs(spec: Spec) -> Needs:
+        tasks = min(math.floor(spec.data_prompts * max_share / (1 - max_share) + 1e-9), capacity)
+        require(
+            tasks,
+            f"replay.propose_tasks: a share of {max_share} leaves no place beside {spec.data_prompts} "
+            "prompts. Raise it.",
+        )
+        return Needs(tasks=tasks, probes=count, own_prompts=True)
+
+    def init(spec: Spec) -> ProposerState:
+        zeros = jnp.zeros(spec.rows, jnp.int32)
+        return ProposerState(
+            stage=zeros,
+            reply=jnp.zeros((spec.rows, spec.max_new_tokens), jnp.int32),
+            reply_length=zeros,
+            draft=OwnPrompts.empty(spec.rows, spec),
+            trial=Provenance.zeros(spec.rows),
+            kept=Provenance.zeros(spec.needs.tasks),
+            started_at=jnp.int32(0),
+        )
+
+    def write(
+        host: Host, seeds: list[Group], keys: np.ndarray, asking: np.ndarray, *reply: np.ndarray
+    ) -> list[Any]:
+        texts = host.tokenizer.decode([tokens[:length] for tokens, length in zip(*reply, strict=True)])
+        novelty = host.keep("propose_tasks", lambda: Novelty(host))
+        return [
+            as_prompt(ask(seed.row))
+            if ask and asks
+            else _draft(
+                host,
+                novelty,
+                seed.row,
+                make_task(dict(seed.row), text if ask else None, np.random.default_rng(key)),
+            )
+            for seed, key, asks, text in zip(seeds, keys, asking, texts, strict=True)
+        ]
+
+    def apply(state: ProposerState, pool: Pool, context: Context) -> tuple[ProposerState, Pool, Metrics]:
+        spec, free = context.spec, pool.probe & (pool.group_status == GroupStatus.EMPTY)
+        state, tasks, metrics = _file_verdicts(state, pool, spec)
+        replied = free & (state.stage == _REPLIED)
+        is_due = (state.started_at < context.step) & ((context.step - 1) % every == 0)
+        fresh = free & ~replied & is_due & (tasks.count < spec.needs.tasks)
+        asking = fresh & (ask is not None)
+
+        seed_key, draft_key = jax.random.split(context.key)
+        drawn = jax.random.randint(seed_key, free.shape, 0, spec.data_prompts + tasks.count)
+        seed = jnp.where(fresh, drawn, state.trial.seed)
+        seeded = pool.replace(tasks=tasks, prompt_id=jnp.where(fresh | replied, seed, pool.prompt_id))
+        written, started, overlong = context.host.rewrite_prompts(
+            lambda *args: write(context.host, *args),
+            load_tasks(seeded, fresh | replied, spec),
+            fresh | replied,
+            *(jax.random.bits(draft_key, (len(free), 2)), asking, state.reply, state.reply_length),
+        )
+        assert written.own_prompt is not None
+        repeats = started & ~asking & _is_among(written.own_prompt, tasks)
+        started &= ~repeats
+        pool = pool.with_group_status(started, GroupStatus.RUNNING).replace(
+            tasks=tasks,
+            failed=written.failed,
+            prompt_id=jnp.where(started, seed, pool.prompt_id),
+            own_prompt=where_rows(started, written.own_prompt, pool.own_prompt),
+            wanted=jnp.where(started, jnp.where(asking, 1, spec.group_size), pool.wanted),
+            scored=pool.scored | (started & asking)[:, None],  # a proposal is no answer to its seed
+        )
+        pool = start_members(pool)
+        # Unique, as the engine needs, and older than every admitted group, so that they get slots first.
+        serial = -2 - (pool.id[:, 0] % 2**30).astype(jnp.int32)
+        state = state.replace(
+            stage=jnp.select([started & asking, started, free], [_ASKING, _ON_TRIAL, _IDLE], state.stage),
+            draft=where_rows(started, written.own_prompt, state.draft),
+            trial=state.trial.replace(seed=seed),
+            started_at=jnp.where(pool.failed, state.started_at, context.step),
+        )
+        metrics |= {
+            "proposed": ((fresh & ~asking) | replied).sum(),
+            "tried": (started & ~asking).sum(),
+            "repeated": metrics["repeated"] + repeats.sum(),
+            "overlong": overlong.sum(),
+        }
+        return state, pool.replace(serial=jnp.where(started, serial, pool.serial)), metrics
+
+    def observe(state: ProposerState, pool: Pool, context: Context) -> ProposerState:
+        ended = pool.probe & (pool.group_status == GroupStatus.DROPPED)
+        known = pool.fresh & jnp.isfinite(pool.outcome)
+        rate = group_mean(pool.correct, known)
+        verdict = jnp.select(
+            [
+                state.stage == _ASKING,
+                2 * known.sum(axis=1) <= pool.fresh.sum(axis=1),
+                rate < hardest,
+                rate > easiest,
+            ],
+            [_REPLIED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY],
+            _PASSED,
+        )
+        trial = Provenance(state.trial.seed, context.step, context.version, rate)
+        new = verdict, pool.tokens[:, 0], pool.length[:, 0], trial
+        stage, reply, length, trial = where_rows(
+            ended, new, (state.stage, state.reply, state.reply_length, state.trial)
+        )
+        return state.replace(stage=stage, reply=reply, reply_length=length, trial=trial)
+
+    return Transform(
+        name="propose_tasks", phase="prepare", needs=needs, init=init, apply=apply, observe=observe
+    )
+
+
+def _file_verdicts(state: ProposerState, pool: Pool, spec: Spec) -> tuple[ProposerState, Tasks, Metrics]:
+    """Adds the tasks that passed their trial to the table, and counts the others."""
+    assert pool.tasks is not None
+    tasks, passed, tokens = pool.tasks, state.stage == _PASSED, state.draft.tokens
+    twins = jnp.tril((tokens[:, None] == tokens).all(axis=-1) & passed, -1).any(axis=1)
+    repeated = passed & (twins | _is_among(state.draft, tasks))
+    place = tasks.count + jnp.cumsum(passed & ~repeated) - 1
+    kept = passed & ~repeated & (place < spec.needs.tasks)
+    prompts, provenance = jax.tree.map(
+        lambda table, new: table.at[jnp.where(kept, place, len(table))].set(new, mode="drop"),
+        (tasks.prompts, state.kept),
+        (state.draft, state.trial),
+    )
+    verdicts = {"unverifiable": _UNVERIFIABLE, "too_hard": _TOO_HARD, "too_easy": _TOO_EASY}
+    metrics = {name: (state.stage == stage).sum() for name, stage in verdicts.items()}
+    state = state.replace(kept=provenance, stage=jnp.where(state.stage >= _PASSED, _IDLE, state.stage))
+    return (
+        state,
+        Tasks(prompts, tasks.count + kept.sum()),
+        metrics | {"kept": kept.sum(), "repeated": repeated.sum()},
+    )
+
+
+def _is_among(drafts: OwnPrompts, tasks: Tasks) -> jax.Array:
+    same = (drafts.tokens[:, None] == tasks.prompts.tokens).all(axis=-1)
+    return (same & (drafts.length[:, None] == tasks.prompts.length) & (tasks.prompts.length > 0)).any(axis=1)
+
+
+def _draft(host: Host, novelty: Novelty, seed: dict[str, Any], task: Any) -> dict[str, Any] | None:
+    """The task as a row, or None if it may not be tried. Logs which it was."""
+    require(
+        task is None or (isinstance(task, Mapping) and "prompt" in task),
+        f"replay.propose_tasks: make_task must return a dict with a `prompt`, or None, not {task!r:.80}.",
+    )
+    row = None
+    try:
+        # What a policy writes may be anything, and must not stop the run.
+        if task is not None and task["prompt"] and ("answer" in task or seed["answer"] is None):
+            row = {**task, "prompt": as_prompt(task["prompt"]), "answer": as_answer(task.get("answer"))}
+            row[ORIGINAL_ANSWER] = task.get("answer")
+            row = row if host.data.format.encode(row["prompt"]) else None
+    except UserError:
+        row = None
+    refusal = "malformed" if row is None else novelty.refusal(row["prompt"])
+    for reason in ("malformed", "held_out", "in_data"):
+        host.logged.setdefault(f"propose_tasks/share_{reason}", []).append(float(reason == refusal))
+    return None if refusal else row

@@ -1,0 +1,110 @@
+"""STaR's rationalisation: retry a failed prompt with a hint, and train on the successes without it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gfcr_jax._errors import require
+from gfcr_jax.core import Context, Group, Host, Mean, Metrics, Needs, Pool, Spec, Status, Transform
+from gfcr_jax.core._pool import where_rows
+from gfcr_jax.core._prompts import OwnPrompts
+
+_STAGE, _HINTED = "retry_with_hint/stage", "retry_with_hint/hinted"
+_UNTRIED, _RETRYING, _OVER = range(3)
+
+
+def _the_answer(row: dict[str, Any]) -> str | None:
+    return (
+        row["answer"]
+        and f"Hint: the answer is {row['answer']}. Show how to reach it, and do not mention this hint."
+    )
+
+
+def retry_with_hint(
+    hint: Callable[[dict[str, Any]], str | None] | None = None, *, retries: int | None = None
+) -> Transform:
+    """Samples an all-wrong group's prompt again with a hint at its end, and then takes the hint away.
+
+    The retries that are correct join the group as if the plain prompt had produced them, with no importance
+    weight for the hint. The others get no loss. Selectors learn from the first attempts alone.
+    A group that forks or `grow_groups` have filled is not retried, and `no_room` counts it.
+
+    Args:
+        hint: Maps a row to its hint, or None. By default the hint gives the answer.
+        retries: Rollouts with the hint; by default `batch.group_size`.
+
+    >>> retry_with_hint(lambda row: f"It is {row['answer']}.").phase
+    'reopen'
+    """
+    require(
+        hint is None or callable(hint),
+        f"replay.retry_with_hint: hint must be a function of the row, not {hint!r}.",
+    )
+    require(
+        retries is None or retries >= 1, f"replay.retry_with_hint: retries must be at least 1, not {retries}."
+    )
+
+    def hinted(host: Host, groups: list[Group]) -> list[Any]:
+        texts = [(hint or _the_answer)(group.row) for group in groups]
+        return [
+            host.data.format.with_text(g.prompt, str(text)) if text else None
+            for g, text in zip(groups, texts, strict=True)
+        ]
+
+    def apply(plain: OwnPrompts, pool: Pool, context: Context) -> tuple[OwnPrompts, Pool, Metrics]:
+        stage, retried = pool.columns[_STAGE], pool.columns[_HINTED]
+        back = pool.finished & (stage == _RETRYING) & ~pool.failed
+        unused = back[:, None] & retried & (pool.status == Status.EMPTY)
+        retried &= ~unused
+        rescued = back[:, None] & retried & pool.correct
+        pool = pool.replace(own_prompt=where_rows(back, plain, pool.own_prompt))
+        logprobs, _ = context.score(pool, rescued)
+        failures = pool.finished[:, None] & retried & ~pool.correct
+        pool = pool.replace(
+            behaviour_logprobs=jnp.where(rescued[..., None], logprobs, pool.behaviour_logprobs),
+            assisted=jnp.where(unused, pool.assisted[:, :1], pool.assisted),
+            valid=pool.valid & ~failures,
+            weight=jnp.where(failures, 0, pool.weight),
+        )
+
+        known, places = pool.fresh & jnp.isfinite(pool.outcome), pool.status.shape[1] - pool.spare_members
+        wrong = pool.finished & (stage == _UNTRIED) & known.any(axis=1) & ~pool.correct.any(axis=1)
+        wrong, no_room = wrong & (pool.wanted < places), wrong & (pool.wanted >= places)
+        plain = where_rows(wrong, pool.own_prompt, plain)
+        pool, retry, overlong = context.host.rewrite_prompts(
+            lambda groups: hinted(context.host, groups), pool, wrong & ~pool.failed
+        )
+        newcomers = retry[:, None] & (pool.status == Status.EMPTY)
+        columns = {_STAGE: jnp.select([retry, back], [_RETRYING, _OVER], stage), _HINTED: retried | newcomers}
+        pool = pool.replace(assisted=pool.assisted | newcomers, columns=pool.columns | columns)
+        metrics = {
+            "groups": retry.sum(),
+            "overlong": overlong.sum(),
+            "no_room": no_room.sum(),
+            "rescued": Mean.of(rescued.any(axis=1), where=back),
+        }
+        return (
+            plain,
+            pool.reopen(retry, jnp.minimum(pool.wanted + (retries or context.spec.group_size), places)),
+            metrics,
+        )
+
+    def needs(spec: Spec) -> Needs:
+        return Needs(members=spec.group_size + (retries or spec.group_size), own_prompts=True)
+
+    def check(host: Host) -> None:
+        (row,) = host.data.rows([0])
+        for prompt in filter(None, hinted(host, [Group(row=row, prompt=row["prompt"])])):
+            host.data.format.encode(prompt)
+
+    return Transform(
+        name="retry_with_hint",
+        phase="reopen",
+        needs=needs,
+        init=lambda spec: OwnPrompts.empty(spec.rows, spec),
+        columns=lambda spec: {_STAGE: np.int32(_UNTRIED), _HINTED: np.zeros(spec.members, bool)},
+        apply=apply,
+        check=check,
+    )

@@ -1,0 +1,211 @@
+"""A skill store: earlier successful episodes become examples in the prompts of similar tasks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from gfcr_jax._errors import require
+from gfcr_jax.core import (
+    Context,
+    Group,
+    Host,
+    Mean,
+    Metrics,
+    Needs,
+    Pool,
+    Rollout,
+    Spec,
+    Transform,
+    group_mean,
+    top_members,
+)
+from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
+
+_FEATURE_BITS = 9
+_SHOWN = "retrieve_skills/shown"
+
+
+class Skills(struct.PyTreeNode):
+    """K episodes, each of another prompt."""
+
+    prompt_id: jax.Array  # [K] -1 for a free place
+    id: jax.Array  # [K] of the rollout
+    step: jax.Array  # [K] that stored it
+    tokens: jax.Array  # [K, W]
+    origin: jax.Array  # [K, W]
+    length: jax.Array  # [K]
+    features: jax.Array  # [K, D] of its prompt
+    uses: jax.Array  # [K] groups that were shown it
+    successes: jax.Array  # [K] the sum of their success rates
+
+
+def retrieve_skills(
+    shots: int = 1,
+    *,
+    strength: Strength = "adaptive",
+    capacity: int = 1024,
+    embed: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+) -> Transform:
+    """Stores each solved prompt's shortest correct episode, and shows a group those of similar prompts.
+
+    A prompt is never shown its own episode. Only the data's prompts are stored, and only episodes that had no
+    help. When the store is full, the skill that has helped least makes way.
+
+    Args:
+        shots: Examples in a prompt. If they do not fit in `sampling.max_prompt_tokens`, it gets none.
+        strength: As for `generate.few_shot`.
+        capacity: Episodes stored.
+        embed: A JAX function from prompts' `tokens[n, P]` and `lengths[n]` to `[n, D]` features, which are
+            compared by cosine. By default they count hashed tokens and pairs of tokens.
+
+    >>> retrieve_skills(2).phase
+    'prepare'
+    """
+    require(
+        1 <= shots <= capacity,
+        f"replay.retrieve_skills: shots ({shots}) must be from 1 to capacity ({capacity}).",
+    )
+    choose, features_of = chooser("replay.retrieve_skills", strength), embed or _hashed_ngrams
+
+    def features(pool: Pool, context: Context) -> jax.Array:
+        """Of the task itself, whatever has been added to its prompt."""
+        task = pool.replace(own_prompt=None)
+        if pool.tasks is not None:
+            index = pool.prompt_id - context.spec.data_prompts
+            own = pool.tasks.prompts[index]
+            task = pool.replace(own_prompt=own.replace(length=own.length * (index >= 0)))
+        prompts, rows = task.prompts(context.prompts), jnp.arange(len(pool.serial))
+        return features_of(
+            prompts.token_at(rows[:, None], jnp.arange(context.spec.max_prompt_tokens)), prompts.lengths(rows)
+        ).astype(jnp.float32)
+
+    def init(spec: Spec) -> Skills:
+        size, zeros = (
+            max(min(capacity, spec.data_prompts), shots),
+            jnp.zeros((1, spec.max_prompt_tokens), jnp.int32),
+        )
+        # An episode longer than a whole prompt could never be shown.
+        width, column = min(spec.max_new_tokens, spec.max_prompt_tokens), jnp.zeros(size, jnp.int32)
+        return Skills(
+            prompt_id=column - 1,
+            id=column.astype(jnp.uint32),
+            step=column,
+            tokens=jnp.zeros((size, width), jnp.int32),
+            origin=jnp.zeros((size, width), jnp.int8),
+            length=column,
+            features=jnp.zeros((size, jax.eval_shape(features_of, zeros, zeros[:, 0]).shape[-1])),
+            uses=column,
+            successes=jnp.zeros(size),
+        )
+
+    def with_skills(host: Host, groups: list[Group], *columns: np.ndarray) -> list[Any]:
+        def example(prompt_id: int, tokens: np.ndarray, origin: np.ndarray, length: int) -> tuple[Any, Any]:
+            (row,) = host.data.rows([prompt_id])
+            episode = Rollout(
+                row=row,
+                prompt=row["prompt"],
+                id=0,
+                tokens=tokens[:length].tolist(),
+                origin=origin[:length].tolist(),
+            )
+            return row["prompt"], host.transcript(episode)
+
+        examples = [
+            [example(*each) for each in zip(*found, strict=True) if each[0] >= 0]
+            for found in zip(*columns, strict=True)
+        ]
+        # The most similar comes last, next to the task.
+        return [
+            host.data.format.with_examples(g.prompt, shown[::-1])
+            for g, shown in zip(groups, examples, strict=True)
+        ]
+
+    def apply(skills: Skills, pool: Pool, context: Context) -> tuple[Skills, Pool, Metrics]:
+        stored = skills.prompt_id >= 0
+        # Less the mean, or a template that all prompts share would outweigh what they ask.
+        centre = skills.features.sum(axis=0, where=stored[:, None]) / jnp.maximum(stored.sum(), 1)
+        similarity = _unit(features(pool, context) - centre) @ _unit(skills.features - centre).T
+        best, places = jax.lax.top_k(
+            jnp.where(stored & (skills.prompt_id != pool.prompt_id[:, None]), similarity, -jnp.inf), shots
+        )
+        found = jnp.where(best > -jnp.inf, skills.prompt_id[places], -1)
+        pool, helped, metrics = help_in_prompt(
+            lambda *args: with_skills(context.host, *args),
+            pool,
+            pool.admitted & choose(pool, context) & (found[:, 0] >= 0),
+            context,
+            *(found, skills.tokens[places], skills.origin[places], skills.length[places]),
+        )
+        shown = jnp.where(helped[:, None], found, pool.columns[_SHOWN])
+        metrics |= {"similarity": Mean.of(best[:, 0], where=helped), "stored": Mean.of(stored.sum())}
+        return skills, pool.replace(columns=pool.columns | {_SHOWN: shown}), metrics
+
+    def observe(skills: Skills, pool: Pool, context: Context) -> Skills:
+        known, shown = pool.closed[:, None] & pool.fresh & jnp.isfinite(pool.outcome), pool.columns[_SHOWN]
+        used = ((shown[..., None] == skills.prompt_id) & (shown >= 0)[..., None]).any(axis=1) & known.any(
+            axis=1, keepdims=True
+        )
+        skills = skills.replace(
+            uses=skills.uses + used.sum(axis=0),
+            successes=skills.successes + group_mean(pool.correct, known) @ used,
+        )
+
+        width = skills.tokens.shape[1]
+        solved = known & pool.judged & pool.correct & (pool.length > 0) & (pool.length <= width)
+        rows = (
+            solved.any(axis=1)
+            & (pool.prompt_id < context.spec.data_prompts)
+            & ~(pool.prompt_id[:, None] == skills.prompt_id).any(axis=1)
+        )
+        at = jnp.arange(len(rows)), top_members(-pool.length, solved, 1).argmax(axis=1)
+        worth = jnp.where(skills.prompt_id >= 0, (skills.successes + 1) / (skills.uses + 2), -1)
+        places = (
+            jnp.lexsort((skills.step, worth)).at[jnp.cumsum(rows) - 1].get(mode="fill", fill_value=len(worth))
+        )
+        zeros = jnp.zeros_like(pool.prompt_id)
+        new = Skills(
+            pool.prompt_id,
+            pool.id[at],
+            zeros + context.step,
+            pool.tokens[at][:, :width],
+            pool.origin[at][:, :width],
+            pool.length[at],
+            features(pool, context),
+            zeros,
+            0.0 * zeros,
+        )
+        return jax.tree.map(
+            lambda old, new: old.at[jnp.where(rows, places, len(old))].set(new, mode="drop"), skills, new
+        )
+
+    return Transform(
+        name="retrieve_skills",
+        phase="prepare",
+        needs=lambda spec: Needs(own_prompts=True),
+        columns=lambda spec: {_SHOWN: np.full(shots, -1, np.int32)},
+        init=init,
+        apply=apply,
+        observe=observe,
+    )
+
+
+def _hashed_ngrams(tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    def mix(value: jax.Array) -> jax.Array:
+        value = (value ^ (value >> 16)) * jnp.uint32(0x9E3779B1)
+        return value ^ (value >> 15)
+
+    single = mix(tokens.astype(jnp.uint32) + 1)
+    grams = jnp.concatenate([single, mix(single[:, :-1] + 31 * single[:, 1:])], axis=1)
+    inside = jnp.arange(tokens.shape[1]) < lengths[:, None]
+    counts = jnp.zeros((len(tokens), 2**_FEATURE_BITS)).at[
+        jnp.arange(len(tokens))[:, None], mix(grams) >> (32 - _FEATURE_BITS)
+    ]
+    return jnp.log1p(counts.add(jnp.concatenate([inside, inside[:, 1:]], axis=1).astype(jnp.float32)))
+
+
+def _unit(vectors: jax.Array) -> jax.Array:
+    return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)

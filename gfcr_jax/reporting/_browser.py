@@ -1,0 +1,56 @@
+"""Turns the logged rollouts into what the page's browser shows."""
+
+import itertools
+import json
+from typing import Any, NamedTuple
+
+from gfcr_jax._rows import Row
+from gfcr_jax.reporting._logs import Logs
+
+_MOST_CHARACTERS = 8000
+
+
+class Span(NamedTuple):
+    text: str
+    kind: str
+    """An origin, or `stale` for sampled text that an older policy wrote."""
+    note: str
+
+
+def groups_of(run: Logs) -> list[dict[str, Any]]:
+    """The latest first."""
+    # A step samples with the version that counts the earlier steps that changed the weights.
+    changes = itertools.accumulate((bool(row.get("updates")) for row in run.metrics), initial=0)
+    versions = dict(zip((row["step"] for row in run.metrics), changes, strict=False))
+    groups = []
+    for (step, prompt_id), rows in itertools.groupby(run.rollouts, lambda r: (r["step"], r.get("prompt_id"))):
+        rollouts = [row | {"spans": _spans(row, versions.get(step, 0))} for row in rows]
+        prompt = _shortened(_prompt_text(rollouts[0].get("prompt", "")), _MOST_CHARACTERS)
+        groups.append({"step": step, "prompt_id": prompt_id, "prompt": prompt, "rollouts": rollouts})
+    return groups[::-1]
+
+
+def _spans(rollout: Row, version: int) -> list[Span]:
+    spans = rollout.get("spans", [])
+    # With their texts cut in proportion, so that each stays in sight.
+    scale = _MOST_CHARACTERS / max(sum(len(span["text"]) for span in spans), _MOST_CHARACTERS)
+    return [
+        Span(
+            _shortened(span["text"], max(int(scale * len(span["text"])), 200)),
+            "stale" if span["origin"] == "sampled" and span["version"] < version else span["origin"],
+            f"{span['tokens']} tokens, {span['origin']}, policy version {span['version']}",
+        )
+        for span in spans
+    ]
+
+
+def _prompt_text(prompt: Any) -> str:
+    if isinstance(prompt, list):
+        return "\n".join(f"{each.get('role')}: {_prompt_text(each.get('content', ''))}" for each in prompt)
+    return prompt if isinstance(prompt, str) else json.dumps(prompt)
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"

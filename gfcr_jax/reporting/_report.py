@@ -1,0 +1,102 @@
+"""`gfcr.report`: one self-contained page about one or more runs."""
+
+import base64
+import dataclasses
+import hashlib
+import html
+import importlib.resources
+import os
+
+import jinja2
+
+from gfcr_jax._errors import UserError
+from gfcr_jax._storage import locate, write_whole, writing
+from gfcr_jax.reporting._browser import groups_of
+from gfcr_jax.reporting._diagnosis import STEPS_BETWEEN_CHECKS, Finding, diagnose
+from gfcr_jax.reporting._ledger import savings, token_ledger
+from gfcr_jax.reporting._logs import Logs, read_logs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """A notebook shows it as the page, and `print` gives its diagnosis."""
+
+    html: str
+    findings: dict[str, list[Finding]]
+    """By run."""
+    _verdicts: dict[str, str]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page, whole or not at all."""
+        with writing(locate(path)):
+            locate(path).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(locate(path), self.html)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            "\n".join([f"{name}: {self._verdicts[name]}", *map(str, findings)])
+            for name, findings in self.findings.items()
+        )
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and script apart from the notebook's.
+        frame = 'sandbox="allow-scripts" title="gfcr report" style="width:100%;height:900px;border:0"'
+        return f'<div><iframe {frame} srcdoc="{html.escape(self.html)}"></iframe></div>'
+
+
+def report(*workdirs: str | os.PathLike[str]) -> Report:
+    """Plots, ledgers, rollouts and a diagnosis of runs that may still be training. It writes nothing."""
+    runs = read_logs(workdirs)
+    findings = {run.name: diagnose(run.metrics) for run in runs}
+    verdicts = {run.name: _verdict(run, findings[run.name]) for run in runs}
+    return Report(html=_page(runs, findings, verdicts), findings=findings, _verdicts=verdicts)
+
+
+def _verdict(run: Logs, findings: list[Finding]) -> str:
+    steps = run.latest("step", 0)
+    if steps < STEPS_BETWEEN_CHECKS:
+        return f"The diagnosis starts at step {STEPS_BETWEEN_CHECKS}, and the run is at step {steps}."
+    count = {0: "No findings", 1: "1 finding"}.get(len(findings), f"{len(findings)} findings")
+    return f"{count} in {steps:,} steps."
+
+
+def _page(runs: list[Logs], findings: dict[str, list[Finding]], verdicts: dict[str, str]) -> str:
+    from gfcr_jax.reporting import _plots  # training imports this package, and should not wait for matplotlib
+
+    files = importlib.resources.files("gfcr_jax.reporting") / "page"
+    template, style, script = ((files / f"report.{end}").read_text("utf-8") for end in ("html", "css", "js"))
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["number"] = lambda value, form: (
+        format(value, form) if isinstance(value, int | float) else "-"
+    )
+    page = environment.from_string(template).render(
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        learning=_plots.learning_curves(runs),
+        dynamics=_plots.dynamics(runs),
+        runs=[
+            {
+                "logs": run,
+                "colour": _plots.colour(index),
+                "verdict": verdicts[run.name],
+                "findings": findings[run.name],
+                "ledger": token_ledger(run),
+                "savings": savings(run),
+                "plots": _plots.distributions(run),
+                "groups": _groups(run),
+            }
+            for index, run in enumerate(runs)
+        ],
+    )
+    return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, and a file cannot
+
+
+def _groups(run: Logs) -> list[dict]:
+    try:
+        return groups_of(run)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"The rollouts.jsonl of {run.name} has a line that training did not write ({error!r}). "
+            "Restore the file, or move it away."
+        ) from None

@@ -1,0 +1,207 @@
+"""A run in its folder: brought to its newest checkpoint, and kept in step with its files from then on."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from gfcr_jax._errors import UserError
+from gfcr_jax._rows import Row
+from gfcr_jax._storage import write_whole
+from gfcr_jax.training._checkpoints import Checkpoints
+from gfcr_jax.training._evaluator import Evaluator
+from gfcr_jax.training._job import Job
+from gfcr_jax.training._processes import any_process, failing_together, require_agreement
+from gfcr_jax.training._profile import RunningProfile, read_profile
+from gfcr_jax.training._restore import items_of, restore
+from gfcr_jax.training._run_folder import Identity, RunFolder
+from gfcr_jax.training._watch import Watch
+
+_log = logging.getLogger("gfcr_jax")
+
+
+class Run:
+    """All processes call each method together.
+
+    A checkpoint appears only after the log lines up to its step, and a resumed run cuts off the later ones.
+    So no step is missing or doubled, wherever the run is killed.
+
+    Attributes:
+        metrics: The latest step's line.
+        unevaluated: Whether that line still lacks an evaluation that is due. A checkpoint notes this, and the
+            resumed run makes up for it.
+        can_save: False once the folder has failed.
+    """
+
+    def __init__(self, job: Job, workdir: str | os.PathLike[str], cleanup: contextlib.ExitStack):
+        self.config = config = job.config
+        prompts = job.training_set()
+        self.trainer = cleanup.enter_context(contextlib.closing(job.trainer(prompts)))
+        self.trainer.sample_groups = config.log.groups
+        held_out = job.evaluation_sets()
+        self.evaluators = {
+            name: cleanup.enter_context(contextlib.closing(Evaluator(job, each)))
+            for name, each in held_out.items()
+        }
+        self.folder = RunFolder(workdir)
+        rules = {"keep": config.checkpoint.keep, "keep_best": config.checkpoint.keep_best}
+        self.checkpoints = Checkpoints(self.folder.checkpoints, **rules)
+        # A run that has saved holds what it learned from the profile, which may since have gone.
+        warm = config.warm_start is not None and not self.checkpoints.steps()
+        profile = read_profile(config.warm_start, prompts) if warm else None
+        cleanup.enter_context(self.folder.held())
+        cleanup.callback(self.checkpoints.close)
+        self.policy, params, fingerprint = job.load_model(for_training=True)
+        identity = Identity(
+            model=job.model_name,
+            model_fingerprint=fingerprint,
+            data_fingerprint=prompts.fingerprint,
+            lora=job.lora,
+            seed=config.seed,
+        )
+        self.prompts, self._profile = job.prompt_table(prompts), RunningProfile(prompts)
+        self.state, self.watch = self.trainer.init(params, config.seed), Watch()
+        self.metrics: Row = {"step": 0}
+        self.unevaluated, self.can_save = bool(self.evaluators), True
+        saved = self.checkpoints.steps()
+        require_agreement(
+            model=(fingerprint, job.lora),
+            training_prompts=(prompts.fingerprint, len(prompts.tokens)),
+            evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
+            seed=config.seed,
+            steps=(config.steps, config.token_budget, config.eval.every),
+            checkpoint_settings=config.checkpoint.to_dict(),
+            checkpoints=saved,
+            warm_start=profile and zlib.crc32(np.stack(jax.tree.leaves(profile)).tobytes()),
+        )
+        if profile is not None:
+            self.state = self.trainer.warm(self.state, self.policy, self.prompts, profile)
+            _log.info(
+                "Warm start: %s knows %d of %d prompts.", config.warm_start, profile.seen.sum(), len(prompts)
+            )
+        if saved:
+            self.folder.check_same_run(identity)
+            self._resume(len(prompts))
+        # Restored arrays are committed to their devices and new ones may not be. The step would compile
+        # anew for each mixture, and a restart would miss the compilation cache.
+        self.state = jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), self.state)
+        self._saved_step, self._saved_notes = self.step, self._notes()
+        any_process(False)  # no file changes until the slowest process has read it
+        with failing_together():
+            self.folder.begin(identity)
+            if not saved:
+                self.folder.set_metrics_aside()
+        self.checkpoints.tidy()
+        with failing_together():
+            self.folder.metrics.cut(self.first_unlogged_step - 1)
+            self.folder.rollouts.cut(self.step)
+
+    @property
+    def step(self) -> int:
+        """Steps completed."""
+        return self.metrics["step"]
+
+    @property
+    def first_unlogged_step(self) -> int:
+        """The step of the next line of metrics, for a run that has just been opened."""
+        return self.step if self.unevaluated or not self.step else self.step + 1
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether a checkpoint has, or is about to have, the latest step. Step 0 needs none."""
+        return self._saved_step == self.step
+
+    def record(self, metrics: Row, rollouts: list[Row], *, unevaluated: bool) -> None:
+        """Takes in the step that `state` has just completed."""
+        self.metrics, self.unevaluated = metrics, unevaluated
+        with self._storing(), failing_together():
+            self.folder.check_still_held()
+            self.folder.rollouts.add(rollouts)
+            self.folder.metrics.add([] if unevaluated else [metrics])
+            self.checkpoints.check()
+
+    def record_evaluation(self, figures: Row) -> None:
+        self.record(self.metrics | figures, [], unevaluated=False)
+        if self.is_saved:
+            self.save()
+
+    def save(self) -> None:
+        """Starts to save the latest step, or brings the notes of its checkpoint up to date."""
+        notes = self._notes()
+        if not self.step or notes == self._saved_notes:
+            return
+        with self._storing():
+            self._sync_logs()
+            if self.is_saved:
+                self.checkpoints.amend(self.step, notes)
+            else:
+                self.checkpoints.wait()  # which may still be writing the profile
+                if jax.process_index() == 0:
+                    self._profile.update(self.state.rollouts.history)
+                items = items_of(self.state, with_kv=self.config.checkpoint.kv)
+                self.checkpoints.save(self.step, items, notes, self._before_a_checkpoint_appears)
+        self._saved_step, self._saved_notes = self.step, notes
+
+    def wait(self) -> None:
+        """Returns once the save under way is complete."""
+        with self._storing():
+            self.checkpoints.wait()
+
+    def finish(self) -> None:
+        """Saves the latest step, unless the folder has failed, and waits."""
+        if not self.can_save:
+            with contextlib.suppress(UserError):  # the first failure is the one to report
+                self.checkpoints.wait()
+            return
+        self.save()
+        self.wait()
+        with self._storing():
+            with failing_together():
+                self.folder.metrics.add([self.metrics] if self.unevaluated and self.step else [])
+            self._sync_logs()
+
+    def _resume(self, prompts: int) -> None:
+        checkpoint = self.checkpoints.open()
+        self.state, let_go = restore(checkpoint, self.state, prompts)
+        notes = checkpoint.manifest.notes
+        self.watch, self.metrics = Watch(**notes["watch"]), notes["metrics"]
+        self.unevaluated = notes["unevaluated"]
+        if jax.process_index() == 0:
+            finished = (
+                " It is finished; raise config.steps to go on." if self.step >= self.config.steps else ""
+            )
+            _log.info("Found the run in %s at step %d.%s", self.folder.path, self.step, finished)
+            if let_go:
+                _log.warning("The config has changed. Letting go of %s. The rest is kept.", "; ".join(let_go))
+
+    def _notes(self) -> dict[str, Any]:
+        return {
+            "watch": dataclasses.asdict(self.watch),
+            "metrics": self.metrics,
+            "unevaluated": self.unevaluated,
+        }
+
+    def _sync_logs(self) -> None:
+        with failing_together():
+            self.folder.check_still_held()
+            self.folder.metrics.sync()
+            self.folder.rollouts.sync()
+
+    def _before_a_checkpoint_appears(self) -> None:
+        self.folder.check_still_held()
+        write_whole(self.folder.profile, self._profile.text())
+
+    @contextlib.contextmanager
+    def _storing(self) -> Iterator[None]:
+        """After a failure in here a log may lack a line, so no later checkpoint may count on it."""
+        try:
+            yield
+        except UserError:
+            self.can_save = False
+            raise

@@ -1,0 +1,72 @@
+"""A few of each step's trained groups, for people to read."""
+
+import itertools
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from gfcr_jax.core import Host, Origin, Pool, Status, group_mean
+
+_ORIGINS = {value: name.lower() for name, value in vars(Origin).items() if name.isupper()}
+_STATUSES = {value: name.lower() for name, value in vars(Status).items() if name.isupper()}
+_FIELDS = ("prompt_id", "id", "status", "length", "reward", "valid", "correct", "tokens", "origin", "version")
+
+
+def take_sample(batch: Pool, groups: int) -> dict[str, jax.Array]:
+    """What `describe` needs of the batch's first groups."""
+    columns = {name: getattr(batch, name) for name in (*_FIELDS, "parent", "reuses", "source_step")}
+    columns |= {"advantage": group_mean(batch.advantage, batch.written), "record": batch.records}
+    return {name: column[:groups] for name, column in columns.items()}
+
+
+def describe(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
+    """One JSON object for each rollout. Its `spans` are the stretches of one origin and policy version."""
+    sample, lines = jax.device_get(sample), []
+    groups = host.groups(sample["prompt_id"], sample["record"])
+    for row, member in np.argwhere(sample["status"] != Status.EMPTY):
+        of = {
+            name: column[row, member]
+            for name, column in sample.items()
+            if name not in ("prompt_id", "record")
+        }
+        tokens, origin, version = (
+            of[name][: of["length"]].tolist() for name in ("tokens", "origin", "version")
+        )
+        stretches = [
+            (kind, len(list(run))) for kind, run in itertools.groupby(zip(origin, version, strict=True))
+        ]
+        texts = _cut(host.tokenizer, tokens, [count for _, count in stretches])
+        lines.append(
+            {
+                "prompt_id": int(sample["prompt_id"][row]),
+                "prompt": groups[row].prompt,
+                "id": int(of["id"]),
+                "completion": "".join(texts),
+                "status": _STATUSES[int(of["status"])],
+                "reward": _number(of["reward"]) if of["valid"] else None,
+                "correct": bool(of["correct"]),
+                "advantage": _number(of["advantage"]),
+                "forked_from": int(sample["id"][row, of["parent"]]) if of["parent"] >= 0 else None,
+                "replayed_from_step": int(of["source_step"]) if of["reuses"] else None,
+                "spans": [
+                    {"text": text, "tokens": count, "origin": _ORIGINS[source], "version": policy}
+                    for text, ((source, policy), count) in zip(texts, stretches, strict=True)
+                ],
+            }
+        )
+    return lines
+
+
+def _cut(tokenizer: Any, tokens: list[int], counts: list[int]) -> list[str]:
+    """The text in pieces of so many tokens. Decoded alone, a piece may lose a space or half a character."""
+    whole, *prefixes = tokenizer.decode([tokens, *(tokens[:end] for end in itertools.accumulate(counts))])
+    shared = (len(os.path.commonprefix([whole, each])) for each in prefixes)  # noqa: RUF071
+    ends = itertools.accumulate(shared, max, initial=0)
+    return [whole[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _number(value: np.ndarray) -> float | None:
+    return float(value) if math.isfinite(value) else None

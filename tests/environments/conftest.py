@@ -1,0 +1,18 @@
+import json
+
+import pytest
+
+from gfcr_jax.data import load_tokenizer
+from tests.toy_chat import write_ascii_tokenizer
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    return load_tokenizer(write_ascii_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+
+
+@pytest.fixture
+def call():
+    return lambda name, **arguments: (
+        f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+    )

@@ -1,0 +1,85 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gfcr_jax.environments._calls import MAX_CALLS, Call, parse_calls
+
+NAMES = ["add"]
+ONE = '{"name": "add", "arguments": {"a": 1}}'
+LLAMA = '{"name": "add", "parameters": {"a": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (f"Let me see.\n<tool_call>\n{ONE}\n</tool_call>", 1),
+        (f"<tool_call>{ONE}</tool_call> and <tool_call>{ONE}", 2),
+        (f"<tool_call>[{ONE}, {ONE}]</tool_call>", 2),
+        (f"<tool_call>{ONE}\n{ONE}</tool_call>", 2),
+        (f"<think><tool_call>{ONE}</tool_call></think><tool_call>{ONE}</tool_call>", 1),
+        ('<tool_call>{"function": {"name": "add", "arguments": "{\\"a\\": 1}"}}</tool_call>', 1),
+        (f"<|python_tag|>{LLAMA}; {LLAMA}", 2),
+        ('{"type": "function", "name": "add", "parameters": {"a": 1}}', 1),
+        ('Sure: <function=add>{"a": 1}</function>', 1),
+        ("[add(a=1), add(a=1)]", 2),
+        (f"```json\n{ONE}\n```", 1),
+        (f"[TOOL_CALLS] [{ONE}]", 1),
+        (f" [{ONE}, {ONE}]", 2),
+        ('[TOOL_CALLS]add[ARGS]{"a": 1}[TOOL_CALLS]add[ARGS]{"a": 1}', 2),
+        ('add{"a": 1}add{"a": 1}', 2),
+    ],
+)
+def test_spellings(text, count):
+    assert parse_calls(text, NAMES) == [Call("add", {"a": 1})] * count
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "42", '{"name": "Bo"}', "[1, 2]", "[]", "{oops", "boxed{1}", f"I wrote {ONE}", f"<think>{ONE}"],
+)
+def test_an_answer_is_not_a_call(text):
+    assert parse_calls(text, NAMES) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<tool_call>",
+        "<tool_call>{'name': 'add'}</tool_call>",
+        "<tool_call>[]</tool_call>",
+        '<tool_call>{"name": "add", "arguments": [1]}</tool_call>',
+        '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>',
+        '{"name": "add", "parameters": {"a": ',
+        "[add(1)]",
+        "[add(a=open('x'))]",
+    ],
+)
+def test_a_broken_call_is_one_problem(text):
+    (call,) = parse_calls(text, NAMES)
+    assert call.problem
+
+
+def test_an_argument_may_hold_the_tags_and_line_breaks():
+    text = '<tool_call>{"name": "add", "arguments": {"a": "</tool_call>\n<tool_call>"}}</tool_call>'
+    text += f"<tool_call>{ONE}"
+    assert [call.arguments["a"] for call in parse_calls(text, NAMES)] == ["</tool_call>\n<tool_call>", 1]
+
+
+PIECES = ["<tool_call>", "</tool_call>", "<function=add>", "[TOOL_CALLS]", "[ARGS]", "```", "add", "[add(a="]
+PIECES += [ONE, '"name":', '"arguments":', '{"name": "add", "arguments": ', "</think>", "\0", "\ud800", "9"]
+PIECES += [*'{}[]()",;-\\ \n']
+
+
+@settings(max_examples=400, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14))
+def test_any_text_parses(pieces):
+    calls = parse_calls("".join(pieces), NAMES)
+    assert len(calls) <= MAX_CALLS + 1
+    assert all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls)
+
+
+@pytest.mark.parametrize("start", ["", "<tool_call>", "[add(a=", '<tool_call>{"name": "add", "arguments": '])
+def test_floods_and_deep_nesting_parse(start):
+    """Work that grew with the square of the length would take hours here."""
+    for piece in PIECES:
+        assert len(parse_calls(start + piece * 200_000, NAMES)) <= MAX_CALLS + 1

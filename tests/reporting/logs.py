@@ -1,0 +1,62 @@
+"""Run folders written by hand."""
+
+import json
+
+HOSTILE = '</pre></script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> & {{ 7 * 7 }}'
+HEALTHY = {
+    "reward": 0.5,
+    "accuracy": 0.5,
+    "entropy": 0.3,
+    "updates": 1,
+    "step_time": 0.1,
+    "groups/closed": 8,
+    "groups/informative": 6,
+    "groups/all_correct": 1,
+    "groups/all_wrong": 1,
+    "rollouts/generated": 64,
+    "rollouts/judged": 64,
+    "rollouts/repeated": 20,
+    "tokens/generated": 1000,
+    "tokens/trained": 700,
+    "tokens/no_gradient": 250,
+    "tokens/no_gradient/truncated": 50,
+    "tokens/dropped": 50,
+    "completions/mean_length": 15,
+    "completions/length_up_to/16": 40,
+    "completions/length_up_to/32": 24,
+    "decode/occupancy": 0.5,
+}
+
+
+def rows(steps, changes=lambda step: {}, held_out=None):
+    """A healthy run's metrics but for `changes`. With `held_out`, it is evaluated every 20 steps."""
+
+    def evaluation(step):
+        figures = held_out(step) if held_out and step % 20 == 0 else {}
+        return {f"eval/{name}": value for name, value in figures.items()}
+
+    later = [{"step": step} | HEALTHY | changes(step) | evaluation(step) for step in range(1, steps + 1)]
+    return [{"step": 0} | evaluation(0), *later]
+
+
+def rollout(step, *spans, **fields):
+    """Each span is a text, an origin and a policy version."""
+    spans = spans or [("an answer", "sampled", step - 1)]
+    return {
+        "step": step,
+        "prompt_id": 3,
+        "prompt": "a question",
+        "id": 0,
+        "status": "stopped",
+        "reward": 1.0,
+        "correct": True,
+        "advantage": 0.5,
+        "spans": [{"text": t, "tokens": 2, "origin": origin, "version": v} for t, origin, v in spans],
+    } | fields
+
+
+def write_run(folder, metrics, rollouts=()):
+    folder.mkdir(parents=True)
+    for name, lines in {"metrics": metrics, "rollouts": rollouts}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder

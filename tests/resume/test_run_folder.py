@@ -1,0 +1,107 @@
+import subprocess
+import sys
+
+import pytest
+
+from gfcr_jax import UserError
+from gfcr_jax.training._run_folder import Identity, RunFolder
+from tests.resume.support import files_limited_to, lines
+
+IDENTITY = Identity(model="m", model_fingerprint="a", data_fingerprint="b", lora=None, seed=0)
+# What another run does to the lock, without the seconds that importing JAX takes.
+HOLDER = """
+import fcntl, sys
+file = open(sys.argv[1], "a")
+fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+print("process 7 on elsewhere", end="", file=file, flush=True)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("tail", [b"", b'{"step": 4, "rew', b'{"step": 2}', b"\0\0\xff\n"])
+def test_a_cut_log_goes_on_with_no_step_doubled_and_no_half_line(tmp_path, storage, tail):
+    log, path = RunFolder(tmp_path).rollouts, tmp_path / "rollouts.jsonl"
+    log.cut(0)
+    for step in (1, 2, 2, 3):
+        log.add([{"step": step, "text": "a\u2028b\n"}])
+    log.sync()
+    path.write_bytes(path.read_bytes() + tail)
+    log = RunFolder(tmp_path).rollouts
+    log.cut(2)
+    log.add([{"step": 3}])
+    log.sync()
+    assert [row["step"] for row in lines(path)] == [1, 2, 2, 3]
+    assert list(log) == lines(path)
+
+
+def test_a_bucket_gets_only_the_new_lines(tmp_path, bucket):
+    log = RunFolder(tmp_path).metrics
+    log.cut(0)
+    for step in (1, 2):
+        log.add([{"step": step}])
+        log.sync()
+    assert lines(tmp_path / ".metrics.jsonl.tail") == [{"step": 2}]
+
+
+def test_a_full_disk_leaves_no_half_line(tmp_path):
+    log = RunFolder(tmp_path).metrics
+    log.cut(0)
+    log.add([{"step": 1}])
+    with files_limited_to(2**20), pytest.raises(UserError, match=r"metrics\.jsonl: File too large. Free"):
+        log.add([{"step": 2, "text": "x" * 2**21}])
+    assert lines(tmp_path / "metrics.jsonl") == [{"step": 1}]
+
+
+def test_two_runs_cannot_share_a_folder_and_a_kill_frees_it(tmp_path):
+    command = [sys.executable, "-c", HOLDER, str(tmp_path / ".lock")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(UserError, match="in use by a run in process 7"), RunFolder(tmp_path).held():
+            pass
+        other.kill()
+    folder = RunFolder(tmp_path)
+    with folder.held():
+        folder.begin(IDENTITY)
+        folder.check_still_held()
+        with pytest.raises(UserError, match="in use by a run in this process"), RunFolder(tmp_path).held():
+            pass
+        assert b"BlockingIOError" in subprocess.run(command, input=b"", capture_output=True).stderr
+    assert subprocess.run(command, input=b"", capture_output=True).returncode == 0
+
+
+def test_a_profile_that_the_user_put_in_the_workdir_is_not_overwritten(tmp_path):
+    (tmp_path / "profile.jsonl").write_text("")
+    with pytest.raises(UserError, match=r"would overwrite: profile\.jsonl"), RunFolder(tmp_path).held():
+        pass
+
+
+@pytest.mark.parametrize("steps", [[], [0], [0, 1, 2]])
+def test_a_run_that_starts_again_keeps_the_metrics_of_the_steps_before(tmp_path, storage, steps, caplog):
+    folder, rows = RunFolder(tmp_path), [{"step": step} for step in steps]
+    with folder.held():
+        folder.metrics.cut(0)
+        folder.metrics.add(rows)
+        folder.set_metrics_aside()
+    assert [lines(path) for path in tmp_path.glob("metrics.old.jsonl")] == ([rows] if any(steps) else [])
+    assert ("2 logged step(s) but no checkpoint" in caplog.text) == any(steps)
+
+
+def test_in_a_bucket_the_earlier_run_gives_way(tmp_path, bucket):
+    folder = RunFolder(tmp_path)
+    with folder.held():
+        folder.begin(IDENTITY)
+        folder.check_still_held()
+        (tmp_path / ".lock").write_text("process 7 on elsewhere")
+        with pytest.raises(UserError, match="process 7 on elsewhere, has taken over"):
+            folder.check_still_held()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format_version": 99}', "Upgrade"), ('{"format_version": 1}', "is damaged"), ("{", "is damaged")],
+)
+def test_an_unreadable_run_json_is_refused(tmp_path, text, message):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        RunFolder(tmp_path).read_identity()
