@@ -1,11 +1,12 @@
 """Times a step's choice of prompts among 10,000 beside a whole quickstart step.
 
-python benchmarks/selection.py
+python benchmarks/selection.py [--selectors greso vade] [--steps 200]
 
 Each selector runs in the real round loop over a decoder that only marks rollouts as ended, so its time covers
 the data order, the selector, admission and `observe`.
 """
 
+import argparse
 import dataclasses
 import statistics
 import tempfile
@@ -13,14 +14,14 @@ import time
 
 import jax
 import jax.numpy as jnp
-from gfcr_jax.configs.quickstart import get_config
 
 import gfcr_jax as gfcr
 from gfcr_jax import control, quickstart
+from gfcr_jax.configs.quickstart import get_config
 from gfcr_jax.core import Status
 from gfcr_jax.training._job import Job
 
-PROMPTS, STEPS = 10_000, 200
+PROMPTS = 10_000
 SELECTORS = {
     "none": [],
     "greso": [control.greso()],
@@ -41,7 +42,7 @@ def end_at_once(pool, *, until_groups=None):
     )
 
 
-def seconds_to_choose(selectors, rows):
+def seconds_to_choose(selectors, rows, steps):
     config = get_config()
     config.data.train, config.reward = (
         rows,
@@ -59,7 +60,7 @@ def seconds_to_choose(selectors, rows):
         lambda rollouts, step: trainer.collector.collect(rollouts, context.fold_in(step))[0], donate_argnums=0
     )
     rollouts, times = state.rollouts, []
-    for step in range(STEPS):
+    for step in range(steps):
         started = time.perf_counter()
         rollouts = jax.block_until_ready(collect(rollouts, step))
         times.append(time.perf_counter() - started)
@@ -67,14 +68,18 @@ def seconds_to_choose(selectors, rows):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--selectors", nargs="+", choices=list(SELECTORS), default=list(SELECTORS))
+    parser.add_argument("--steps", type=int, default=200)
+    args = parser.parse_args()
     config = get_config()
-    config.steps, config.data.eval = STEPS, None
+    config.steps, config.data.eval = args.steps, None
     with tempfile.TemporaryDirectory() as workdir:
         step = statistics.median(row["step_time"] for row in gfcr.train(config, workdir))
     print(f"A quickstart step: {1000 * step:.1f} ms")
     rows = quickstart.problems("train", PROMPTS)
-    for name, selectors in SELECTORS.items():
-        seconds = seconds_to_choose(selectors, rows)
+    for name in args.selectors:
+        seconds = seconds_to_choose(SELECTORS[name], rows, args.steps)
         print(f"{name:12} {1000 * seconds:6.2f} ms {seconds / step:6.1%}")
 
 

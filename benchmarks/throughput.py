@@ -45,6 +45,9 @@ def main(name: str, *flags: str) -> None:
         seconds, tokens = decoding[row["step"]], row["tokens/generated"]
         figures = f"{row['step_time']:8.2f} {seconds:9.2f} {tokens:7} {tokens / seconds:9.0f}"
         print(f"{row['step']:4} {figures} {row['tokens/trained']:8}")
+    if later := rows[1:]:
+        rate = sum(row["tokens/generated"] for row in later) / sum(decoding[row["step"]] for row in later)
+        print(f"After step 1: {rate:.0f} tokens/s")
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
 
 

@@ -1,0 +1,83 @@
+"""Each benchmark at its smallest size, so that none rots. Nothing here depends on a timing."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+SMALL = ["--config.eval.max_prompts=8", "--config.batch.groups=2"]
+
+
+def run(name, *arguments):
+    """What the benchmark prints, and the cells of its tables' rows."""
+    command = [sys.executable, FOLDER / f"{name}.py", *arguments]
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]  # as a shell starts a background job
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.startswith("| ")]
+    return done.stdout, [[cell.strip() for cell in row] for row in rows[1:]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_long_run_and_that_no_save_or_evaluation_compiles_anything():
+    output, table = run(
+        "long_run", "--steps=21", *SMALL, "--config.eval.every=7", "--config.checkpoint.every=5"
+    )
+    assert [row[0] for row in table] == [f"{step}-{step + 1}" for step in range(2, 22, 2)]
+    assert all(float(row[1]) > 0 for row in table)
+    assert output.rstrip().endswith(": nothing")
+
+
+def test_papers_and_that_a_finished_run_is_not_made_again(tmp_path):
+    arguments = f"--out={tmp_path}", "--methods=grpo+april", "--seeds=0", "--config.steps=3", *SMALL
+    output, table = run("papers", *arguments)
+    log = (tmp_path / "grpo+april" / "0" / "metrics.jsonl").read_text()
+    steps = list(map(json.loads, log.splitlines()))[1:]
+    per_pass = sum(row["tokens/generated"] for row in steps) / sum(row["decode/steps"] for row in steps)
+    assert float(table[0][1]) == pytest.approx(per_pass, abs=0.05)
+    assert table[-1][1:3] == ["never", "never"]
+    assert {plot.stem for plot in tmp_path.glob("*.png")} == {"april", "greso", "speculation", "ranking"}
+    assert run("papers", *arguments)[0] == output
+
+
+def test_the_ranking_stops_a_run_at_its_target_after_a_start_that_failed(tmp_path):
+    (tmp_path / "flags.json").write_text('["--config.stpes=2"]')
+    flags = "--config.eval.every=5", "--config.eval.max_prompts=64"
+    _, table = run(
+        "papers", "ranking", f"--out={tmp_path}", "--methods=grpo", "--seeds=0", "--target=0.3", *flags
+    )
+    log = (tmp_path / "to_0.3" / "grpo" / "0" / "metrics.jsonl").read_text()
+    *before, last = map(json.loads, log.splitlines())
+    assert max(row.get("eval/accuracy", 0) for row in before) < 0.3 <= last["eval/accuracy"]
+    spent = last["total/tokens/generated"] + last["total/tokens/trained"]
+    assert float(table[0][1]) == pytest.approx(spent / 1000, abs=0.5)
+
+
+def test_growth():
+    _, (plain, grown) = run("growth", "batch", "--steps=2", *SMALL)
+    assert float(grown[2]) > 3 * float(plain[2]) > 0
+    assert float(plain[3]) < float(grown[3]) < 10 * float(plain[3])
+
+
+def test_selection():
+    output, _ = run("selection", "--selectors=greso", "--steps=2")
+    assert output.splitlines()[-1].split()[::2] == ["greso", "ms"]
+
+
+@pytest.mark.parametrize("config", ["long_tail.py", "long_tail_drafts.py"])
+def test_throughput(stand_in_model, config):
+    flags = f"--config.model={stand_in_model}", "--config.steps=2", "--config.sampling.max_new_tokens=4"
+    output, _ = run("throughput", FOLDER / config, *flags)
+    assert [line.split()[0] for line in output.splitlines()] == ["step", "1", "2", "After", "Peak"]
+
+
+@pytest.mark.hub
+def test_peers_without_the_peers(tmp_path):
+    _, table = run("peers", f"--out={tmp_path}", "--peers", "--steps=1", "--max-new-tokens=2", "--no-restart")
+    assert [(row[0], row[5]) for row in table] == [("gfcr_jax", "32"), ("gfcr_jax, no skipping", "32")]
