@@ -164,6 +164,11 @@ class Tokenizer:
         return tuple(filter(None, openings))
 
 
+def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
+    """The id of every token, added ones included."""
+    return tokenizer._backend.get_vocab()
+
+
 def _ids_added_before_text(backend: Any) -> list[int]:
     """Asks the tokenizer by example, since `add_bos_token` is often absent or wrong."""
     added = set(backend.added_tokens_decoder)

@@ -17,6 +17,7 @@ from gfcr_jax._storage import write_whole
 from gfcr_jax.training._checkpoints import Checkpoints
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._model_traits import traits_of
 from gfcr_jax.training._processes import any_process, failing_together, require_agreement
 from gfcr_jax.training._profile import RunningProfile, read_profile
 from gfcr_jax.training._restore import items_of, restore
@@ -61,6 +62,7 @@ class Run:
         identity = Identity(
             model=job.model_name,
             model_fingerprint=fingerprint,
+            model_traits=traits_of(job.model_config, job.tokenizer),
             data_fingerprint=prompts.fingerprint,
             lora=job.lora,
             seed=config.seed,
@@ -71,7 +73,7 @@ class Run:
         self.unevaluated, self.can_save = bool(self.evaluators), True
         saved = self.checkpoints.steps()
         require_agreement(
-            model=(fingerprint, job.lora),
+            model=(fingerprint, identity.model_traits, job.lora),
             training_prompts=(prompts.fingerprint, len(prompts.tokens)),
             evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
             seed=config.seed,

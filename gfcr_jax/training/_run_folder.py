@@ -16,6 +16,7 @@ from gfcr_jax._errors import UserError, require
 from gfcr_jax._storage import locate, write_whole, writing
 from gfcr_jax.training._folder_lock import FolderLock
 from gfcr_jax.training._manifest import FORMAT_VERSION, require_readable
+from gfcr_jax.training._model_traits import Traits, changes
 from gfcr_jax.training._policy import Lora
 from gfcr_jax.training._processes import any_process, failing_together
 from gfcr_jax.training._profile import PROFILE
@@ -30,6 +31,7 @@ class Identity:
 
     model: str
     model_fingerprint: str
+    model_traits: Traits
     data_fingerprint: str
     lora: Lora | None
     seed: int
@@ -103,7 +105,8 @@ class RunFolder:
         try:
             stored = json.loads(self._identity.read_bytes())
             require_readable(stored.pop("format_version"), self.path)
-            return Identity(**stored | {"lora": stored["lora"] and Lora(**stored["lora"])})
+            lora = stored["lora"] and Lora(**stored["lora"])
+            return Identity(**stored | {"lora": lora, "model_traits": dict(**stored["model_traits"])})
         except UserError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -114,6 +117,13 @@ class RunFolder:
     def check_same_run(self, identity: Identity) -> None:
         stored = self.read_identity()
         assert stored is not None
+        # Before the prompts, whose fingerprint another tokenizer or template can change too.
+        changed = changes(stored.model_traits, identity.model_traits)
+        require(
+            not changed or stored.model_fingerprint != identity.model_fingerprint,
+            f"{identity.model} has changed since the run in {self.path} began: {changed}. Point config.model "
+            "to a folder with the earlier files to resume, or use a new workdir.",
+        )
         differences = {
             "model_fingerprint": f"another model ({stored.model})",
             "data_fingerprint": "other training prompts",

@@ -1,17 +1,22 @@
 """Opens the model that a run has trained, with no need of its config file."""
 
+import logging
 import os
 
 from jax.typing import DTypeLike
 
+from gfcr_jax import data, models
 from gfcr_jax._errors import require
 from gfcr_jax._storage import locate
 from gfcr_jax.models._sharding import ONE_DEVICE, Layout
 from gfcr_jax.training._checkpoints import Checkpoint, Checkpoints, Which
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._model_traits import changes, traits_of
 from gfcr_jax.training._policy import Params, Policy, load_policy
 from gfcr_jax.training._restore import restore_params
 from gfcr_jax.training._run_folder import Identity, RunFolder
+
+_log = logging.getLogger("gfcr_jax")
 
 
 def checkpoint_path(workdir: str | os.PathLike[str], step: int | str | None) -> str | os.PathLike[str]:
@@ -62,4 +67,14 @@ def load_trained(
         f"The run in {folder.path} started from {identity.model}, and the weights of {base_model} are "
         "not the ones that it had then. Name the model that it started from.",
     )
+    traits = traits_of(models.read_config(base_model), data.load_tokenizer(base_model))
+    # Only a warning, so that an edit on the Hub can never lock trained weights away.
+    if changed := changes(identity.model_traits, traits):
+        _log.warning(
+            "%s has changed since the run in %s began: %s. To get the model as it was trained, name a folder "
+            "with the earlier files as the base model.",
+            base_model,
+            folder.path,
+            changed,
+        )
     return policy, restore_params(checkpoint, params), base_model

@@ -24,7 +24,7 @@ def test_a_committed_run_exports_and_resumes_with_nothing_let_go(version, tmp_pa
     config = fixture_config(fixture / "model")
     config.steps = 3
     *before, last = gfcr.train(config, run)
-    assert "Letting go" not in caplog.text
+    assert "has changed" not in caplog.text
     assert (before, saved_steps(run)) == (lines(fixture / "run" / "metrics.jsonl"), [2, 3])
     carried = before[-1]["tokens/in_flight"]
     spent = last["tokens/trained"] + last["tokens/no_gradient"] + last["tokens/dropped"]

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ from gfcr_jax import UserError
 from gfcr_jax.training._run_folder import Identity, RunFolder
 from tests.resume.support import files_limited_to, lines
 
-IDENTITY = Identity(model="m", model_fingerprint="a", data_fingerprint="b", lora=None, seed=0)
+IDENTITY = Identity(
+    model="m", model_fingerprint="a", model_traits={}, data_fingerprint="b", lora=None, seed=0
+)
 # What another run does to the lock, without the seconds that importing JAX takes.
 HOLDER = """
 import fcntl, sys
@@ -95,6 +98,14 @@ def test_in_a_bucket_the_earlier_run_gives_way(tmp_path, bucket):
         (tmp_path / ".lock").write_text("process 7 on elsewhere")
         with pytest.raises(UserError, match="process 7 on elsewhere, has taken over"):
             folder.check_still_held()
+
+
+def test_a_model_trait_that_a_later_release_adds_does_not_refuse_an_earlier_run(tmp_path):
+    folder = RunFolder(tmp_path)
+    with folder.held():
+        folder.begin(dataclasses.replace(IDENTITY, model_traits={"old": 1}))
+    with pytest.raises(UserError, match=r"began: old, from 1 to 2\. "):
+        folder.check_same_run(dataclasses.replace(IDENTITY, model_traits={"old": 2, "new": 3}))
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,39 @@ def test_a_run_that_does_not_fit_is_refused_and_left_whole(run, keys, message):
     assert (run[0] / "metrics.jsonl").read_bytes() == before
 
 
+def edited_model(folder, edits):
+    """A copy of the quickstart's model, with keys of its JSON files replaced."""
+    shutil.copytree(quickstart.MODEL, folder)
+    for name, keys in edits.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | keys))
+    return str(folder)
+
+
+def test_other_files_beside_the_same_weights_do_not_resume_but_still_export(run, tmp_path, caplog):
+    words = json.loads((quickstart.MODEL / "tokenizer.json").read_text())["model"]
+    words["vocab"] |= {"1": words["vocab"]["2"], "2": words["vocab"]["1"]}
+    edits = {
+        "config.json": {"rms_norm_eps": 0.5},
+        "tokenizer.json": {"model": words},
+        "tokenizer_config.json": {"chat_template": "{{ messages[0].content }}"},
+    }
+    model, before = edited_model(tmp_path / "edited", edits), (run[0] / "run.json").read_bytes()
+    named = "norm_eps, from 1e-06 to 0.5; the tokenizer's vocabulary; the chat template. "
+    with pytest.raises(gfcr.UserError, match=f"began: {named}"):
+        gfcr.train(full_config(model=model, steps=21), run[0])
+    assert (run[0] / "run.json").read_bytes() == before
+    gfcr.export(run[0], tmp_path / "export", base_model=model)
+    assert f"began: {named}" in caplog.text
+
+
+def test_a_model_may_move_and_get_a_longer_context_and_another_eos(run, tmp_path, caplog):
+    edits = {"config.json": {"max_position_embeddings": 256}, "generation_config.json": {"eos_token_id": 19}}
+    model, workdir = edited_model(tmp_path / "moved", edits), shutil.copytree(run[0], tmp_path / "run")
+    assert gfcr.train(full_config(model=model), workdir) == run[1]
+    gfcr.export(workdir, tmp_path / "export")
+    assert "has changed" not in caplog.text
+
+
 def test_pitfall_37_a_run_exports_and_evaluates_as_it_was_trained(run, tmp_path):
     workdir, history, *_ = run
     gfcr.export(workdir, tmp_path / "model")

@@ -1,0 +1,36 @@
+"""What makes a model itself besides its weights, in a form that `run.json` can hold."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+from gfcr_jax import data, models
+from gfcr_jax.data._tokenizer import vocabulary_of
+
+Traits = dict[str, Any]
+
+_DIGESTS = {"vocabulary": "the tokenizer's vocabulary", "chat_template": "the chat template"}
+
+
+def traits_of(config: models.DecoderConfig, tokenizer: data.Tokenizer) -> Traits:
+    """Leaves out the context length and the EOS ids: they end a rollout, and change no log-prob in it."""
+    settings = dataclasses.asdict(config)
+    del settings["max_positions"]
+    return json.loads(json.dumps(settings)) | {  # tuples come back from a file as lists
+        "vocabulary": _digest(vocabulary_of(tokenizer)),
+        "chat_template": _digest(tokenizer.template_source),
+    }
+
+
+def changes(stored: Traits, found: Traits) -> str:
+    """Names what differs, or is empty. A trait that is newer than the stored run does not count."""
+    return "; ".join(
+        _DIGESTS.get(name, f"{name}, from {stored[name]} to {value}")
+        for name, value in found.items()
+        if stored.get(name, value) != value
+    )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
