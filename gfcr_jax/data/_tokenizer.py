@@ -32,7 +32,10 @@ class Tokenizer:
     def __init__(self, backend: Any, eos_ids: Iterable[int]):
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(eos_ids))
         self.has_chat_template: bool = bool(backend.chat_template)
-        self.template_source: str = str(backend.chat_template or "")
+        templates = backend.chat_template or ""
+        if isinstance(templates, dict):  # in whatever order the file system listed them
+            templates = dict(sorted(templates.items()))
+        self.template_source: str = str(templates)
         self.vocab_size: int = len(backend)
         self._backend = backend
         self._start_ids = _ids_added_before_text(backend)

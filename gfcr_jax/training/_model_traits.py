@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from gfcr_jax import data, models
@@ -25,11 +26,16 @@ def traits_of(config: models.DecoderConfig, tokenizer: data.Tokenizer) -> Traits
 
 def changes(stored: Traits, found: Traits) -> str:
     """Names what differs, or is empty. A trait that is newer than the stored run does not count."""
-    return "; ".join(
-        _DIGESTS.get(name, f"{name}, from {stored[name]} to {value}")
-        for name, value in found.items()
-        if stored.get(name, value) != value
-    )
+    return "; ".join(_differences(stored, found))
+
+
+def _differences(stored: Traits, found: Traits, prefix: str = "") -> Iterator[str]:
+    for name, now in found.items():
+        before = stored.get(name, now)
+        if isinstance(before, dict) and isinstance(now, dict):
+            yield from _differences(before, now, f"{prefix}{name}.")
+        elif before != now:
+            yield _DIGESTS.get(name, f"{prefix}{name}, from {before} to {now}")
 
 
 def _digest(value: Any) -> str:

@@ -106,7 +106,8 @@ class RunFolder:
             stored = json.loads(self._identity.read_bytes())
             require_readable(stored.pop("format_version"), self.path)
             lora = stored["lora"] and Lora(**stored["lora"])
-            return Identity(**stored | {"lora": lora, "model_traits": dict(**stored["model_traits"])})
+            traits = dict(**stored.get("model_traits", {}))
+            return Identity(**stored | {"lora": lora, "model_traits": traits})
         except UserError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -6,7 +6,7 @@ import os
 from jax.typing import DTypeLike
 
 from gfcr_jax import data, models
-from gfcr_jax._errors import require
+from gfcr_jax._errors import UserError, require
 from gfcr_jax._storage import locate
 from gfcr_jax.models._sharding import ONE_DEVICE, Layout
 from gfcr_jax.training._checkpoints import Checkpoint, Checkpoints, Which
@@ -67,8 +67,17 @@ def load_trained(
         f"The run in {folder.path} started from {identity.model}, and the weights of {base_model} are "
         "not the ones that it had then. Name the model that it started from.",
     )
-    traits = traits_of(models.read_config(base_model), data.load_tokenizer(base_model))
-    # Only a warning, so that an edit on the Hub can never lock trained weights away.
+    _warn_if_edited(base_model, identity, folder)
+    return policy, restore_params(checkpoint, params), base_model
+
+
+def _warn_if_edited(base_model: str, identity: Identity, folder: RunFolder) -> None:
+    """Never refuses, so that an edit on the Hub cannot lock trained weights away."""
+    try:
+        traits = traits_of(models.read_config(base_model), data.load_tokenizer(base_model))
+    except UserError as error:
+        _log.warning("Cannot tell whether %s has changed since the run began. %s", base_model, error)
+        return
     if changed := changes(identity.model_traits, traits):
         _log.warning(
             "%s has changed since the run in %s began: %s. To get the model as it was trained, name a folder "
@@ -77,4 +86,3 @@ def load_trained(
             folder.path,
             changed,
         )
-    return policy, restore_params(checkpoint, params), base_model

@@ -58,6 +58,13 @@ def test_a_template_that_refuses_is_a_user_error(tokenizer_folder):
         tokenizer.encode_prompts([HI])
 
 
+def test_the_order_in_which_several_templates_are_found_does_not_matter(tokenizer_folder):
+    named = [{"name": "default", "template": "one"}, {"name": "tool_use", "template": "two"}]
+    first, second = (load_tokenizer(tokenizer_folder(chat_template=each)) for each in (named, named[::-1]))
+    assert first.template_source == second.template_source
+    assert "two" in first.template_source
+
+
 def test_unusable_folders_are_named(tokenizer_folder, tmp_path):
     with pytest.raises(UserError, match="no such folder"):
         load_tokenizer(tmp_path / "absent")

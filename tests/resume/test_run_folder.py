@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import subprocess
 import sys
 
@@ -103,9 +104,19 @@ def test_in_a_bucket_the_earlier_run_gives_way(tmp_path, bucket):
 def test_a_model_trait_that_a_later_release_adds_does_not_refuse_an_earlier_run(tmp_path):
     folder = RunFolder(tmp_path)
     with folder.held():
-        folder.begin(dataclasses.replace(IDENTITY, model_traits={"old": 1}))
-    with pytest.raises(UserError, match=r"began: old, from 1 to 2\. "):
-        folder.check_same_run(dataclasses.replace(IDENTITY, model_traits={"old": 2, "new": 3}))
+        folder.begin(dataclasses.replace(IDENTITY, model_traits={"rope": {"old": 1}}))
+    folder.check_same_run(
+        dataclasses.replace(IDENTITY, model_traits={"rope": {"old": 1, "new": 3}, "new": 3})
+    )
+    with pytest.raises(UserError, match=r"began: rope\.old, from 1 to 2\. "):
+        folder.check_same_run(dataclasses.replace(IDENTITY, model_traits={"rope": {"old": 2}}))
+
+
+def test_a_run_json_with_no_model_traits_opens(tmp_path):
+    stored = dataclasses.asdict(IDENTITY) | {"format_version": 1}
+    del stored["model_traits"]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    assert RunFolder(tmp_path).read_identity() == IDENTITY
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,13 @@ def test_other_files_beside_the_same_weights_do_not_resume_but_still_export(run,
     assert f"began: {named}" in caplog.text
 
 
+def test_a_run_exports_from_a_base_model_with_no_tokenizer(run, tmp_path, caplog):
+    model = shutil.copytree(quickstart.MODEL, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    gfcr.export(run[0], tmp_path / "export", base_model=str(model))
+    assert (tmp_path / "export" / "model.safetensors").exists()
+    assert "Cannot tell whether" in caplog.text
+
+
 def test_a_model_may_move_and_get_a_longer_context_and_another_eos(run, tmp_path, caplog):
     edits = {"config.json": {"max_position_embeddings": 256}, "generation_config.json": {"eos_token_id": 19}}
     model, workdir = edited_model(tmp_path / "moved", edits), shutil.copytree(run[0], tmp_path / "run")
