@@ -5,19 +5,12 @@ Reinforcement learning thus has three things to teach: to work the sum out, what
 when to stop.
 """
 
-import argparse
-import json
-from pathlib import Path
-from typing import Any
+import functools
 
-import jax
 import numpy as np
-import optax
-import tokenizers
-from flax import nnx
-from tqdm import trange
 
 from gfcr_jax import models
+from gfcr_jax.quickstart._rebuild import parse_arguments, pretrain, save_tokenizer
 from gfcr_jax.quickstart._task import ANSWER, DIGITS, LETTERS, MAX_SYMBOLS, THINK, as_prompt, draw_symbols
 
 _EOS = "<eos>"
@@ -56,47 +49,8 @@ def _demonstrations(rng: np.random.Generator, guess_share: float) -> tuple[np.nd
     return tokens, mask
 
 
-def _pretrain(seed: int) -> models.Decoder:
-    graph, params = nnx.split(models.Decoder(_CONFIG, nnx.Rngs(seed)))
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
-
-    @jax.jit
-    def update(params: Any, state: Any, rate: float, tokens: jax.Array, mask: jax.Array) -> tuple[Any, ...]:
-        def loss_of(params: Any) -> jax.Array:
-            logits = nnx.merge(graph, params)(tokens[:, :-1])
-            return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(
-                where=mask[:, 1:]
-            )
-
-        loss, gradients = jax.value_and_grad(loss_of)(params)
-        directions, state = optimizer.update(gradients, state)
-        return optax.tree.add_scale(params, -rate, directions), state, loss
-
-    rng, state = np.random.default_rng([seed, 1]), optimizer.init(params)
-    for steps, rate, guess_share in _PHASES:
-        for _ in (bar := trange(steps)):
-            params, state, loss = update(params, state, rate, *_demonstrations(rng, guess_share))
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    return nnx.merge(graph, params)
-
-
-def _save_tokenizer(folder: Path) -> None:
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(_VOCABULARY))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split("", behavior="isolated")
-    tokenizer.decoder = tokenizers.decoders.Fuse()
-    tokenizer.add_special_tokens([_EOS])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _EOS, "pad_token": _EOS}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": _VOCABULARY[_EOS]}) + "\n")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m gfcr_jax.quickstart", description=__doc__)
-    parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
-        parser.error(f"{args.out} is not an empty folder")
-    models.save(_pretrain(args.seed), args.out)
-    _save_tokenizer(args.out)
+    args = parse_arguments("gfcr_jax.quickstart", __doc__)
+    draw_batch = functools.partial(_demonstrations, np.random.default_rng([args.seed, 1]))
+    models.save(pretrain(_CONFIG, args.seed, _PHASES, draw_batch), args.out)
+    save_tokenizer(args.out, _VOCABULARY, _EOS)

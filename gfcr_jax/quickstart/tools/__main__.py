@@ -5,28 +5,22 @@ answers unaided, and it often ignores a result. The unaided answers that it sees
 much multiplication as it can. Reinforcement learning has to teach it to rely on the tool.
 """
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
-import optax
-import tokenizers
-from flax import nnx
-from tqdm import trange
 
 from gfcr_jax import data, environments, models
+from gfcr_jax.quickstart._rebuild import parse_arguments, pretrain, save_tokenizer
 from gfcr_jax.quickstart.tools._task import draw_factors, problems
 
 _END = "<|end|>"
-_SPECIAL = [_END, "<|tools|>", "<|user|>", "<|assistant|>", "<|tool|>"]
+_SPECIAL = ["<|tools|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 # A call's fixed parts are single tokens, which keeps episodes short.
 _CALL = ["<tool_call>", '{"name": "', "calculator", '", "arguments": {"expression": "', '"}}', "</tool_call>"]
 _VOCABULARY = {
-    token: index for index, token in enumerate([*_SPECIAL, *_CALL, "\n", *map(chr, range(32, 127))])
+    token: index for index, token in enumerate([_END, *_SPECIAL, *_CALL, "\n", *map(chr, range(32, 127))])
 }
 _TEMPLATE = (
     "{% if tools %}<|tools|>{{ tools | map(attribute='function.name') | join(' ') }}<|end|>{% endif %}"
@@ -94,49 +88,15 @@ class _Demonstrations:
                 return f"{a}*{b}", str(a * b)
 
 
-def _pretrain(tokenizer: data.Tokenizer, seed: int) -> models.Decoder:
-    graph, params = nnx.split(models.Decoder(_CONFIG, nnx.Rngs(seed)))
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
-
-    def loss_of(params: Any, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-        logits = nnx.merge(graph, params)(tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(where=mask[:, 1:])
-
-    @jax.jit
-    def update(params: Any, state: Any, rate: float, *batch: jax.Array) -> tuple[Any, ...]:
-        loss, gradients = jax.value_and_grad(loss_of)(params, *batch)
-        directions, state = optimizer.update(gradients, state)
-        return optax.tree.add_scale(params, -rate, directions), state, loss
-
-    demonstrations, state = _Demonstrations(tokenizer, seed), optimizer.init(params)
-    for steps, rate, *shares in _PHASES:
-        for _ in (bar := trange(steps)):
-            params, state, loss = update(params, state, rate, *demonstrations.batch(*shares))
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    return nnx.merge(graph, params)
-
-
 def _save_tokenizer(folder: Path) -> None:
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(_VOCABULARY))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split("", behavior="isolated")
-    tokenizer.decoder = tokenizers.decoders.Fuse()
-    tokenizer.add_special_tokens(_SPECIAL)
-    tokenizer.add_tokens(_CALL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "pad_token": _END}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    save_tokenizer(folder, _VOCABULARY, _END, _SPECIAL, _CALL)
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": _VOCABULARY[_END]}) + "\n")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m gfcr_jax.quickstart.tools", description=__doc__)
-    parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
-        parser.error(f"{args.out} is not an empty folder")
+    args = parse_arguments("gfcr_jax.quickstart.tools", __doc__)
     with tempfile.TemporaryDirectory() as scratch:
         _save_tokenizer(Path(scratch))
-        models.save(_pretrain(data.load_tokenizer(scratch), args.seed), args.out)
+        demonstrations = _Demonstrations(data.load_tokenizer(scratch), args.seed)
+        models.save(pretrain(_CONFIG, args.seed, _PHASES, demonstrations.batch), args.out)
     _save_tokenizer(args.out)
