@@ -1,5 +1,6 @@
 """The exception that stands for a user's mistake, and the one for a step that was asked to stop."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -18,6 +19,11 @@ def require(condition: object, message: str) -> None:
     """Raises `UserError(message)` unless the condition holds."""
     if not condition:
         raise UserError(message)
+
+
+def is_positive_number(value: object) -> bool:
+    """Whether it is finite and above zero. True does not count as a number."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
 def require_shares(owner: str, **shares: float) -> None:

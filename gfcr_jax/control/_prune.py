@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Status, Transform, group_mean, top_members
+from gfcr_jax.core import Context, Metrics, Needs, Pool, Status, Transform, group_mean, top_members
+from gfcr_jax.core._pool import is_written_or_shared
 
 
 def _mean_logprob(pool: Pool) -> jax.Array:
-    return group_mean(
-        pool.behaviour_logprobs, pool.written | (pool.token_mask & (pool.origin == Origin.SHARED))
-    )
+    return group_mean(pool.behaviour_logprobs, pool.token_mask & is_written_or_shared(pool.origin))
 
 
 def prune_branches(

@@ -51,6 +51,11 @@ def is_written(origin: Any) -> Any:
     return (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
 
 
+def is_written_or_shared(origin: jax.Array) -> jax.Array:
+    """Like `is_written`, with the tokens that a fork has from its ancestors."""
+    return is_written(origin) | (origin == Origin.SHARED)
+
+
 class Candidates(struct.PyTreeNode):
     """The prompts that this round may admit, in data order. None of them is in the pool already."""
 

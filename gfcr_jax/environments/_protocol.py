@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, Protocol
 
-from gfcr_jax._errors import require
+from gfcr_jax._errors import is_positive_number, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +63,4 @@ def timeout_text(seconds: float) -> str:
 def require_positive(owner: str, **options: Any) -> None:
     """Checks that each named argument of `owner` is a finite number above zero."""
     for name, value in options.items():
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        require(
-            is_number and 0 < value < math.inf, f"{owner}: {name} must be a number above 0, not {value!r}."
-        )
+        require(is_positive_number(value), f"{owner}: {name} must be a number above 0, not {value!r}.")

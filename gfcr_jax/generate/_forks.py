@@ -7,6 +7,7 @@ import numpy as np
 from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, fork
 from gfcr_jax.core._phases import Continuation
+from gfcr_jax.core._pool import is_written_or_shared
 from gfcr_jax.core._tree import has_fork_at, roots
 from gfcr_jax.generate._ranks import FORK
 from gfcr_jax.rewards._answer_marks import answer_marks
@@ -43,7 +44,7 @@ def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         # A rollout is never held up at a fork: it goes on as the first branch, and the others start late.
-        count = jnp.cumsum(pool.written | (pool.token_mask & (pool.origin == Origin.SHARED)), axis=-1)
+        count = jnp.cumsum(pool.token_mask & is_written_or_shared(pool.origin), axis=-1)
         at = (count[:, :, None, :] <= spacing(context.spec) * jnp.arange(1, depth)[:, None]).sum(axis=-1)
         wanted = _may_fork(pool)[..., None] & (at < pool.length[..., None]) & (at > pool.forked_at[..., None])
         pool, metrics = _fork_all(pool, wanted & ~has_fork_at(pool, at), at, branches - 1)

@@ -8,7 +8,7 @@ from flax import struct
 
 from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Needs, Origin, Pool, Spec, Status
-from gfcr_jax.core._pool import is_written
+from gfcr_jax.core._pool import is_written_or_shared
 
 DEFAULT_CAPACITY = 2**22
 _LAPS = 8
@@ -73,7 +73,7 @@ class Store(struct.PyTreeNode):
         inside = offsets < fields["length"][..., None]
         fields |= {name: jnp.where(inside, column[places], 0) for name, column in self.ring.items()}
         # A fork is stored without its ancestors, so it answers for what it shared with them.
-        answers_for = is_written(fields["origin"]) | (fields["origin"] == Origin.SHARED)
+        answers_for = is_written_or_shared(fields["origin"])
         fields["origin"] = jnp.where(answers_for, Origin.REPLAYED, fields["origin"])
         sizes = dataclasses.replace(
             spec, group_size=self.live.shape[1], needs=Needs(rows=len(pool.prompt_id))

@@ -3,14 +3,13 @@
 import abc
 import dataclasses
 import enum
-import math
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from gfcr_jax._errors import UserError
+from gfcr_jax._errors import UserError, is_positive_number
 
 Row = Mapping[str, Any]
 # What a run with tools or an environment passes for each completion, beside the data's columns.
@@ -193,5 +192,5 @@ def after_thinking(completion: str) -> str:
 def require_positive(reward: str, **options: Any) -> None:
     """Raises UserError unless every option is a finite number above zero."""
     for name, value in options.items():
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if not is_positive_number(value):
             raise UserError(f"The {reward} reward needs `{name}` to be a number above 0, not {value!r}.")
