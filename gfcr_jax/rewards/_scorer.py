@@ -90,13 +90,15 @@ class Scorer:
         self, host: Any, rollouts: Sequence[Any], step: int, max_steps: int, environment_rewards: Any = None
     ) -> Scores:
         """Scores `gfcr.core.Rollout`s, from inside a `Host` call."""
+        # A lone turn's transcript is its completion, which is the default and needs no second decoding.
+        has_turns = any(each.last_turn != each.tokens for each in rollouts)
         return self(
             [each.row for each in rollouts],
             host.completions(rollouts),
             [each.tokens for each in rollouts],
             step,
             max_steps,
-            transcripts=list(map(host.transcript, rollouts)),
+            transcripts=list(map(host.transcript, rollouts)) if has_turns else None,
             environment_rewards=environment_rewards,
         )
 
