@@ -20,7 +20,7 @@ $(VENV)/installed: pyproject.toml requirements.txt requirements-dev.txt constrai
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not (slow or hub or torch)"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not (slow or hub or torch or full)"
 
 # Needs a network, and what .ci/run installs. It lists the tests that skip.
 test-slow: install

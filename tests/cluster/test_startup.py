@@ -65,7 +65,7 @@ def test_nothing_connects_unless_asked(start, env):
 
 
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE"])
-def test_pitfall_38_one_task_per_node_gets_all_its_gpus(start, variable):
+def test_one_task_per_node_gets_all_its_gpus(start, variable):
     call = start(STEP | {variable: "8" if variable.startswith("SLURM") else EIGHT})
     assert call["local_device_ids"] == list(range(8))
     assert call["coordinator_address"].startswith("gpu007:")
@@ -74,7 +74,7 @@ def test_pitfall_38_one_task_per_node_gets_all_its_gpus(start, variable):
 
 
 @pytest.mark.parametrize(("node", "ids"), [("1", [1]), ("2", [4, 5, 6, 7])])
-def test_pitfall_38_tasks_share_out_the_gpus(start, node, ids):
+def test_tasks_share_out_the_gpus(start, node, ids):
     layout = {"SLURM_NTASKS": "18", "SLURM_STEP_TASKS_PER_NODE": "8(x2),2", "SLURM_NODEID": node}
     assert (
         start(STEP | layout | {"SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": EIGHT})["local_device_ids"]
@@ -82,13 +82,13 @@ def test_pitfall_38_tasks_share_out_the_gpus(start, node, ids):
     )
 
 
-def test_pitfall_38_gpus_per_task_is_refused(start):
+def test_gpus_per_task_is_refused(start):
     with pytest.raises(UserError, match="not --gpus-per-task"):
         start(STEP | {"SLURM_NTASKS": "16", "CUDA_VISIBLE_DEVICES": "3"})
 
 
 @pytest.mark.parametrize(("env", "devices"), [({}, 4096), ({"GFCR_DEVICES": "4096"}, None)])
-def test_pitfall_38_another_device_count_stops_the_run(start, env, devices):
+def test_another_device_count_stops_the_run(start, env, devices):
     with pytest.raises(UserError, match="4096 devices were asked for, but JAX found"):
         start(env, "auto", devices)
 

@@ -50,7 +50,7 @@ def test_rows_stay_aligned_across_batches_and_threads(plain):
     ] == expected
 
 
-def test_pitfall_08_length_is_counted_after_templating(chat, write):
+def test_length_is_counted_after_templating(chat, write):
     path = write("p.jsonl", [{"prompt": "x" * (length - TEMPLATE_TOKENS)} for length in (32, 33)])
     prompts = load(path, chat, max_prompt_tokens=32)
     assert (prompts.offsets.tolist(), prompts.num_read, prompts.num_overlong) == ([0, 32], 2, 1)
@@ -73,7 +73,7 @@ def verl_rows(copies):
     ]
 
 
-def test_pitfall_41_copies_collapse_to_one_index_each(chat):
+def test_copies_collapse_to_one_index_each(chat):
     prompts, once = load(verl_rows(100), chat), load(verl_rows(1), chat)
     assert (len(prompts), prompts.num_duplicates, prompts.num_conflicts) == (10, 990, 0)
     assert "1,000 rows read, 10 kept" in prompts.summary
@@ -84,7 +84,7 @@ def test_pitfall_41_copies_collapse_to_one_index_each(chat):
 
 
 @pytest.mark.parametrize("column", ["answer", "test_list", "db_id"])
-def test_pitfall_41_one_prompt_with_other_content_is_kept_and_reported(plain, column):
+def test_one_prompt_with_other_content_is_kept_and_reported(plain, column):
     prompts = load([{"id": n, "prompt": "q", column: value} for n, value in enumerate("abab")], plain)
     assert [row[column] for row in prompts.rows(range(len(prompts)))] == ["a", "b"]
     assert (prompts.num_conflicts, prompts.num_duplicates) == (1, 2)

@@ -12,17 +12,17 @@ HI = [{"role": "user", "content": "hi"}]
 HI_IDS = [BOS, TURN, *b"u:hi", END, TURN, *b"a:"]
 
 
-def test_pitfall_01_eos_ids_are_the_union_of_every_file(tokenizer_folder):
+def test_eos_ids_are_the_union_of_every_file(tokenizer_folder):
     folder = tokenizer_folder(generation_config={"eos_token_id": [1, 106]}, config={"eos_token_id": 4})
     assert load_tokenizer(folder).eos_ids == (1, 106, 4)
 
 
-def test_pitfall_01_eos_id_zero_in_a_nested_config_counts(tokenizer_folder):
+def test_eos_id_zero_in_a_nested_config_counts(tokenizer_folder):
     folder = tokenizer_folder(config={"text_config": {"eos_token_id": 0}})
     assert load_tokenizer(folder).eos_ids == (1, 0)
 
 
-def test_pitfall_03_template_and_tokenizer_give_one_bos(tokenizer_folder):
+def test_template_and_tokenizer_give_one_bos(tokenizer_folder):
     tokenizer = load_tokenizer(tokenizer_folder())
     rendered = "<s><|turn|>u:hi<|end|><|turn|>a:"
     assert tokenizer.encode_prompts([HI, rendered]) == [HI_IDS, HI_IDS]
@@ -33,7 +33,7 @@ def test_pitfall_03_template_and_tokenizer_give_one_bos(tokenizer_folder):
 @pytest.mark.parametrize(
     ("adds", "start"), [("<s> $A", [BOS]), ("$A", []), ("<s> $A </s>", [BOS]), ("$A </s>", [])]
 )
-def test_pitfall_04_plain_text_gets_bos_where_due_and_never_eos(tokenizer_folder, adds, start):
+def test_plain_text_gets_bos_where_due_and_never_eos(tokenizer_folder, adds, start):
     assert load_tokenizer(tokenizer_folder(adds=adds)).encode_prompts(["hi"]) == [[*start, *b"hi"]]
 
 

@@ -30,7 +30,7 @@ def assert_same_rollouts(first, second):
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 1.7])
-def test_invariant_3_pitfall_11_sampler_and_learner_agree_with_a_plain_forward_pass(rig, temperature):
+def test_invariant_3_sampler_and_learner_agree_with_a_plain_forward_pass(rig, temperature):
     pool = rig.decode(rig.start(temperature))
     expected = dense_logprobs(rig.model, PROMPTS, pool)
     np.testing.assert_allclose(pool.behaviour_logprobs, expected, atol=1e-5)
@@ -60,7 +60,7 @@ def test_sampler_and_learner_agree_under_top_k_and_top_p():
     assert (pool.behaviour_logprobs > dense_logprobs(rig.model, PROMPTS, pool))[pool.token_mask].all()
 
 
-def test_pitfalls_01_02_any_eos_id_ends_a_rollout_and_is_inside_the_mask():
+def test_any_eos_id_ends_a_rollout_and_is_inside_the_mask():
     pool = Sampling(PROMPTS, size=16, tokens=6, eos=(0, 7)).decode()
     endings = set()
     for tokens, length, status, mask in zip(
@@ -78,14 +78,14 @@ def test_pitfalls_01_02_any_eos_id_ends_a_rollout_and_is_inside_the_mask():
     assert {(0, Status.STOPPED), (7, Status.STOPPED)} <= endings
 
 
-def test_pitfall_16_eos_on_the_last_allowed_token_is_not_truncation(rig):
+def test_eos_on_the_last_allowed_token_is_not_truncation(rig):
     whole = rig.decode()
     again = rig.decode(rig.start().replace(budget=whole.length))
     assert (whole.status == Status.STOPPED).any()
     np.testing.assert_array_equal(again.status, whole.status)
 
 
-def test_pitfalls_06_07_a_rollout_does_not_depend_on_slots_padding_or_neighbours(rig):
+def test_a_rollout_does_not_depend_on_slots_padding_or_neighbours(rig):
     other = Sampling([*PROMPTS, [5] * 26], slots=1).decode()
     first_rows = jax.tree.map(lambda x: x[:4] if x.ndim else x, other.replace(decode_state=None))
     assert_same_rollouts(rig.decode(), first_rows)
@@ -167,7 +167,7 @@ def test_a_dropped_group_gives_up_its_slots(rig):
     assert not done.decode_state.slots.active.any()
 
 
-def test_pitfall_22_a_continuation_gets_no_fresh_budget(endless):
+def test_a_continuation_gets_no_fresh_budget(endless):
     pool = endless.start()
     written = jnp.zeros_like(pool.length).at[0, :2].set(jnp.array([10, 16]))
     pool = pool.replace(length=written, tokens=pool.tokens + 5)
@@ -177,7 +177,7 @@ def test_pitfall_22_a_continuation_gets_no_fresh_budget(endless):
     assert (done.status == Status.TRUNCATED).all()
 
 
-def test_pitfall_17_members_steps_and_seeds_all_differ(endless):
+def test_members_steps_and_seeds_all_differ(endless):
     first = endless.decode()
     later = endless.decode(endless.start().replace(id=first.id + 16))
     pools = first, later, endless.decode(seed=1)

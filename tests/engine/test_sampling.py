@@ -20,14 +20,14 @@ def both_sides(logits, temperature, truncation, count=64):
     return np.asarray(tokens), np.asarray(sampled), np.asarray(learned)
 
 
-def test_pitfall_09_temperature_is_on_both_sides():
+def test_temperature_is_on_both_sides():
     tokens, sampled, learned = both_sides([2, 0], 0.5, Truncation())
     first = tokens.tolist().index(0)
     np.testing.assert_allclose([sampled[first], learned[first]], -0.01815, atol=1e-5)
 
 
 @pytest.mark.parametrize("truncation", [Truncation(top_k=2), Truncation(top_p=0.7)])
-def test_pitfall_10_truncation_renormalises_on_both_sides(truncation):
+def test_truncation_renormalises_on_both_sides(truncation):
     tokens, sampled, learned = both_sides(np.log([0.5, 0.3, 0.2]), 1.0, truncation)
     assert set(tokens) == {0, 1}
     np.testing.assert_allclose(np.exp(sampled), np.array([0.625, 0.375])[tokens], rtol=1e-5)

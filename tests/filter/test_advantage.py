@@ -29,7 +29,7 @@ def test_worked_advantages_fill_each_rollouts_own_tokens(options, first, others)
 
 @pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo"])
 @pytest.mark.parametrize("scores", [[0.7] * 7, [0.1] * 8, [1.0], [None, 1.0], [None, None]])
-def test_pitfall_15_flat_groups_get_exactly_zero_and_are_filtered(estimator, scores):
+def test_flat_groups_get_exactly_zero_and_are_filtered(estimator, scores):
     assert not apply(gfcr.filter.group_advantage(estimator), [scores]).advantage.any()
     assert not apply(gfcr.control.drop_flat(), [scores]).finished.any()
 

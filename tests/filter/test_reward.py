@@ -27,7 +27,7 @@ def returning(*values):
 
 @pytest.mark.parametrize("missing", [None, float("nan"), float("inf")])
 @pytest.mark.parametrize("on_device", [False, True])
-def test_pitfall_14_an_unscored_rollout_leaves_the_baseline_alone(missing, on_device):
+def test_an_unscored_rollout_leaves_the_baseline_alone(missing, on_device):
     values = [1, missing, 0, 1]
     function = gfcr.filter.jax_reward(lambda: np.array(values, float)) if on_device else returning(*values)
     pool, metrics, _ = score(gfcr.filter.reward(function), gfcr.filter.group_advantage("dr_grpo"))

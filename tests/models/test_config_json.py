@@ -7,7 +7,7 @@ from gfcr_jax import models
 from gfcr_jax._errors import UserError
 
 
-def test_pitfall_35_theta_in_either_layout_gives_the_same_logits(edited, tokens, expected):
+def test_theta_in_either_layout_gives_the_same_logits(edited, tokens, expected):
     nested = edited("llama_tied", rope_parameters={"rope_type": "default", "rope_theta": 500_000})
     flat = edited("llama_tied", drop=["rope_parameters"], rope_theta=500_000, rope_scaling=None)
     for folder in (nested, flat):
@@ -24,12 +24,12 @@ def test_pitfall_35_theta_in_either_layout_gives_the_same_logits(edited, tokens,
         {"rope_scaling": {"type": "novel"}},
     ],
 )
-def test_pitfall_35_an_unknown_rope_type_is_refused(changes, edited):
+def test_an_unknown_rope_type_is_refused(changes, edited):
     with pytest.raises(UserError, match=r"RoPE type '(longrope|dynamic|novel)'"):
         models.load(edited("llama2", **changes))
 
 
-def test_pitfall_35_layouts_that_disagree_are_refused(edited):
+def test_layouts_that_disagree_are_refused(edited):
     with pytest.raises(UserError, match="rope_theta is 10000 but rope_parameters says 500000"):
         models.read_config(edited("llama_tied", rope_theta=10_000))
 

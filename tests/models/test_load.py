@@ -25,12 +25,12 @@ def test_weights_are_float32_whatever_was_stored(case, tiny):
     assert all(isinstance(leaf, jax.Array) and leaf.dtype == np.float32 for leaf in leaves)
 
 
-def test_pitfall_36_a_tied_config_with_another_head_is_refused(edited):
+def test_a_tied_config_with_another_head_is_refused(edited):
     with pytest.raises(UserError, match=r"lm_head\.weight differs"):
         models.load(edited("llama2", tie_word_embeddings=True))
 
 
-def test_pitfall_36_an_untied_config_without_a_head_is_refused(edited):
+def test_an_untied_config_without_a_head_is_refused(edited):
     with pytest.raises(UserError, match=r"missing: lm_head\.weight.*tie_word_embeddings"):
         models.load(edited("llama_tied", tie_word_embeddings=False))
 

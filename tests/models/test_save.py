@@ -19,7 +19,7 @@ def json_in(folder, name="config.json"):
     return json.loads((folder / name).read_text())
 
 
-def test_pitfall_37_import_then_export_keeps_names_shapes_and_values(case, tiny, fixtures, tmp_path):
+def test_import_then_export_keeps_names_shapes_and_values(case, tiny, fixtures, tmp_path):
     models.save(tiny(case), tmp_path, source=fixtures / case)
     original, settings = tensors_in(fixtures / case), json_in(fixtures / case)
     if case == "gemma3_vision":  # exported as its language model alone
@@ -33,7 +33,7 @@ def test_pitfall_37_import_then_export_keeps_names_shapes_and_values(case, tiny,
     assert models.read_config(tmp_path) == tiny(case).config
 
 
-def test_pitfall_37_a_tied_head_that_was_stored_is_stored_again(edited, tiny, tmp_path):
+def test_a_tied_head_that_was_stored_is_stored_again(edited, tiny, tmp_path):
     source = edited("qwen3")
     tensors = tensors_in(source)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
@@ -43,7 +43,7 @@ def test_pitfall_37_a_tied_head_that_was_stored_is_stored_again(edited, tiny, tm
 
 
 @pytest.mark.parametrize(("generation", "eos_ids"), [([5, 6], [5, 6, 2, 7]), (None, [2, 7])])
-def test_pitfall_37_tokenizer_template_and_every_eos_id_are_kept(generation, eos_ids, edited, tiny, tmp_path):
+def test_tokenizer_template_and_every_eos_id_are_kept(generation, eos_ids, edited, tiny, tmp_path):
     source = edited("llama2", eos_token_id=2)
     files = {
         "tokenizer.json": json.dumps({"added_tokens": [{"id": 7, "content": "<end>"}]}),
@@ -65,7 +65,7 @@ def test_pitfall_37_tokenizer_template_and_every_eos_id_are_kept(generation, eos
     assert written.get("top_k") == (3 if generation else None)
 
 
-def test_pitfall_35_the_export_has_both_layouts(case, tiny, tmp_path):
+def test_the_export_has_both_layouts(case, tiny, tmp_path):
     models.save(tiny(case), tmp_path)
     settings = json_in(tmp_path)
     for dropped in (["rope_parameters"], ["rope_theta", "rope_scaling", "rope_local_base_freq"]):
@@ -75,7 +75,7 @@ def test_pitfall_35_the_export_has_both_layouts(case, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "tied"), [("llama_tied", True), ("llama2", False)])
-def test_pitfall_36_the_tie_flag_comes_from_the_model(name, tied, edited, tiny, tokens, train, tmp_path):
+def test_the_tie_flag_comes_from_the_model(name, tied, edited, tiny, tokens, train, tmp_path):
     model = train(tiny(name))
     models.save(model, tmp_path, source=edited(name, tie_word_embeddings=not tied))
     assert json_in(tmp_path)["tie_word_embeddings"] is tied

@@ -48,13 +48,13 @@ def logits_of(torch_model, tokens):
 
 
 @pytest.mark.parametrize("with_source", [True, False])
-def test_pitfall_35_exports_match_in_transformers_5(case, with_source, tiny, fixtures, tmp_path):
+def test_exports_match_in_transformers_5(case, with_source, tiny, fixtures, tmp_path):
     models.save(tiny(case), tmp_path, source=fixtures / case if with_source else None)
     logits = logits_of(load_in_transformers(tmp_path), LONG_TOKENS)
     np.testing.assert_allclose(logits, tiny(case)(LONG_TOKENS), atol=1e-3)
 
 
-def test_pitfall_35_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
+def test_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
     packages = os.environ.get("GFCR_TEST_TRANSFORMERS4")
     if not packages:
         pytest.skip("set GFCR_TEST_TRANSFORMERS4 to a folder with transformers 4; see docs/models.md")
@@ -74,7 +74,7 @@ def test_pitfall_35_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama_tied", "llama2", "gemma3"])
-def test_pitfall_36_a_trained_model_matches(name, monkeypatch, tiny, fixtures, tokens, train, tmp_path):
+def test_a_trained_model_matches(name, monkeypatch, tiny, fixtures, tokens, train, tmp_path):
     monkeypatch.setattr(_checkpoint, "MAX_SHARD_BYTES", 8000)
     model = train(tiny(name))
     assert np.abs(model(tokens) - tiny(name)(tokens)).max() > 0.1
@@ -92,7 +92,7 @@ def test_a_model_built_from_sizes_matches(model_type, tiny, tokens, tmp_path):
 @pytest.mark.parametrize(
     ("name", "targets"), [("llama2", None), ("qwen3", ["q_proj", "v_proj"]), ("gemma3_vision", None)]
 )
-def test_pitfall_37_lora_matches_merged_and_in_peft(name, targets, tiny, fixtures, tokens, train, tmp_path):
+def test_lora_matches_merged_and_in_peft(name, targets, tiny, fixtures, tokens, train, tmp_path):
     import peft
 
     model = train(models.add_lora(tiny(name), rank=2, alpha=6, targets=targets), nnx.LoRAParam, steps=2)
@@ -109,7 +109,7 @@ def test_pitfall_37_lora_matches_merged_and_in_peft(name, targets, tiny, fixture
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")])
-def test_pitfall_37_smollm2_matches_transformers_and_exports_whole(name, tmp_path):
+def test_smollm2_matches_transformers_and_exports_whole(name, tmp_path):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -17,7 +17,7 @@ CONFIG = Path(__file__).parent / "examples" / "every_stage.py"
 
 
 @pytest.mark.slow
-def test_pitfall_40_a_run_killed_at_any_moment_ends_as_an_unbroken_one(tmp_path):
+def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(tmp_path):
     unbroken, broken, chance = tmp_path / "unbroken", tmp_path / "broken", random.Random(0)
     environment = os.environ | {
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",

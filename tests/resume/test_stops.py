@@ -44,7 +44,7 @@ def _keep_compiled_programs(tmp_path_factory):
             yield
 
 
-def test_pitfall_24_a_resume_at_the_end_of_an_epoch_trains_on(tmp_path):
+def test_a_resume_at_the_end_of_an_epoch_trains_on(tmp_path):
     keys = {"pipeline": "grpo", "data__train": quickstart.problems("train", 8)}
     gfcr.train(configured(steps=4, **keys), tmp_path / "unbroken")
     assert gfcr.train(configured(steps=2, **keys), tmp_path / "broken")[-1]["prompts/epoch"] == 1
@@ -53,7 +53,7 @@ def test_pitfall_24_a_resume_at_the_end_of_an_epoch_trains_on(tmp_path):
     assert {row["prompt_id"] for row in logs(tmp_path / "broken")[1] if row["step"] > 2} == set(range(8))
 
 
-def test_pitfall_25_restarts_a_full_disk_and_a_damaged_checkpoint_lose_nothing(tmp_path, caplog):
+def test_restarts_a_full_disk_and_a_damaged_checkpoint_lose_nothing(tmp_path, caplog):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     gfcr.train(configured(steps=6), unbroken)
     assert gfcr.train(configured(steps=2), broken)[-1]["tokens/in_flight"] > 0
@@ -75,7 +75,7 @@ def test_pitfall_25_restarts_a_full_disk_and_a_damaged_checkpoint_lose_nothing(t
     assert len(set(fresh)) == len(fresh)
 
 
-def test_pitfall_40_signals_and_failures_in_steps_and_evaluations_lose_nothing(tmp_path, monkeypatch, ctrl_c):
+def test_signals_and_failures_in_steps_and_evaluations_lose_nothing(tmp_path, monkeypatch, ctrl_c):
     monkeypatch.setattr(_loop, "_CHEAP_COPY_BYTES", 0)
     monkeypatch.setattr(_loop, "_LONG_STEP_SECONDS", 0)
     held_out = {"a": quickstart.problems("eval", 8), "b": quickstart.problems("eval", 8)}

@@ -87,7 +87,7 @@ def test_partial_credit(grade):
     ],
     ids=range(9),
 )
-def test_pitfall_31_tricks_earn_nothing(grade, program):
+def test_tricks_earn_nothing(grade, program):
     assert grade(code(partial_credit=True), MBPP, program)[0][0] == 0
 
 
@@ -103,16 +103,16 @@ def test_pitfall_31_tricks_earn_nothing(grade, program):
     ],
     ids=range(6),
 )
-def test_pitfall_31_the_program_cannot_redefine_the_test(grade, test, program):
+def test_the_program_cannot_redefine_the_test(grade, test, program):
     assert grade(code(), {"tests": [test]}, program)[0][0] == 0
 
 
-def test_pitfall_31_check_is_called_with_the_prompts_helpers(grade):
+def test_check_is_called_with_the_prompts_helpers(grade):
     completions = ["    return 0", "def twice(x): return 0\ndef quad(x): return 0"]
     assert grade(code(), HUMAN_EVAL, *completions) == [(0, "wrong")] * 2
 
 
-def test_pitfall_31_raising_fails_where_no_output_is_expected(grade):
+def test_raising_fails_where_no_output_is_expected(grade):
     assert grade(code(), {"tests": [{"input": "", "output": ""}]}, "raise ValueError") == [(0, "crash")]
 
 
@@ -129,13 +129,13 @@ def test_pitfall_31_raising_fails_where_no_output_is_expected(grade):
         {"inputs": ["1"], "outputs": []},
     ],
 )
-def test_pitfall_31_tests_that_check_nothing_are_unusable(grade, row):
+def test_tests_that_check_nothing_are_unusable(grade, row):
     assert grade(code(), row, ADD) == [(None, "unscorable")]
     with pytest.raises(UserError, match="cannot score 1 of 1"):
         rewards.Scorer(code()).check(list(row), [row])
 
 
-def test_pitfall_33_stdout_comparison(grade):
+def test_stdout_is_compared_as_judges_compare_it(grade):
     programs = [
         "print(1); print(2, end='')",
         "print(1)",
@@ -227,7 +227,7 @@ TEST_CASE = (
     ],
     ids=["helper", "async", "main"],
 )
-def test_pitfall_31_every_kind_of_test_is_run(script):
+def test_every_kind_of_test_is_run(script):
     programs = ["def add(a, b): return a + b", "def add(a, b): return 0"]
     programs.append("import unittest\ndef add(a, b): raise unittest.SkipTest")
     assert rewards.code(allow_unisolated=True)(completions=programs, test=[script] * 3) == [1, 0, 0]

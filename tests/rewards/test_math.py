@@ -16,20 +16,20 @@ from gfcr_jax.rewards import _math
 from gfcr_jax.rewards._reward import worker_count
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("math_cases.jsonl").read_bytes().splitlines()]
-PITFALL_29 = ("several_boxed", "answer_listing", "fraction_decimal")
+SEVERAL_ANSWERS = ("several_boxed", "answer_listing", "fraction_decimal")
 
 
 def score(completion, gold, **options):
     return rewards.math(**options)(completions=[completion], answer=[gold])[0]
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] not in PITFALL_29], ids=lambda c: c["kind"])
+@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] not in SEVERAL_ANSWERS], ids=lambda c: c["kind"])
 def test_case_file(case):
     timeout = 0.3 if case["kind"] == "blowup" else 30
     assert score(case["completion"], case["answer"], timeout=timeout) == case["correct"]
 
 
-def test_pitfall_26_works_and_keeps_its_limit_in_a_thread(grade):
+def test_the_maths_reward_works_and_keeps_its_limit_in_a_thread(grade):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(score, r"\boxed{2}", "2").result() == 1
         assert pool.submit(score, r"\boxed{\sqrt{4}}", "2", timeout=30).result() == 1
@@ -39,7 +39,7 @@ def test_pitfall_26_works_and_keeps_its_limit_in_a_thread(grade):
         assert time.monotonic() - start < 1.3
 
 
-def test_pitfall_27_blowups_do_not_use_up_the_workers():
+def test_blowups_do_not_use_up_the_workers():
     towers = [rf"\boxed{{{base}^{{9^{{9}}}}}}" for base in range(101, 102 + worker_count())]
     rows = [{"prompt": "", "answer": "2"}] * len(towers)
     scores = rewards.Scorer(rewards.math(timeout=0.3))(rows, towers, [[]] * len(towers))
@@ -48,11 +48,11 @@ def test_pitfall_27_blowups_do_not_use_up_the_workers():
     assert score(r"\boxed{\sqrt[3]{8}}", "2", timeout=30) == 1
 
 
-def test_pitfall_28_bare_latex_gold():
+def test_a_gold_in_bare_latex_is_parsed():
     assert score(r"\boxed{11/4}", r"\dfrac{11}{4}") == 1
 
 
-def test_pitfall_28_unusable_gold_is_reported_at_load(caplog):
+def test_unusable_gold_is_reported_at_load(caplog):
     golds = ["1", None, "We could not work this one out at all, sorry.", r"\frac{1}{", " ", r"\text{east}"]
     with caplog.at_level(logging.WARNING, "gfcr_jax"):
         rewards.Scorer("math").check(["prompt", "answer"], ({"answer": gold} for gold in golds))
@@ -74,7 +74,7 @@ def test_pitfall_28_unusable_gold_is_reported_at_load(caplog):
         ("math500_test.jsonl", "solution", 0),
     ],
 )
-def test_pitfall_28_reference_solutions(public_rows, name, column, most_missed):
+def test_reference_solutions_earn_the_reward(public_rows, name, column, most_missed):
     rows = public_rows(name)
     solutions, golds = [row[column] for row in rows], [row["answer"] for row in rows]
     assert sum(rewards.math()(completions=solutions, answer=golds)) >= len(rows) - most_missed
@@ -87,8 +87,8 @@ def test_pitfall_28_reference_solutions(public_rows, name, column, most_missed):
     ]
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] in PITFALL_29], ids=lambda c: c["kind"])
-def test_pitfall_29_boxes_lists_and_loose_matches(case):
+@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] in SEVERAL_ANSWERS], ids=lambda c: c["kind"])
+def test_several_boxes_lists_and_loose_matches_are_judged_as_labelled(case):
     assert score(case["completion"], case["answer"], timeout=30) == case["correct"]
 
 
@@ -103,7 +103,7 @@ def test_pitfall_29_boxes_lists_and_loose_matches(case):
     ],
     ids=range(5),
 )
-def test_pitfall_30_right_answer_is_found(completion, gold):
+def test_right_answer_is_found(completion, gold):
     assert score(completion, gold) == 1
 
 

@@ -38,13 +38,13 @@ def score(reward, pairs):
     return Scorer(reward)(rows, [answer for answer, _ in pairs], [[]] * len(rows)).values[:, 0].tolist()
 
 
-def test_pitfall_26_a_users_math_verify_reward_scores_as_on_the_main_thread():
+def test_a_users_math_verify_reward_scores_as_on_the_main_thread():
     expected = accuracy(*zip(*PAIRS, strict=True))
     assert sum(expected) >= 8
     assert score(accuracy, PAIRS) == expected
 
 
-def test_pitfall_27_a_users_math_verify_reward_keeps_its_time_limit():
+def test_a_users_math_verify_reward_keeps_its_time_limit():
     score(accuracy, PAIRS[:1])  # Starts a worker.
     start = time.monotonic()
     assert score(lambda **columns: accuracy(seconds=0.3, **columns), [("9^{9^{9}}", "2")]) == [0]

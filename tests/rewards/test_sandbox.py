@@ -79,7 +79,7 @@ def processes_named(name):
     ],
     ids=["loop", "sleep", "fork", "child", "flood", "allocation"],
 )
-def test_pitfall_32_code_does_not_outlive_its_limits(isolation, source, timed_out):
+def test_code_does_not_outlive_its_limits(isolation, source, timed_out):
     name = f"t{time.monotonic_ns() % 10**12}"
     timeout = 0.3 if timed_out else 20
     start = time.monotonic()

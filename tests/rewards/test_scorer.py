@@ -153,7 +153,7 @@ def test_imports_neither_jax_nor_sympy():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_pitfall_05_template_opens_the_think_tag():
+def test_the_format_allows_for_a_template_that_opens_the_think_tag():
     gated = rewards.format_gate("math")
     for prompt in ("Question <think>\n", [{"role": "user", "content": "Question"}]):
         assert gated(prompts=[prompt], completions=[r"work</think>\boxed{4}"], answer=["4"]) == [1]

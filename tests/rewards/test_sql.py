@@ -22,7 +22,7 @@ def database(tmp_path):
     return path
 
 
-def test_pitfall_34_failures_are_told_apart(grade, database):
+def test_failures_are_told_apart(grade, database):
     reward = rewards.sql(databases=database, timeout=0.3)
     verdicts = grade(reward, {"answer": NAMES}, "SELECT age FROM pets", "SELECT FROM", ENDLESS, NAMES)
     assert verdicts == [(0, "wrong"), (0, "crash"), (0, "timeout"), (1, "correct")]
@@ -30,7 +30,7 @@ def test_pitfall_34_failures_are_told_apart(grade, database):
         assert grade(reward, {"answer": gold}, NAMES) == [(None, "unscorable")]
 
 
-def test_pitfall_34_nothing_can_be_written(grade, database):
+def test_nothing_can_be_written(grade, database):
     before, copy = database.read_bytes(), database.with_name("copy")
     statements = ["DROP TABLE pets", "DELETE FROM pets", "PRAGMA query_only = OFF", "-- nothing"]
     statements += [
@@ -54,7 +54,7 @@ def test_pitfall_34_nothing_can_be_written(grade, database):
         (f"{NAMES} WHERE name != 'order by'", 1),
     ],
 )
-def test_pitfall_34_order_counts_only_if_gold_orders(grade, database, gold, expected):
+def test_order_counts_only_if_gold_orders(grade, database, gold, expected):
     assert (
         grade(rewards.sql(databases=database), {"answer": gold}, f"{NAMES} ORDER BY 1 DESC")[0][0] == expected
     )

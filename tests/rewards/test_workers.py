@@ -46,7 +46,7 @@ def has_ended(pid):
         return True
 
 
-def test_pitfall_27_memory_is_capped_and_workers_are_replaced(pool, tmp_path):
+def test_memory_is_capped_and_workers_are_replaced(pool, tmp_path):
     assert pool.call("allocate", 8, timeout=10) == 8 << 20
     with pytest.raises(WorkerCrashError, match="MemoryError"):
         pool.call("allocate", 256, timeout=10)

@@ -124,7 +124,7 @@ def test_the_cursor_passes_only_the_furthest_prompt_admitted():
 
 
 @pytest.mark.parametrize("generator", [SYNC, APRIL])
-def test_pitfall_21_a_filtered_batch_is_refilled_with_whole_informative_groups(generator):
+def test_a_filtered_batch_is_refilled_with_whole_informative_groups(generator):
     def right(pool, step):
         return (pool.prompt_id % 2 == 0)[:, None] & (pool.id % 4 == 0)
 
@@ -145,7 +145,7 @@ def test_pitfall_21_a_filtered_batch_is_refilled_with_whole_informative_groups(g
     ],
 )
 @pytest.mark.slow
-def test_invariant_8_pitfall_20_a_batch_that_never_fills_ends_the_step(parts, admitted):
+def test_invariant_8_a_batch_that_never_fills_ends_the_step(parts, admitted):
     batch, metrics = ScriptedRun(*parts, right=coin(lambda _: 0.0), max_groups=7).step()
     assert (batch.ready.sum(), metrics["groups/admitted"]) == (0, admitted)
 

@@ -196,12 +196,11 @@ def test_the_users_keys_win_over_the_recipes():
         ({"learner.microbatch_tokens": 50}, "takes 71"),
         ({"lora.alpha": 8.0}, "Set lora.rank"),
         ({"reward": lambda completions, solution: []}, "'solution', which the data lacks"),
-        # Pitfall 8.
         ({"sampling.max_new_tokens": 81}, "more than the model's context of 128"),
         ({"sampling.max_prompt_tokens": 47, "data.overlong": "error"}, "48 tokens, over the limit of 47"),
     ],
 )
-def test_pitfall_08_and_other_mistakes_are_refused_before_anything_is_written(keys, message, tmp_path):
+def test_mistakes_are_refused_before_anything_is_written(keys, message, tmp_path):
     with pytest.raises(gfcr.UserError, match=message):
         gfcr.train(small_config(**keys), tmp_path / "run")
     assert not (tmp_path / "run").exists()

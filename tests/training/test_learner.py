@@ -83,7 +83,7 @@ def assert_close(first, second, atol=2e-6):
 
 @pytest.mark.parametrize("name", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
 @pytest.mark.slow
-def test_invariant_5_pitfall_13_the_gradient_does_not_depend_on_packing(name):
+def test_invariant_5_the_gradient_does_not_depend_on_packing(name):
     batch = sampled().replace(
         behaviour_logprobs=sampled().behaviour_logprobs * 1.1
     )  # off-policy, so importance weights matter
@@ -119,7 +119,7 @@ def test_each_prompt_is_packed_once():
 
 
 @pytest.mark.slow
-def test_pitfall_09_kl_uses_the_reference_at_the_sampling_temperature_for_every_rollout():
+def test_kl_uses_the_reference_at_the_sampling_temperature_for_every_rollout():
     batch = sampled().replace(temperature=jnp.full(4, 0.5))
     reference = split_model(tiny_model(seed=1), dtype=jnp.float32, lora=None)[1]
     found, _, metrics = learn(learner(kl_weight=0.3), batch, reference=reference)
@@ -157,7 +157,7 @@ def two_rollouts(lengths, losses):
 
 
 @pytest.mark.slow
-def test_pitfalls_13_16_the_denominator_counts_skipped_tokens_but_not_masked_ones():
+def test_the_denominator_counts_skipped_tokens_but_not_masked_ones():
     token_mean = learner(objectives.dapo(), size=10, correction="none", skip_zero_advantage=False)
     assert learn(token_mean, two_rollouts([2, 8], [1, 0]))[2]["loss"] == pytest.approx(0.2)
     skipping = dataclasses.replace(token_mean, skip_zero_advantage=True)
@@ -166,7 +166,7 @@ def test_pitfalls_13_16_the_denominator_counts_skipped_tokens_but_not_masked_one
     assert learn(skipping, masked)[2]["loss"] == pytest.approx(1.0)
 
 
-def test_pitfall_23_stale_masking_keeps_only_the_new_tokens():
+def test_stale_masking_keeps_only_the_new_tokens():
     batch = two_rollouts([8, 8], [1, 1])
     batch = batch.replace(version=batch.version.at[0, 0, 5:].set(1))
     assert learner(correction="mask_stale").loss_mask(batch, 1)[0, 0].tolist() == [0, 0, 0, 0, 0, 1, 1, 1]
@@ -175,7 +175,7 @@ def test_pitfall_23_stale_masking_keeps_only_the_new_tokens():
 
 
 @pytest.mark.parametrize("fault", ["flat", "masked", "nan"])
-def test_pitfalls_06_16_a_batch_with_no_usable_gradient_leaves_the_optimiser_alone(fault):
+def test_a_batch_with_no_usable_gradient_leaves_the_optimiser_alone(fault):
     batch = sampled()
     batch = {
         "flat": batch.replace(advantage=batch.advantage * 0),
@@ -188,7 +188,7 @@ def test_pitfalls_06_16_a_batch_with_no_usable_gradient_leaves_the_optimiser_alo
     assert fault == "nan" or metrics["loss"] == 0
 
 
-def test_pitfall_12_small_updates_survive_bfloat16():
+def test_small_updates_survive_bfloat16():
     stored = jax.tree.map(lambda weight: jnp.ones_like(weight, jnp.bfloat16), tiny_model())
     policy, params = split_model(stored, dtype=jnp.bfloat16, lora=None)
     constant = optax.stateless(lambda gradients, params: optax.tree.full_like(gradients, -1e-6))
@@ -215,7 +215,7 @@ def test_lora_trains_only_the_adapter_and_its_reference_is_the_base_model():
     assert abs(policy.model(trained)(tokens) - tiny_model()(tokens)).max() > 1e-3
 
 
-def test_pitfall_18_no_whole_logits_array_exists_even_in_the_backward_pass():
+def test_no_whole_logits_array_exists_even_in_the_backward_pass():
     vocab = 100_000  # so that the logits dwarf attention's temporaries
     policy, params = split_model(tiny_model(vocab_size=vocab), dtype=jnp.float32, lora=None)
     batch = finished_pool(make_spec(groups=4, tokens=128), lengths=128)

@@ -64,7 +64,7 @@ def metrics(workdir):
     return list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
 
 
-def test_pitfalls_17_39_40_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path):
+def test_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path):
     run = tmp_path / "run"
     statuses, errors = start(run, run, fault="sigterm")
     assert statuses == [42, 42], errors
@@ -92,7 +92,7 @@ def test_pitfalls_17_39_40_stop_together_relaunch_slowly_then_move_to_another_me
     assert stored_bytes(run) == stored_bytes(tmp_path / "unbroken")
     assert logs(run)[1] == logs(tmp_path / "unbroken")[1]
 
-    # Pitfall 37: a checkpoint from two devices exports on one.
+    # A checkpoint from two devices exports on one.
     assert main(["export", str(run), str(tmp_path / "model")]) == 0
     assert 0 < abs(models.load(tmp_path / "model").head() - models.load(quickstart.MODEL).head()).max() < 0.01
 
@@ -106,7 +106,7 @@ def test_pitfalls_17_39_40_stop_together_relaunch_slowly_then_move_to_another_me
         assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
 
 
-def test_pitfall_39_a_reward_that_raises_in_one_process_stops_both(start, tmp_path):
+def test_a_reward_that_raises_in_one_process_stops_both(start, tmp_path):
     statuses, errors = start(tmp_path / "run", tmp_path / "run", fault="raise", flags=[NO_EVAL])
     assert all(statuses), errors
     assert "the verifier is down" in errors[1]
@@ -136,7 +136,7 @@ def test_a_disagreement_a_full_disk_or_damage_in_one_process_reaches_both(start,
     assert statuses == [0, 0], errors
 
 
-def test_pitfall_39_workdirs_that_are_not_shared_are_refused(start, tmp_path):
+def test_workdirs_that_are_not_shared_are_refused(start, tmp_path):
     statuses, errors = start(tmp_path / "here", tmp_path / "there")
     assert all(statuses)
     assert "do not all see the same" in "".join(errors)

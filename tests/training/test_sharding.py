@@ -41,7 +41,7 @@ def compare_with_one_device(shared, *meshes):
 
 
 @pytest.mark.slow
-def test_invariant_5_pitfall_13_gradients_agree_for_each_kind_of_sharding():
+def test_invariant_5_gradients_agree_for_each_kind_of_sharding():
     rows = compare_with_one_device(
         {"pipeline": "april"},
         {"mesh.data": 8},

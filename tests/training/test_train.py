@@ -90,7 +90,7 @@ def test_each_step_logs_a_group_of_its_rollouts(run):
         )
 
 
-def test_invariant_1_pitfall_19_nothing_compiles_after_the_first_step(run):
+def test_invariant_1_nothing_compiles_after_the_first_step(run):
     at_step = run[2]
     assert 0 < at_step[0] < at_step[1] == at_step[20]
 
@@ -101,7 +101,7 @@ def test_invariant_2_tokens_balance_through_the_learner(run):
     assert steps[-1]["total/tokens/generated"] == spent + steps[-1]["tokens/in_flight"]
 
 
-def test_pitfall_11_the_sampler_gets_each_update(run):
+def test_the_sampler_gets_each_update(run):
     steps = run[1][1:]
     gaps = [row.get("sampling/sampling_logp_difference/max") for row in steps]
     assert sum(gap is not None for gap in gaps) > 10
@@ -176,7 +176,7 @@ def test_a_model_may_move_and_get_a_longer_context_and_another_eos(run, tmp_path
     assert "has changed" not in caplog.text
 
 
-def test_pitfall_37_a_run_exports_and_evaluates_as_it_was_trained(run, tmp_path):
+def test_a_run_exports_and_evaluates_as_it_was_trained(run, tmp_path):
     workdir, history, *_ = run
     gfcr.export(workdir, tmp_path / "model")
     exported = models.load(tmp_path / "model")
@@ -215,7 +215,7 @@ def test_a_failing_reward_stops_the_run_and_loses_no_step(tmp_path):
 
 
 @pytest.mark.slow
-def test_pitfall_20_all_correct_warns_and_all_wrong_stops_with_a_checkpoint(tmp_path, caplog):
+def test_all_correct_warns_and_all_wrong_stops_with_a_checkpoint(tmp_path, caplog):
     def reward(completions, trainer_state, **columns):
         return [float(trainer_state.global_step <= 4)] * len(completions)
 

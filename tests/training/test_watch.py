@@ -37,7 +37,7 @@ def review(rows, max_idle_steps=3):
         (RIGHT | {"groups/informative": 2, "updates/non_finite": 1}, "not finite"),
     ],
 )
-def test_pitfalls_16_20_a_stall_warns_then_stops_and_says_which_case_it_is(row, cause, caplog):
+def test_a_stall_warns_then_stops_and_says_which_case_it_is(row, cause, caplog):
     *early, last = review([row] * 3)
     assert early == [None, None]
     assert cause in last
