@@ -20,6 +20,7 @@ from gfcr_jax._errors import Interrupted, UserError, require
 from gfcr_jax.core._pool import Pool, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, read_record, write_record
 from gfcr_jax.core._rollout import Group, Rollout
+from gfcr_jax.core._stop_text import checked_stop, turn_texts
 
 _ROWS_PER_READ = 1024
 
@@ -47,12 +48,17 @@ class Host:
     """Returns the evaluation sets' prompts, as their files give them."""
     interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
     """While it is set, decoding stops at its next poll and the step fails."""
+    stop: Sequence[str] = ()
+    """The strings at which the model's turn ends: `sampling.stop`."""
     errors: list[Exception] = dataclasses.field(default_factory=list)
     """What `call` caught."""
     logged: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """Values from host code, whose names are unknown when the step compiles. The loop logs their means."""
     _pieces: dict[int, str] = dataclasses.field(default_factory=dict)
     _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", checked_stop(self.stop))
 
     def keep(self, name: str, make: Callable[[], Any]) -> Any:
         """`make()`, made once for each name. It is only a cache: no checkpoint holds it."""
@@ -82,8 +88,8 @@ class Host:
         ]
 
     def completions(self, rollouts: Sequence[Rollout]) -> list[str]:
-        """The text of each rollout's last turn."""
-        return self.tokenizer.decode([each.last_turn for each in rollouts])
+        """The text of each rollout's last turn. One that a stop string ended ends exactly with it."""
+        return turn_texts(self.tokenizer, [each.last_turn for each in rollouts], self.stop)
 
     def transcript(self, rollout: Rollout) -> list[dict[str, Any]]:
         """A rollout's turns as chat messages."""

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from gfcr_jax.engine import _kv
 from gfcr_jax.engine._sampling import Truncation, draw, tempered_logits
+from gfcr_jax.engine._stop import StopStrings
 from gfcr_jax.models import Decoder, DecoderConfig
 from gfcr_jax.models._sharding import ONE_DEVICE, Axes, Layout
 
@@ -74,6 +75,7 @@ class DecodeCore:
     eos_ids: tuple[int, ...]
     truncation: Truncation
     layout: Layout = ONE_DEVICE
+    stop: StopStrings | None = None
 
     @property
     def blocks(self) -> int:
