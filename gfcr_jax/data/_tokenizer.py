@@ -1,15 +1,17 @@
 """A model's tokenizer, with the rules for BOS, EOS and chat templates in one place."""
 
+import datetime
 import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.data._template_settings import TemplateSettings
 from gfcr_jax.data._values import Prompt
 
 Schema = dict[str, Any]  # of a tool, as transformers' `get_json_schema` writes it
@@ -29,7 +31,7 @@ class Tokenizer:
         vocab_size: The number of tokens, added ones included. A model's embedding may have more rows.
     """
 
-    def __init__(self, backend: Any, eos_ids: Iterable[int]):
+    def __init__(self, backend: Any, eos_ids: Iterable[int], settings: TemplateSettings):
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(eos_ids))
         self.has_chat_template: bool = bool(backend.chat_template)
         templates = backend.chat_template or ""
@@ -38,6 +40,7 @@ class Tokenizer:
         self.template_source: str = str(templates)
         self.vocab_size: int = len(backend)
         self._backend = backend
+        self._settings = settings
         self._start_ids = _ids_added_before_text(backend)
         self._control_ids = _control_ids(backend) | set(self.eos_ids)
 
@@ -142,6 +145,7 @@ class Tokenizer:
                 tokenize=False,
                 add_generation_prompt=not is_continued,
                 continue_final_message=is_continued,
+                **self._settings.arguments(list(tools) or None),
             )
         except Exception as error:  # a template is a program, and can fail in any way
             roles = ", ".join(message["role"] for message in messages)
@@ -193,8 +197,20 @@ def _control_ids(backend: Any) -> set[int]:
     return special | {backend.bos_token_id, backend.pad_token_id} - {None}
 
 
-def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
-    """Loads the tokenizer of a Hugging Face model name or folder. No code from the model is run."""
+def load_tokenizer(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    now: datetime.datetime | None = None,
+) -> Tokenizer:
+    """Loads the tokenizer of a Hugging Face model name or folder. No code from the model is run.
+
+    Args:
+        name_or_folder: The model.
+        chat_template_kwargs: Given to the chat template whenever it is rendered, such as Qwen3's
+            `{"enable_thinking": False}`. A name that the template never reads is refused.
+        now: The moment that the template's `strftime_now` sees. By default, that of this call.
+    """
     name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (Path would drop a leading "./")
     if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"{name}: no such folder. Give a model's folder, or its Hugging Face name.")
@@ -220,7 +236,7 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
     eos_ids = [i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
     if not eos_ids:
         raise UserError(f"{name}: no end-of-sequence token is declared. Set eos_token_id in config.json.")
-    return Tokenizer(backend, eos_ids)
+    return Tokenizer(backend, eos_ids, TemplateSettings(backend, chat_template_kwargs, now))
 
 
 def _import_transformers() -> Any:
