@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     add("--top-k", type=int, default=0, metavar="K", help="default: 0, which keeps every token")
     add("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    add("--stop", action="append", metavar="TEXT", help="end a completion with this string; repeatable")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add(
         "--chat",
@@ -70,14 +71,17 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     import jax.numpy as jnp
 
     from gfcr_jax import data, models
+    from gfcr_jax.core._stop_text import checked_stop
     from gfcr_jax.engine._core import DecodeCore
     from gfcr_jax.engine._driver_engine import DriverEngine
     from gfcr_jax.engine._sampling import Truncation
     from gfcr_jax.engine._servicer import Servicer
+    from gfcr_jax.engine._stop import stop_strings
     from gfcr_jax.training._run_folder import RunFolder
     from gfcr_jax.training._target import Target
     from gfcr_jax.training._trained import load_trained
 
+    stop = checked_stop(args.stop, "--stop")
     identity = RunFolder(args.model).read_identity()
     require(identity or not args.base_model, f"{args.model} is not a run's workdir. Leave --base-model out.")
     name = (args.base_model or identity.model) if identity else args.model
@@ -92,6 +96,7 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
         block_size=defaults.kv_block,
         eos_ids=tokenizer.eos_ids,
         truncation=Truncation(args.top_k, args.top_p),
+        stop=stop_strings(stop, tokenizer, config.vocab_size),
     )
     if identity:
         policy, params, _ = load_trained(args.model, dtype=core.dtype, base_model=name)

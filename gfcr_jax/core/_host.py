@@ -17,10 +17,11 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
 from gfcr_jax._errors import Interrupted, UserError, require
+from gfcr_jax.core._open_reasoning import TurnReader, Turns
 from gfcr_jax.core._pool import Pool, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, read_record, write_record
 from gfcr_jax.core._rollout import Group, Rollout
-from gfcr_jax.core._stop_text import checked_stop, turn_texts
+from gfcr_jax.core._stop_text import checked_stop, cut_at_stop
 
 _ROWS_PER_READ = 1024
 
@@ -88,15 +89,36 @@ class Host:
         ]
 
     def completions(self, rollouts: Sequence[Rollout]) -> list[str]:
-        """The text of each rollout's last turn. One that a stop string ended ends exactly with it."""
-        return turn_texts(self.tokenizer, [each.last_turn for each in rollouts], self.stop)
+        """The text of each rollout's last turn.
+
+        Pass a text on unchanged, and the built-in rewards know whether its prompt opened a `<think>`.
+        """
+        reader = TurnReader(self.data.format, self.tokenizer)
+        texts = self.texts([each.last_turn for each in rollouts])
+        return [
+            reader.marked(text, each.prompt, each.turns) for text, each in zip(texts, rollouts, strict=True)
+        ]
+
+    def action(self, message: str, prompt: Any, turns: Turns) -> str:
+        """The assistant's message that ends `turns`, read as `completions` would read it."""
+        text = cut_at_stop(message, turns[-1][1], self.stop, self.tokenizer)
+        return TurnReader(self.data.format, self.tokenizer).marked(text, prompt, turns)
+
+    def texts(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Decodes the model's tokens. A text that a stop string ended ends exactly with it."""
+        decoded = zip(self.tokenizer.decode(sequences), sequences, strict=True)
+        return [cut_at_stop(text, tokens, self.stop, self.tokenizer) for text, tokens in decoded]
 
     def transcript(self, rollout: Rollout) -> list[dict[str, Any]]:
         """A rollout's turns as chat messages."""
         turns = [(speaker == "model", tokens) for speaker, tokens in rollout.turns]
         if all(by_model for by_model, _ in turns):
-            return [{"role": "assistant", "content": self.tokenizer.decode([rollout.tokens])[0]}]
-        return self.data.format.messages(rollout.prompt, turns)
+            return [{"role": "assistant", "content": self.texts([rollout.tokens])[0]}]
+        messages = self.data.format.messages(rollout.prompt, turns)
+        for message, (_, tokens) in itertools.product(messages, (turn for turn in turns if turn[0])):
+            if message["role"] == "assistant":
+                message["content"] = cut_at_stop(message["content"], tokens, self.stop, self.tokenizer)
+        return messages
 
     def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
         """How many tokens precede the first match of a regular expression in their text."""

@@ -23,16 +23,13 @@ def checked_stop(value: Any, setting: str = "sampling.stop") -> tuple[str, ...]:
     return tuple(dict.fromkeys(strings))
 
 
-def turn_texts(tokenizer: Any, turns: Sequence[Sequence[int]], stop: Sequence[str]) -> list[str]:
-    """The text of each of the model's turns, without what its last token wrote past a stop string."""
-    texts = tokenizer.decode(turns)
-    for index, (text, tokens) in enumerate(zip(texts, turns, strict=True)):
-        present = [string for string in stop if string in text]
-        if not present:
-            continue
-        # A string that ends before the last token was forced on the model, and did not stop it.
-        earlier = len(os.path.commonprefix([text, *tokenizer.decode([tokens[:-1]])]))  # noqa: RUF071
-        starts = {string: text.find(string, max(earlier + 1 - len(string), 0)) for string in present}
-        end = min((start + len(string) for string, start in starts.items() if start >= 0), default=None)
-        texts[index] = text[:end]
-    return texts
+def cut_at_stop(text: str, tokens: Sequence[int], stop: Sequence[str], tokenizer: Any) -> str:
+    """`text`, which ends with the turn `tokens`, without what the last of them wrote past a stop string."""
+    if not any(string in text for string in stop):
+        return text
+    turn, without_last = tokenizer.decode([tokens, tokens[:-1]])
+    # A string that ends before the last token was forced on the model, and did not stop it.
+    earlier = len(os.path.commonprefix([turn, without_last]))  # noqa: RUF071
+    starts = {string: turn.find(string, max(earlier + 1 - len(string), 0)) for string in stop}
+    end = min((start + len(string) for string, start in starts.items() if start >= 0), default=len(turn))
+    return text.removesuffix(turn[end:]) if text.endswith(turn) else text

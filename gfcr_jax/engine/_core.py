@@ -30,6 +30,7 @@ class Request(struct.PyTreeNode):
     temperature: jax.Array  # 0 is greedy
     generated: jax.Array  # response tokens so far
     budget: jax.Array  # the sequence ends when `generated` reaches this
+    matched: jax.Array | None = None  # [..., N] the state of each stop string; None heeds none of them
 
     @classmethod
     def zeros(cls, *shape: int) -> "Request":
@@ -57,7 +58,7 @@ class Slots(struct.PyTreeNode):
     last_token: jax.Array  # [S] the next input
     position: jax.Array  # [S] that token's position
     active: jax.Array  # [S]
-    stopped: jax.Array  # [S] whether the sequence ended on an EOS id
+    stopped: jax.Array  # [S] whether the sequence ended on an EOS id or a stop string
     request: Request
 
 
@@ -178,6 +179,10 @@ class DecodeCore:
         tokens, logprobs = (column.reshape(inputs.shape) for column in self.layout.constrain(drawn))
 
         stops = jnp.isin(tokens, jnp.array(self.eos_ids, jnp.int32))
+        matched = None
+        if self.stop is not None and request.matched is not None:
+            matched, completes = self.stop.steps(request.matched, tokens)
+            stops |= completes
         goes_on = ~stops & (index + 1 < request.budget[:, None])
         last = jnp.cumprod((tokens[:, :-1] == drafts) & goes_on[:, :-1], axis=1).sum(axis=1)
         final, grown = (jnp.arange(len(active)), last), active * (last + 1)
@@ -187,7 +192,9 @@ class DecodeCore:
             position=slots.position + grown,
             active=active & goes_on[final],
             stopped=jnp.where(active, stops[final], slots.stopped),
-            request=request.replace(generated=request.generated + grown),
+            request=request.replace(
+                generated=request.generated + grown, matched=None if matched is None else matched[final]
+            ),
         )
         return slots, tokens, logprobs
 

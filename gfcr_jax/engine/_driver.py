@@ -32,9 +32,11 @@ class Token(NamedTuple):
     logprob: float
 
 
-def host_request(seed: np.ndarray, temperature: float, generated: int, budget: int) -> Request:
+def host_request(
+    seed: np.ndarray, temperature: float, generated: int, budget: int, matched: np.ndarray | None = None
+) -> Request:
     """A `Request` of NumPy values, which go to the device with the call that uses them."""
-    fields: Any = seed, np.float32(temperature), np.int32(generated), np.int32(budget)
+    fields: Any = seed, np.float32(temperature), np.int32(generated), np.int32(budget), matched
     return Request(*fields)
 
 

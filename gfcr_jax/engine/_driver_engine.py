@@ -38,7 +38,7 @@ class DriverEngine(Engine):
         self.prefills = self.inserts = 0
 
         here = jax.sharding.SingleDeviceSharding(device)
-        self._empty_slots = jax.jit(core.empty_slots, out_shardings=here)
+        self._empty_slots = jax.jit(self._idle_slots, out_shardings=here)
         self._prefill = jax.jit(self._extend)  # no donation: prefixes that wait for a slot share its input
         self._insert = jax.jit(core.insert, donate_argnums=1)
         self._generate = jax.jit(self._step, donate_argnums=1)
@@ -87,6 +87,11 @@ class DriverEngine(Engine):
     @property
     def mesh(self) -> jax.sharding.Mesh:
         return jax.sharding.Mesh(np.array([self.device]), ("data",))
+
+    def _idle_slots(self) -> Slots:
+        slots, stop = self.core.empty_slots(), self.core.stop
+        matched = None if stop is None else np.tile(stop.blank, (self.core.num_slots, 1))
+        return slots.replace(request=slots.request.replace(matched=matched))
 
     def _extend(self, leaves: list[jax.Array], prefix: Prefix, tokens: jax.Array, count: jax.Array) -> Prefix:
         return self.core.prefill(self.weights.structure.unflatten(leaves), prefix, tokens, count)

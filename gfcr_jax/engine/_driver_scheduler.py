@@ -17,11 +17,13 @@ import numpy as np
 
 from gfcr_jax._errors import Interrupted
 from gfcr_jax.core import Host, Origin, Pool, PromptTable, Status
+from gfcr_jax.core._pool import is_written_or_shared
 from gfcr_jax.engine._driver import Sequence, Token, host_request
 from gfcr_jax.engine._driver_engine import DriverEngine
 from gfcr_jax.engine._driver_paced import PacedDriver
 from gfcr_jax.engine._in_step import Usage
 from gfcr_jax.engine._jetstream import Engine
+from gfcr_jax.engine._turns import turn_start
 from gfcr_jax.models import Decoder
 from gfcr_jax.models._sharding import ONE_DEVICE
 
@@ -43,9 +45,14 @@ class _Rollout:
     version: int  # of its newest sampled token in the pool, or -1
     kv_version: int
     in_pool: np.ndarray  # [length] the response as the pool has it
+    turn_start: int  # where the model's open turn starts in it
     fresh: list[tuple[Token, int]] = dataclasses.field(default_factory=list)  # since then, with versions
     status: int = Status.RUNNING
     sequence: Sequence | None = None  # while it has a slot
+
+    @property
+    def response(self) -> np.ndarray:
+        return np.concatenate([self.in_pool, np.array([token.id for token, _ in self.fresh], np.int32)])
 
 
 class DriverScheduler:
@@ -59,7 +66,7 @@ class DriverScheduler:
     ):
         self._host = host  # whose `interrupt` stops decoding
         self.devices, self.version, self._pause_every = devices, -1, pause_every
-        self._eos_ids = engine.core.eos_ids
+        self._eos_ids, self._stop = engine.core.eos_ids, engine.core.stop
         self._rollouts: dict[tuple[int, int], _Rollout] = {}  # by row and member, oldest first
         self._decoding: dict[Sequence, _Rollout] = {}
         self._latest_prompt: dict[
@@ -147,6 +154,7 @@ class DriverScheduler:
         )
         table: Any = pool.replace(**jax.tree.map(np.array, columns))
         np.minimum(table.budget, table.tokens.shape[-1], out=table.budget)
+        self._end_at_stop_strings(table)
         decodable = table.running[:, None] & (table.status == Status.RUNNING)
         spent = decodable & (table.length >= table.budget)
         np.putmask(table.status, spent, Status.TRUNCATED)
@@ -175,10 +183,27 @@ class DriverScheduler:
                     version=int(table.version[place][written][sampled].max(initial=-1)),
                     kv_version=int(table.kv_version[place]),
                     in_pool=np.array(table.tokens[place][written]),
+                    turn_start=int(turn_start(table.origin[place], table.length[place])),
                 )
             self._rollouts[place] = rollout
         self._abort(previous.values())
         return table
+
+    def _end_at_stop_strings(self, table: Any) -> None:
+        """Does what `end_at_stop_strings` does in the step."""
+        if self._stop is None:
+            return
+        for row, member in np.argwhere(table.running[:, None] & (table.status == Status.RUNNING)):
+            origin, length = table.origin[row, member], table.length[row, member]
+            turn = table.tokens[row, member, turn_start(origin, length) : length]
+            if self._stop.read_on_host(turn)[1] and is_written_or_shared(origin[length - 1]):
+                table.status[row, member] = Status.STOPPED
+
+    def _read_turn(self, rollout: _Rollout) -> tuple[np.ndarray | None, bool]:
+        """Its `Request.matched`, and whether its last token completes a stop string."""
+        if self._stop is None:
+            return None, False
+        return self._stop.read_on_host(rollout.response[rollout.turn_start :])
 
     def _prompt(self, table: Any, row: int) -> np.ndarray:
         if table.own_prompt is not None and table.own_prompt.length[row]:
@@ -227,11 +252,11 @@ class DriverScheduler:
         # A rollout that starts again may already have tokens of these weights, sampled over older KV.
         restarts = rollout.version == self.version
         rollout.kv_version = min(version, rollout.kv_version) if restarts else version
-        fresh = np.array([token.id for token, _ in rollout.fresh], np.int32)
-        tokens = np.concatenate([rollout.prompt, rollout.in_pool, fresh])
+        tokens = np.concatenate([rollout.prompt, rollout.response])
         generated = len(tokens) - len(rollout.prompt)
         self._prefilled_tokens += generated
-        request = host_request(rollout.seed, rollout.temperature, generated, rollout.budget)
+        matched, _ = self._read_turn(rollout)
+        request = host_request(rollout.seed, rollout.temperature, generated, rollout.budget, matched)
         rollout.sequence = driver.start(tokens, request, shared)
         self._decoding[rollout.sequence] = rollout
 
@@ -242,7 +267,8 @@ class DriverScheduler:
             rollout = self._decoding[sequence]
             rollout.fresh.append((token, self.version))
             if ended:
-                rollout.status = Status.STOPPED if token.id in self._eos_ids else Status.TRUNCATED
+                stopped = token.id in self._eos_ids or self._read_turn(rollout)[1]
+                rollout.status = Status.STOPPED if stopped else Status.TRUNCATED
                 rollout.sequence = None
                 yield self._decoding.pop(sequence)
 

@@ -11,6 +11,7 @@ from gfcr_jax.core import Origin, Pool, PromptTable, Status
 from gfcr_jax.core._drafts import look_up_drafts
 from gfcr_jax.engine._core import Prefix, Request, Slots
 from gfcr_jax.engine._jetstream import Engine, unpack
+from gfcr_jax.engine._turns import end_at_stop_strings, matched_so_far
 from gfcr_jax.models import Decoder
 
 
@@ -92,7 +93,7 @@ class InStepScheduler:
     poll_every: int = 0
 
     def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
-        pause_at = pool.decode_state.usage.steps + self.pause_every
+        pause_at, stop = pool.decode_state.usage.steps + self.pause_every, self.engine.core.stop
 
         def has_time(pool: Pool) -> jax.Array | bool:
             return not self.pause_every or pool.decode_state.usage.steps < pause_at
@@ -104,6 +105,9 @@ class InStepScheduler:
 
         def fill_and_generate(pool: Pool) -> Pool:
             pool = jax.lax.while_loop(_can_start_one, self._start_oldest, pool)
+            if stop is not None:
+                rollouts = pool.decode_state.row, pool.decode_state.member
+                pool = _with_matched(pool, matched_so_far(stop, pool, rollouts))
             # Nothing can change for the scheduler until some rollout ends.
             active, every = pool.decode_state.slots.active, self.poll_every or 2**30
             poll_at = (pool.decode_state.usage.steps // every + 1) * every
@@ -112,13 +116,15 @@ class InStepScheduler:
                 state = pool.decode_state
                 return (state.slots.active == active).all() & has_time(pool) & (state.usage.steps < poll_at)
 
-            pool = jax.lax.while_loop(undisturbed, self._generate, pool)
+            # The pool's tokens say what has been matched, so no checkpoint depends on the stop strings.
+            pool = _with_matched(jax.lax.while_loop(undisturbed, self._generate, pool), None)
             if self.poll is None or not self.poll_every:
                 return pool
             due = pool.decode_state.usage.steps == poll_at
             return pool.replace(failed=jax.lax.cond(due, self.poll, lambda: jnp.array(False)))
 
-        decoded = jax.lax.while_loop(more_to_do, fill_and_generate, _reconcile(pool))
+        given = pool if stop is None else end_at_stop_strings(stop, pool)
+        decoded = jax.lax.while_loop(more_to_do, fill_and_generate, _reconcile(given))
         state = decoded.decode_state.replace(signature=_signature(decoded))
         # The very array that came in, by which `chain` knows that no group was dropped.
         return decoded.replace(decode_state=state, group_status=pool.group_status)
@@ -263,6 +269,12 @@ def _reconcile(pool: Pool) -> Pool:
         request=state.slots.request.replace(budget=budget[rollout]),
     )
     return pool.replace(decode_state=state.replace(slots=slots))
+
+
+def _with_matched(pool: Pool, matched: jax.Array | None) -> Pool:
+    slots = pool.decode_state.slots
+    slots = slots.replace(request=slots.request.replace(matched=matched))
+    return pool.replace(decode_state=pool.decode_state.replace(slots=slots))
 
 
 def _signature(pool: Pool) -> jax.Array:

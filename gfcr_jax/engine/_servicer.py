@@ -78,7 +78,7 @@ class Servicer:
             tokens = self._complete(prompt, budget, next(self._arrivals), context.add_callback)
             is_text = request.HasField("text_content")
             pieces = text_pieces(tokens, self.tokenizer) if is_text else (([token], "") for token in tokens)
-            for ids, text in pieces:
+            for ids, text in up_to_stop(pieces, self.core.stop.strings) if self.core.stop else pieces:
                 yield messages.DecodeResponse(stream_content={"samples": [{"token_ids": ids, "text": text}]})
         finally:
             self._places.release()
@@ -124,7 +124,8 @@ class Servicer:
                 inbox.put(None)
 
         seed = np.array([self.seed, arrival % 2**32], np.uint32)
-        request = host_request(seed, self.temperature, generated=0, budget=budget)
+        matched = self.core.stop.blank if self.core.stop else None
+        request = host_request(seed, self.temperature, generated=0, budget=budget, matched=matched)
         sequence = Sequence(np.array(prompt, np.int32), request, receive)
 
         def cancel() -> None:
@@ -165,3 +166,15 @@ def text_pieces(tokens: Iterator[int], tokenizer: Tokenizer) -> Iterator[tuple[l
             before, piece = piece if text else before + piece, []
     if piece:
         yield piece, text_of_piece()
+
+
+def up_to_stop(
+    pieces: Iterator[tuple[list[int], str]], stop: tuple[str, ...]
+) -> Iterator[tuple[list[int], str]]:
+    """Leaves out the text that the last token wrote past a stop string."""
+    recent, longest = "", max(map(len, stop))
+    for ids, text in pieces:
+        both = recent + text
+        end = min((both.index(string) + len(string) for string in stop if string in both), default=None)
+        yield ids, both[len(recent) : end]
+        recent = both[-longest:]

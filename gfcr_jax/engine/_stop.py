@@ -7,7 +7,7 @@ no text yet. Tokens that move every state alike form a class, which keeps the ta
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,24 +26,33 @@ _NO_TEXT = TokenBytes(b"", b"", hidden=True)
 class StopStrings:
     """N strings with Q states in all, over V tokens in C classes. A sequence's `matched` is N states."""
 
+    strings: tuple[str, ...]
     token_class: np.ndarray  # [V]
     next_state: np.ndarray  # [C, Q]
     completes: np.ndarray  # [C, Q] whether a string ends somewhere in the token
     blank: np.ndarray  # [N] the states of a turn with no text yet
-    longest: int  # bytes
+    has_text: np.ndarray  # [V]
+    window: int  # the last so many tokens with text decide the state, whatever came before them
 
     def step(self, matched: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`matched[..., N]` after one more of `tokens[...]`, and whether that token completes a string."""
         entry = jnp.asarray(self.token_class)[tokens][..., None], matched
         return jnp.asarray(self.next_state)[entry], jnp.asarray(self.completes)[entry].any(axis=-1)
 
+    def steps(self, matched: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """What `step` returns after each of a few `tokens[S, K]` in turn: `[S, K, N]` and `[S, K]`."""
+        states, completes = [], []
+        for column in jnp.unstack(tokens, axis=1):
+            matched, completed = self.step(matched, column)
+            states.append(matched)
+            completes.append(completed)
+        return jnp.stack(states, axis=1), jnp.stack(completes, axis=1)
+
     def read(self, tokens: jax.Array, start: jax.Array, end: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`step` over the turns `tokens[..., start:end]`. Returns what it does for each one's last token."""
-        # Only the last `longest` bytes matter. Any token but a hidden one adds a byte, or opens the text.
-        has_text = (self.next_state[:, self.blank] != self.blank).all(axis=1)[self.token_class]
-        counted = jnp.asarray(has_text)[tokens] & (jnp.arange(tokens.shape[-1]) < end[..., None])
+        counted = jnp.asarray(self.has_text)[tokens] & (jnp.arange(tokens.shape[-1]) < end[..., None])
         from_here_on = jax.lax.cumsum(counted.astype(jnp.int32), axis=counted.ndim - 1, reverse=True)
-        start = jnp.maximum(start, (from_here_on > self.longest + 1).sum(axis=-1))
+        start = jnp.maximum(start, (from_here_on > self.window).sum(axis=-1))
 
         def read_one(offset: jax.Array, last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             at = start + offset
@@ -54,10 +63,12 @@ class StopStrings:
         blank = jnp.broadcast_to(self.blank, (*end.shape, len(self.blank))), jnp.zeros(end.shape, bool)
         return jax.lax.fori_loop(0, (end - start).max(), read_one, blank)
 
-    def read_on_host(self, turn: Iterable[int]) -> tuple[np.ndarray, bool]:
+    def read_on_host(self, turn: np.ndarray) -> tuple[np.ndarray, bool]:
         """`read` for one turn, without JAX."""
+        with_text = np.flatnonzero(self.has_text[turn])
+        start = with_text[-self.window] if len(with_text) > self.window else 0
         before, matched, kind = self.blank, self.blank, None
-        for kind in self.token_class[list(turn)]:
+        for kind in self.token_class[turn[start:]]:
             before, matched = matched, self.next_state[kind, matched]
         return matched, kind is not None and bool(self.completes[kind, before].any())
 
@@ -91,11 +102,13 @@ def _build(strings: tuple[str, ...], tokenizer: Any, vocab_size: int) -> StopStr
             _log.warning("The model's tokens cannot spell the stop string %r, so it stops nothing.", string)
     sizes = np.diff(ends, prepend=np.int32(0))
     return StopStrings(
+        strings=strings,
         token_class=np.array(token_class, np.int32),
         next_state=table[..., 0] + np.repeat(ends - sizes, sizes),
         completes=table[..., 1] > 0,
         blank=ends - 1,
-        longest=max(map(len, patterns)),
+        has_text=np.array([not token.hidden for token in tokens]),
+        window=max(map(len, patterns)) + 1,  # the first is read as a text's start, where it may lose a space
     )
 
 
