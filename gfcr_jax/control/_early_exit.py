@@ -12,8 +12,10 @@ import numpy as np
 from flax import struct
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax._reasoning import CLOSING
 from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform
 from gfcr_jax.rewards import Scorer
+from gfcr_jax.rewards._reward import after_thinking, without_unfinished_thinking
 
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+\}"
 _FINISHED_ANSWER = rf"\\boxed{_BRACES}|</answer>|(?:^|\n)(?:####|(?i:(?:final )?answer):) *-?\d[\d,./]* *\n"
@@ -46,6 +48,8 @@ def stop_repetition(span: int = 128, *, max_period: int = 32, every: int = 64) -
 def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Transform:
     """Ends a rollout whose text holds a finished answer. Such a rollout has no EOS, so none is trained.
 
+    A guess between `<think>` and `</think>` is no answer, so the rollout goes on.
+
     Args:
         pattern: A regular expression. The default finds a closed `\\boxed{...}`, `</answer>`, and a whole
             line such as `#### 42` or `Answer: 42`.
@@ -55,12 +59,19 @@ def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Trans
     'generate'
     """
     try:
-        search = re.compile(pattern).search
+        compiled = re.compile(pattern)
     except re.error as error:
         raise UserError(f"control.stop_at_answer: {pattern!r} is no regular expression ({error}).") from None
 
+    def has_answer(completion: str) -> bool:
+        text, answer = without_unfinished_thinking(completion), after_thinking(completion)
+        if compiled.search(answer):
+            return True
+        # A pattern may take in the closing tag, or be that tag.
+        return CLOSING in text and any(m.end() >= len(text) - len(answer) for m in compiled.finditer(text))
+
     def answered(context: Context, rollouts: list[Rollout], step: np.ndarray) -> list[bool]:
-        return [bool(search(text)) for text in context.host.completions(rollouts)]
+        return list(map(has_answer, context.host.completions(rollouts)))
 
     return _early_exit("stop_at_answer", _on_host(answered), Status.STOPPED, every)
 

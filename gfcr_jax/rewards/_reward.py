@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from gfcr_jax._errors import UserError, is_positive_number
+from gfcr_jax._reasoning import CLOSING, OPENING, with_opening
 
 Row = Mapping[str, Any]
 # What a run with tools or an environment passes for each completion, beside the data's columns.
@@ -137,7 +138,7 @@ class Verifier(Reward):
             lost_before, too_long = lost_workers.count, is_too_long(completion)
             try:
                 # Even then, because a row that cannot be scored gives no reward, not 0.
-                verdict = self.verify(row, "" if too_long else completion)
+                verdict = self.verify(row, "" if too_long else with_opening(completion, row.get("prompt")))
             except UnusableRowError as error:
                 return Verdict(None, Status.UNSCORABLE, str(error))
             if too_long:
@@ -173,6 +174,8 @@ def worker_count() -> int:
 
 def last_text(text_or_messages: Any) -> str:
     """Returns a string as it is, or the text of the last of a list of chat messages."""
+    if isinstance(text_or_messages, str):
+        return text_or_messages  # `str` would make plain text of a `Completion`
     if not isinstance(text_or_messages, list | tuple):
         return "" if text_or_messages is None else str(text_or_messages)
     return message_text(text_or_messages[-1]) if text_or_messages else ""
@@ -186,7 +189,13 @@ def message_text(message: Mapping[str, Any]) -> str:
 
 def after_thinking(completion: str) -> str:
     """Returns what follows the reasoning block: nothing, if the block is never closed."""
-    return completion.rpartition("</think>")[2].partition("<think>")[0]
+    return with_opening(completion).rpartition(CLOSING)[2].partition(OPENING)[0]
+
+
+def without_unfinished_thinking(completion: str, prompt: Any = None) -> str:
+    """Returns the text up to a reasoning block that is never closed, in which a guess is no answer."""
+    finished, closing, rest = with_opening(completion, prompt).rpartition(CLOSING)
+    return finished + closing + rest.partition(OPENING)[0]
 
 
 def require_positive(reward: str, **options: Any) -> None:
