@@ -1,11 +1,12 @@
 """`gfcr.evaluate`."""
 
+import contextlib
 import os
 
 from ml_collections import ConfigDict
 
 from gfcr_jax._errors import require
-from gfcr_jax.training._evaluator import Evaluator
+from gfcr_jax.training._evaluator import Evaluator, Results
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._scores import summarise
 from gfcr_jax.training._trained import base_or_trained
@@ -23,7 +24,8 @@ def evaluate(
 
     Returns:
         For each set's name: `prompts`, `unscored`, greedy `accuracy`, `pass@k` for powers of two up to
-        `samples`, and `majority@samples`, each estimate with its `/stderr`.
+        `samples`, and `majority@samples`, each estimate with its `/stderr`. Rows that repeat a problem do
+        not shrink that, and a set with any also has `distinct_prompts`.
     """
     require(samples >= 0, f"samples must be 0 or more, not {samples}.")
     job = Job(config)
@@ -34,7 +36,12 @@ def evaluate(
         for name, prompts in sets.items()
     }
     policy, params = base_or_trained(job, workdir)
+
+    def run(evaluator: Evaluator) -> Results:
+        with contextlib.closing(evaluator):
+            return evaluator(params, policy)
+
     return {
-        name: summarise(greedy(params, policy), sampled(params, policy) if sampled else None)
+        name: summarise(run(greedy), run(sampled) if sampled else None)
         for name, (greedy, sampled) in evaluators.items()
     }

@@ -1,6 +1,7 @@
 """Samples a held-out set and judges it, with the training run's engine, environment and verifier."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Hashable
 
@@ -17,6 +18,7 @@ from gfcr_jax.engine._sampling import Truncation
 from gfcr_jax.training._collector import Collector, Round, finish_groups
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._policy import Params, Policy
+from gfcr_jax.training._problems import first_rows, problem_numbers
 
 # Slots idle at the end of each call, so a call takes several times as many rollouts as there are slots.
 _ROLLOUTS_PER_SLOT = 8
@@ -29,9 +31,10 @@ _DECODE = Transform(
 class Results:
     correct: np.ndarray  # [prompts, samples]; a rollout that could not be scored is not correct
     unscored: np.ndarray  # [prompts, samples]
-    reward: np.ndarray  # [prompts, samples]
+    reward: np.ndarray  # [prompts, samples]; NaN where no function gave a score
     length: np.ndarray  # [prompts, samples]
     answers: list[list[Hashable | None]] | None  # [prompts][samples], when there are several to vote on
+    problem: np.ndarray | None = None  # [prompts] equal for copies of one problem; None if all differ
 
 
 class Evaluator:
@@ -43,7 +46,9 @@ class Evaluator:
     def __init__(self, job: Job, prompts: PromptSet, samples: int | None = None, *, whole: bool = False):
         limit = None if whole else job.config.eval.max_prompts
         self.count = min(len(prompts), limit or len(prompts))
-        self.seed = job.config.seed
+        problem = problem_numbers(prompts, has_environment=job.interaction is not None)
+        self.prompt_ids = first_rows(problem, self.count).astype(np.int32)
+        self.problem, self.seed = problem[self.prompt_ids], job.config.seed
         rows = min(self.count, max(_ROLLOUTS_PER_SLOT * job.slots // (samples or 1), 1))
         episodes = chain(*filter(None, [job.interaction]), _DECODE)
         spec = job.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
@@ -71,7 +76,7 @@ class Evaluator:
                     members = host.rollouts((np.full(len(group), row), np.arange(len(group))), *rollouts)
                     answers.append(list(map(self.final_answer, host.completions(members))))
         correct, unscored, reward, length = (np.concatenate(column) for column in zip(*parts, strict=True))
-        return Results(correct, unscored, reward, length, answers or None)
+        return Results(correct, unscored, reward, length, answers or None, self.problem)
 
     def close(self) -> None:
         """Closes any environments."""
@@ -85,7 +90,7 @@ class Evaluator:
         rollouts = self.collector.init(jax.random.key(0))
         pool = rollouts.pool.with_group_status(ids < self.count, GroupStatus.RUNNING)
         pool = pool.replace(
-            prompt_id=jnp.minimum(ids, self.count - 1),
+            prompt_id=jnp.take(self.prompt_ids, ids, mode="clip"),
             serial=ids,
             wanted=pool.wanted + spec.group_size,
             next_id=(first * spec.group_size).astype(jnp.uint32),
@@ -97,12 +102,16 @@ class Evaluator:
         opened = Round.opened(rollouts.replace(pool=start_members(pool)), {}, jnp.int32(0), rollouts.pool)
         pool = finish_groups(self.collector.generate_all(opened, context).rollouts.pool)
         _, pool, _ = self.verifier.apply((), pool, context)
-        results = pool.failed, (pool.correct, ~pool.judged, pool.reward, pool.length), rollout_columns(pool)
+        reward = jnp.where(jnp.isfinite(pool.score), pool.reward, jnp.nan)
+        results = pool.failed, (pool.correct, ~pool.judged, reward, pool.length), rollout_columns(pool)
         return self.sampler.forward.layout.constrain(results)
 
 
 def evaluation_metrics(by_set: dict[str, Results]) -> dict[str, float]:
-    """The `eval/*` keys of a line of metrics: means over the sets and, if there are several, each set's."""
+    """The `eval/*` keys of a line of metrics: means over the sets and, if there are several, each set's.
+
+    A set in which no rollout has a score has no reward.
+    """
     fields = {
         "accuracy": "correct",
         "reward": "reward",
@@ -112,7 +121,10 @@ def evaluation_metrics(by_set: dict[str, Results]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for key, field in fields.items():
         means = {
-            f"eval/{name}/{key}": float(getattr(results, field).mean()) for name, results in by_set.items()
+            f"eval/{name}/{key}": statistics.fmean(given)
+            for name, results in by_set.items()
+            if (given := [value for value in getattr(results, field).flat if not math.isnan(value)])
         }
-        metrics |= {f"eval/{key}": statistics.fmean(means.values())} | (means if len(means) > 1 else {})
+        if means:
+            metrics |= {f"eval/{key}": statistics.fmean(means.values())} | (means if len(by_set) > 1 else {})
     return metrics

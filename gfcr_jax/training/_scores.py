@@ -1,4 +1,4 @@
-"""Accuracy, pass@k and majority vote from judged samples, each with its standard error over prompts."""
+"""Accuracy, pass@k and majority vote from judged samples, each with its standard error over problems."""
 
 import collections
 import math
@@ -24,6 +24,15 @@ def majority_vote(answers: Sequence[Hashable | None], correct: Sequence[bool]) -
     return float(np.mean([each for each in verdicts.values() if len(each) == most])) if most else 0.0
 
 
+def standard_error(values: np.ndarray, problem: np.ndarray) -> float:
+    """Of the mean of `values[prompts]`, clustered by `problem[prompts]`: a copy is no further evidence.
+
+    With each problem equally often, it is the standard error of the problems' means.
+    """
+    residuals = np.bincount(np.unique(problem, return_inverse=True)[1], values - values.mean())
+    return math.sqrt(np.sum(residuals**2) * len(residuals) / (len(residuals) - 1)) / len(values)
+
+
 def summarise(greedy: Results, sampled: Results | None) -> dict[str, float]:
     """The figures that `gfcr eval` prints for one set."""
     by_prompt: dict[str, Sequence[float]] = {"accuracy": greedy.correct[:, 0].tolist()}
@@ -34,8 +43,12 @@ def summarise(greedy: Results, sampled: Results | None) -> dict[str, float]:
         if sampled.answers and any(answer is not None for group in sampled.answers for answer in group):
             by_prompt[f"majority@{n}"] = list(map(majority_vote, sampled.answers, sampled.correct))
     figures: dict[str, float] = {"prompts": len(greedy.correct), "unscored": int(greedy.unscored.sum())}
+    problem = np.arange(len(greedy.correct)) if greedy.problem is None else greedy.problem
+    distinct = len(np.unique(problem))
+    if distinct < len(problem):
+        figures["distinct_prompts"] = distinct
     for name, values in by_prompt.items():
         figures[name] = float(np.mean(values))
-        if len(values) > 1:
-            figures[f"{name}/stderr"] = float(np.std(values, ddof=1) / math.sqrt(len(values)))
+        if distinct > 1:
+            figures[f"{name}/stderr"] = standard_error(np.array(values, float), problem)
     return figures
