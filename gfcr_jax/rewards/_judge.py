@@ -5,12 +5,13 @@ import inspect
 import itertools
 import logging
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.rewards._endpoint import Endpoint
+from gfcr_jax.rewards._endpoint import Endpoint, EndpointError
 from gfcr_jax.rewards._function import describe
 from gfcr_jax.rewards._judge_text import MODES, question, read_verdict
 from gfcr_jax.rewards._reward import (
@@ -22,11 +23,16 @@ from gfcr_jax.rewards._reward import (
     is_too_long,
     map_in_threads,
     require_positive,
+    without_unfinished_thinking,
 )
+from gfcr_jax.rewards._secrets import Secrets
 from gfcr_jax.rewards._threads import StuckError, awaited, call_within
 
 _log = logging.getLogger("gfcr_jax")
 _FIRST_RETRY_SECONDS = 0.5
+_RATE_LIMIT_FACTOR = 10  # Rate limits are counted by the minute, so a quick retry would be wasted.
+_MAX_BACKOFF_SECONDS = 60.0
+_MAX_RETRY_AFTER_SECONDS = 600.0
 
 
 def judge(
@@ -54,7 +60,7 @@ def judge(
         model: The model's name at the endpoint.
         api_key: Sent to the endpoint as a bearer token. No key is read from the environment.
         timeout: Seconds to wait for one reply.
-        retries: Further tries after an error or a timeout.
+        retries: Further tries after an error or a timeout. Each waits for the server's `Retry-After`.
         concurrency: How many questions may be open at once.
     """
     require_positive("judge", timeout=timeout, concurrency=concurrency)
@@ -75,7 +81,10 @@ def judge(
 
 def _check_takes_text(function: Any) -> None:
     if not callable(function):
-        raise UserError(f"The judge {function!r:.80} is neither a function nor an endpoint's address.")
+        # Not its repr, which may hold a key.
+        raise UserError(
+            f"The judge must be a function, or an endpoint's address as text, not {type(function).__name__}."
+        )
     try:
         inspect.signature(function).bind("question")
     except ValueError:
@@ -85,6 +94,23 @@ def _check_takes_text(function: Any) -> None:
             f"The judge {describe(function)} must take one argument, the question's text, and return the "
             "reply. A function that computes rewards itself needs no rewards.judge around it."
         ) from None
+
+
+class _Pause:
+    """Holds back all of a batch's questions for as long as the server has asked."""
+
+    def __init__(self) -> None:
+        self._until = 0.0
+        self.cancelled = threading.Event()
+
+    def extend(self, seconds: float) -> None:
+        self._until = max(self._until, time.monotonic() + min(seconds, _MAX_RETRY_AFTER_SECONDS))
+
+    def wait(self, at_least: float) -> None:
+        earliest = time.monotonic() + at_least
+        while (left := max(earliest, self._until) - time.monotonic()) > 0:
+            if self.cancelled.wait(left):
+                return
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -100,17 +126,24 @@ class _Judge(Reward):
         self.__name__ = "judge"
 
     def grade(self, batch: Batch) -> list[Verdict]:
+        pause = _Pause()
+
         def consult(members: Sequence[int]) -> list[Verdict]:
-            responses = [batch.completions[member] for member in members]
-            return self._consult(
-                question(self.mode, self.criteria, batch.rows[members[0]], responses), len(members)
-            )
+            responses = [
+                without_unfinished_thinking(batch.completions[member], batch.rows[member].get("prompt"))
+                for member in members
+            ]
+            text = question(self.mode, self.criteria, batch.rows[members[0]], responses)
+            return self._consult(text, len(members), pause)
 
         panels = self._panels(batch)
         received: list[list[Verdict]] = [
             [TOO_LONG] if is_too_long(text) else [] for text in batch.completions
         ]
-        answers = map_in_threads(consult, panels, threads=self.concurrency)
+        try:
+            answers = map_in_threads(consult, panels, threads=self.concurrency)
+        finally:
+            pause.cancelled.set()  # After Ctrl-C, a waiting thread would keep the program from exiting.
         for members, verdicts in zip(panels, answers, strict=True):
             for member, verdict in zip(members, verdicts, strict=True):
                 received[member].append(verdict)
@@ -136,25 +169,37 @@ class _Judge(Reward):
             return [pair for group in groups.values() for pair in itertools.permutations(group, 2)]
         return [group for group in groups.values() if len(group) > 1]
 
-    def _consult(self, text: str, count: int) -> list[Verdict]:
+    def _consult(self, text: str, count: int, pause: _Pause) -> list[Verdict]:
         # A failure is the judge's fault, not the completion's, so it gives None where a verifier gives 0.
-        for attempt in range(self.retries + 1):
-            if attempt:
-                time.sleep(min(_FIRST_RETRY_SECONDS * 2 ** (attempt - 1), 30))
+        failure, delay = Verdict(None, Status.CRASH, "the batch was cancelled"), 0.0
+        backoff = _FIRST_RETRY_SECONDS
+        for _ in range(self.retries + 1):
+            pause.wait(min(delay, _MAX_BACKOFF_SECONDS))
+            if pause.cancelled.is_set():
+                break
+            delay, backoff = backoff, 2 * backoff
             try:
                 reply = call_within(self.timeout, lambda: awaited(self.ask(text)))
             except UserError:
                 raise
             except (StuckError, TimeoutError):
                 failure = Verdict(None, Status.TIMEOUT, f"no reply within {self.timeout:g} s")
+            except EndpointError as error:
+                failure = Verdict(None, Status.CRASH, str(error))
+                if error.is_final:
+                    break
+                if error.retry_after is not None:
+                    pause.extend(error.retry_after)
+                elif error.status == 429:
+                    delay *= _RATE_LIMIT_FACTOR
             except Exception as error:
-                failure = Verdict(None, Status.CRASH, f"{type(error).__name__}: {error}")
+                # The client inside a user's function may quote its own key.
+                failure = Verdict(None, Status.CRASH, Secrets().hide(f"{type(error).__name__}: {error}"))
             else:
                 if scores := read_verdict(self.mode, reply, count):
                     return [Verdict(score, Status.SCORED) for score in scores]
-                return [
-                    Verdict(None, Status.UNSCORABLE, f"cannot read the reply {str(reply)[-80:]!r}")
-                ] * count
+                ending = Secrets().hide(str(reply))[-80:]
+                return [Verdict(None, Status.UNSCORABLE, f"cannot read the reply {ending!r}")] * count
         return [failure] * count
 
 
