@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.rewards._fences import answer_text, fenced_blocks
+from gfcr_jax.rewards._fences import answer_text
 from gfcr_jax.rewards._reward import (
     CORRECT,
     NO_ANSWER,
@@ -22,14 +22,13 @@ from gfcr_jax.rewards._reward import (
     after_thinking,
     require_positive,
 )
+from gfcr_jax.rewards._sql_text import find_query, limits_rows, orders_rows, tie_breaks, tokens
 from gfcr_jax.rewards._workers import WorkerCrashError, WorkerPool, WorkerTimeoutError
 
 _POOL = WorkerPool("gfcr_jax.rewards._sqlite", memory_mb=1024)
 _DATABASE_COLUMNS = ("db_path", "database_path", "database", "db", "db_file", "db_id")
-_QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/", re.DOTALL)
-_COMMON_TABLE = r"with\s+(?:recursive\s+)?\S{1,100}\s*(?:\([^()]{0,200}\)\s*)?as\b"
-_STATEMENT = (
-    rf"(?:select|{_COMMON_TABLE}|values|insert|update|delete|drop|create|alter|attach|pragma|vacuum)\b"
+_CANNOT_TELL = Verdict(
+    None, Status.UNSCORABLE, "the gold query finds nothing, so finding nothing does not show a query is right"
 )
 
 
@@ -43,7 +42,7 @@ def sql(
             Not needed if rows have a `db_path`.
         timeout: Seconds that one query may take.
         as_sets: Ignore the order of rows and repeats among them, as BIRD does. By default repeats count,
-            and order counts if the gold query has an ORDER BY.
+            and order counts as far as the gold query's ORDER BY settles it.
     """
     require_positive("sql", timeout=timeout)
     return _Sql(Databases(databases), timeout, as_sets)
@@ -94,6 +93,17 @@ def _is_sqlite(path: Path) -> bool:
         return False
 
 
+class Result(NamedTuple):
+    """What is kept of the rows that a query returns."""
+
+    width: int
+    height: int
+    digest: int
+    digest_in_any_order: int  # The same however the rows, and the cells within each, are ordered.
+    is_empty: bool  # No rows, or the one row of NULLs that an aggregate of no rows gives.
+    is_blind_zero: bool  # One row of zeros, from a query that reads no table.
+
+
 class _Sql(Verifier):
     can_vote = False
 
@@ -118,29 +128,52 @@ class _Sql(Verifier):
 
     def verify(self, row: Row, completion: str) -> Verdict:
         database, gold = self._database_and_gold(row)
-        comparison = "set" if self._as_sets else "list" if _orders_rows(gold) else "bag"
+        comparison = "set" if self._as_sets else "list" if orders_rows(gold) else "bag"
         try:
             expected = self._run_gold(database, gold, comparison)
         except (WorkerTimeoutError, WorkerCrashError) as error:
             raise UnusableRowError(f"the gold query failed: {error}") from None
-        query = _query(answer_text(after_thinking(completion)))
+        query = find_query(answer_text(after_thinking(completion)))
         if not query:
             return NO_ANSWER
         try:
-            return CORRECT if self._run(database, query, comparison) == expected else WRONG
+            return self._compare(database, query, gold, comparison, expected)
         except WorkerTimeoutError as error:
             return Verdict(0.0, Status.TIMEOUT, str(error))
         except WorkerCrashError as error:
             return Verdict(0.0, Status.CRASH, str(error))
 
+    def _compare(self, database: str, query: str, gold: str, comparison: str, expected: Result) -> Verdict:
+        result = self._run(database, query, comparison)
+        if (result.width, result.height) != (expected.width, expected.height):
+            return WRONG
+        if expected.is_empty and result.is_empty:
+            # `SELECT 1 WHERE 0` finds nothing too, and so do most wrong queries.
+            return CORRECT if tokens(query) == tokens(gold) else _CANNOT_TELL
+        if result.is_blind_zero and not expected.is_blind_zero:
+            return WRONG
+        if result.digest == expected.digest:
+            return CORRECT
+        is_ordered = comparison == "list"
+        # A LIMIT that cuts through a tie may keep other rows than the gold's.
+        may_differ = is_ordered and limits_rows(gold)
+        if result.digest_in_any_order != expected.digest_in_any_order and not may_differ:
+            return WRONG
+        ties = tie_breaks(gold, expected.width) if is_ordered else None
+        # It runs the query once and the gold twice.
+        same = run_in_worker(
+            "same_rearranged", database, query, gold, comparison, ties, timeout=3 * self._timeout
+        )
+        return CORRECT if same else WRONG
+
     def _database_and_gold(self, row: Row) -> tuple[str, str]:
         gold = str(row.get("answer") or "").strip()
         if not re.search(r"\b(?:select|values)\b", gold, re.IGNORECASE):
             raise UnusableRowError(f"the gold {gold!r:.60} is not a query")
-        return self._databases.of(row), _query(gold) if "```" in gold else gold
+        return self._databases.of(row), find_query(gold) if "```" in gold else gold
 
-    def _run(self, database: str, query: str, comparison: str) -> Any:
-        return run_in_worker("fingerprint", database, query, comparison, timeout=self._timeout)
+    def _run(self, database: str, query: str, comparison: str) -> Result:
+        return Result(**run_in_worker("fingerprint", database, query, comparison, timeout=self._timeout))
 
 
 def run_in_worker(function: str, *arguments: Any, timeout: float) -> Any:
@@ -152,42 +185,3 @@ def run_in_worker(function: str, *arguments: Any, timeout: float) -> Any:
     if "error" in result:
         raise WorkerCrashError(result["error"])
     return result["rows"]
-
-
-def _masked(query: str) -> str:
-    """Blanks strings, quoted names and comments, keeping every position."""
-    return _QUOTED_OR_COMMENT.sub(lambda match: " " * len(match[0]), query)
-
-
-def _orders_rows(query: str) -> bool:
-    """Whether the outermost query has an ORDER BY; one in a subquery or a window does not count."""
-    depth = 0
-    for token in re.findall(r"[()]|\border\s+by\b", _masked(query), re.IGNORECASE):
-        depth += (token == "(") - (token == ")")
-        if depth == 0 and len(token) > 1:
-            return True
-    return False
-
-
-def _query(text: str) -> str:
-    """Returns the query in a reply: the last fenced one, or else the first statement among the prose."""
-    blocks = [block for block in fenced_blocks(text) if block.code.strip()]
-    labelled = [block.code for block in blocks if "sql" in block.language]
-    unlabelled = [block.code for block in blocks if re.match(rf"\s*{_STATEMENT}", block.code, re.IGNORECASE)]
-    if labelled or unlabelled:
-        return (labelled or unlabelled)[-1].strip()
-    text = text.strip()
-    # Upper case first, because prose also has the word "select".
-    start = (
-        re.match(rf"(?={_STATEMENT}(?! (?:the|a|an) ))", text, re.IGNORECASE)
-        or re.search(r"\b(?:SELECT|WITH)\b", text)
-        or re.search(rf"(?:^|(?<=: )|(?<=`))(?:select|{_COMMON_TABLE})\b", text, re.IGNORECASE | re.MULTILINE)
-    )
-    if start is None:
-        return text  # Let SQLite say what is wrong with it.
-    query = text[start.start() :]
-    if text[: start.start()].endswith("`"):
-        return query.partition("`")[0]
-    query = query.partition("```")[0]
-    end = re.search(r";|\n[ \t]*\n(?=(?:This|The|It|Here|That|Note|Explanation)\b)", _masked(query))
-    return query[: end.start()] if end else query

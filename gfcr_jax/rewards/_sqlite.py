@@ -8,46 +8,104 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gfcr_jax.rewards._sql_rows import Table, matches, tie_groups
+
 _MAX_CELL_CHARACTERS = 2000  # Room for a CREATE TABLE statement.
 
 
 @contextlib.contextmanager
-def read_only(database: str) -> Iterator[sqlite3.Connection]:
-    """Opens a database so that no statement can write to it, or to any other file."""
+def read_only(database: str, on_read: Callable[[], object] = lambda: None) -> Iterator[sqlite3.Connection]:
+    """Opens a database so that no statement can write to it, or to any other file.
+
+    `on_read` is called when a statement reads a table.
+    """
+
+    def authorize(action: int, *_: Any) -> int:
+        if action == sqlite3.SQLITE_READ:
+            on_read()
+        # mode=ro still allows ATTACH and VACUUM INTO to create files.
+        refused = action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
+        return sqlite3.SQLITE_DENY if refused else sqlite3.SQLITE_OK
+
     with contextlib.closing(
         sqlite3.connect(f"{Path(database).resolve().as_uri()}?mode=ro", uri=True)
     ) as connection:
         connection.text_factory = lambda data: data.decode(errors="replace")  # Spider has invalid UTF-8.
         connection.execute("PRAGMA query_only = ON")
         connection.execute("PRAGMA temp_store = MEMORY")  # So that the memory limit covers big sorts.
-        # mode=ro still allows ATTACH and VACUUM INTO to create files.
-        refused = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
-        connection.set_authorizer(
-            lambda action, *_: sqlite3.SQLITE_DENY if action in refused else sqlite3.SQLITE_OK
-        )
+        connection.set_authorizer(authorize)
         yield connection
 
 
 def fingerprint(database: str, query: str, comparison: str, timeout: float) -> dict[str, Any]:
-    """Returns `{"rows": digest}`, `{"error": message}` or `{"timeout": True}`.
+    """Returns `{"rows": summary}`, `{"error": message}` or `{"timeout": True}`.
 
-    Two results have the same digest if they are equal as a "list", "bag" or "set" of rows. Hashing as rows
-    arrive means that a result of any size can be compared.
+    The summary has the fields of `_sql.Result`. Hashing as rows arrive means that a result of any size can
+    be compared as a "list", "bag" or "set" of rows.
+    """
+    reads: list[bool] = []
+
+    def summarize(cursor: sqlite3.Cursor) -> dict[str, Any]:
+        digest = any_order = count = 0
+        seen: set[int] = set()
+        has_value = has_nonzero = False
+        for row in _rows(cursor):
+            hashed = _hash((count if comparison == "list" else 0, row))
+            if comparison == "set":
+                if hashed in seen:
+                    continue
+                seen.add(hashed)
+            count += 1
+            digest += hashed
+            any_order += _hash(sorted(map(repr, row)))
+            has_value = has_value or any(value is not None for value in row)
+            has_nonzero = has_nonzero or any(row)
+        return {
+            "width": len(cursor.description),
+            "height": count,
+            "digest": digest,
+            "digest_in_any_order": any_order,
+            "is_empty": count <= 1 and not has_value,
+            "is_blind_zero": count == 1 and not has_nonzero and not reads,
+        }
+
+    return _run(database, query, timeout, summarize, lambda: reads.append(True))
+
+
+def same_rearranged(
+    database: str,
+    query: str,
+    gold: str,
+    comparison: str,
+    ties: tuple[str, str, int] | None,
+    timeout: float,
+) -> dict[str, Any]:
+    """Like `fingerprint`, but "rows" says whether some order of the query's columns gives the gold's rows.
+
+    Args:
+        database: The file's path.
+        query: The completion's query. It returns as many rows and columns as the gold.
+        gold: The gold query.
+        comparison: "list", "bag" or "set".
+        ties: From `_sql_text.tie_breaks`, to let rows that the gold's ORDER BY ties fall either way.
+        timeout: Seconds for all of it.
     """
 
-    def digest_rows(cursor: sqlite3.Cursor) -> str:
-        total, seen = 0, set()
-        for index, row in enumerate(cursor):
-            key = (index if comparison == "list" else 0, *map(_canonical, row))
-            digest = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
-            if comparison == "set":
-                if digest in seen:
-                    continue
-                seen.add(digest)
-            total += digest
-        return f"{len(cursor.description)}:{total:x}"
+    def compare(cursor: sqlite3.Cursor) -> bool:
+        def table(rows: sqlite3.Cursor) -> Table:
+            return list(set(_rows(rows)) if comparison == "set" else _rows(rows))
 
-    return _run(database, query, timeout, digest_rows)
+        execute, rows = cursor.connection.execute, table(cursor)
+        if ties:
+            rising, falling, offset = ties
+            groups = tie_groups(_rows(execute(rising)), _rows(execute(falling)), offset, len(rows))
+        elif comparison == "list":
+            groups = [(1, [row]) for row in table(execute(gold))]
+        else:
+            groups = [(len(rows), table(execute(gold)))]
+        return matches(rows, groups)
+
+    return _run(database, query, timeout, compare)
 
 
 def first_rows(database: str, query: str, count: int, timeout: float) -> dict[str, Any]:
@@ -60,10 +118,16 @@ def first_rows(database: str, query: str, count: int, timeout: float) -> dict[st
     return _run(database, query, timeout, as_text)
 
 
-def _run(database: str, query: str, timeout: float, read: Callable[[sqlite3.Cursor], Any]) -> dict[str, Any]:
+def _run(
+    database: str,
+    query: str,
+    timeout: float,
+    read: Callable[[sqlite3.Cursor], Any],
+    on_read: Callable[[], object] = lambda: None,
+) -> dict[str, Any]:
     deadline = time.monotonic() + timeout
     try:
-        with read_only(database) as connection:
+        with read_only(database, on_read) as connection:
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
             cursor = connection.execute(query)
             if cursor.description is None:
@@ -71,6 +135,14 @@ def _run(database: str, query: str, timeout: float, read: Callable[[sqlite3.Curs
             return {"rows": read(cursor)}
     except (sqlite3.Error, ValueError) as error:
         return {"timeout": True} if time.monotonic() > deadline else {"error": str(error)}
+
+
+def _rows(cursor: sqlite3.Cursor) -> Iterator[tuple[Any, ...]]:
+    return (tuple(map(_canonical, row)) for row in cursor)
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=16).digest())
 
 
 def _cell(value: Any) -> str:

@@ -1,10 +1,14 @@
 import contextlib
+import itertools
+import random
 import sqlite3
 
 import pytest
 
 from gfcr_jax import UserError, rewards
 from gfcr_jax.data import read_rows
+from gfcr_jax.rewards._sql_text import tie_breaks
+from gfcr_jax.rewards._sqlite import same_rearranged
 
 NAMES = "SELECT name FROM pets"
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n"
@@ -74,6 +78,72 @@ def test_order_counts_only_if_gold_orders(grade, database, gold, expected):
 )
 def test_comparison(grade, database, gold, query, as_sets, expected):
     assert grade(rewards.sql(databases=database, as_sets=as_sets), {"answer": gold}, query)[0][0] == expected
+
+
+@pytest.mark.parametrize(
+    ("gold", "query", "expected"),
+    [
+        ("SELECT name, age FROM pets", "SELECT age, name FROM pets", 1),
+        ("SELECT count(*), age FROM pets GROUP BY age", "SELECT age, count(*) FROM pets GROUP BY age", 1),
+        ("SELECT name, age FROM pets ORDER BY name", "SELECT age, name FROM pets ORDER BY name", 1),
+        ("SELECT name, age FROM pets", "SELECT kg, name FROM pets", 0),
+        ("SELECT name, age FROM pets", "SELECT age, name, age FROM pets", 0),
+        ("VALUES (1, 2), (3, 4)", "VALUES (2, 1), (3, 4)", 0),
+        (f"{NAMES} ORDER BY age", f"{NAMES} ORDER BY age, name DESC", 1),
+        (f"{NAMES} ORDER BY age; -- youngest first", f"{NAMES} ORDER BY age, name DESC", 1),
+        (f"{NAMES} ORDER BY age -- youngest first", f"{NAMES} ORDER BY age, name DESC", 1),
+        (f"{NAMES} ORDER BY age", f"{NAMES} ORDER BY age DESC", 0),
+        (f"{NAMES} ORDER BY age, name", f"{NAMES} ORDER BY age, name DESC", 0),
+        (f"{NAMES} ORDER BY age LIMIT 1", f"{NAMES} ORDER BY age, name DESC LIMIT 1", 1),
+        (f"{NAMES} ORDER BY age LIMIT 1", f"{NAMES} ORDER BY name LIMIT 1", 0),
+        (f"{NAMES} ORDER BY age LIMIT 1", f"{NAMES} WHERE age = 3", 0),
+        (f"{NAMES} ORDER BY age LIMIT 2", "VALUES ('Bo'), ('Bo')", 0),
+        (f"{NAMES} ORDER BY age LIMIT 1, 2", "VALUES ('Bo'), ('Al')", 1),
+        (f"{NAMES} ORDER BY age LIMIT 1 + 1", f"{NAMES} ORDER BY age DESC LIMIT 2", 0),
+    ],
+)
+def test_columns_and_tied_rows_may_come_in_any_order(grade, database, gold, query, expected):
+    assert grade(rewards.sql(databases=database), {"answer": gold}, query) == [
+        (expected, "correct" if expected else "wrong")
+    ]
+
+
+def test_ties_agree_with_trying_every_order(database):
+    def values(rows):
+        return "VALUES " + ", ".join(map(str, rows))
+
+    rng, verdicts = random.Random(0), []
+    for _ in range(300):
+        table = [tuple(rng.choices(range(2), k=3)) for _ in range(5)]
+        offset, count = rng.randrange(3), rng.randrange(1, 4)
+        gold = (
+            f"SELECT column2, column3 FROM ({values(table)}) ORDER BY column1 LIMIT {count} OFFSET {offset}"
+        )
+        orders = (sorted(rows, key=lambda row: row[0]) for rows in itertools.permutations(table))
+        valid = {tuple(row[1:] for row in rows[offset : offset + count]) for rows in orders}
+        given = tuple(row[1:] for row in rng.sample(table, count))
+        verdicts.append(given in valid or tuple(row[::-1] for row in given) in valid)
+        found = same_rearranged(str(database), values(given), gold, "list", tie_breaks(gold, 2), 60)
+        assert found == {"rows": verdicts[-1]}
+    assert 50 < sum(verdicts) < 250
+
+
+@pytest.mark.parametrize("as_sets", [False, True])
+def test_finding_nothing_earns_nothing_unless_by_the_gold_query(grade, database, as_sets):
+    reward = rewards.sql(databases=database, as_sets=as_sets)
+    gold = f"{NAMES} WHERE name = 'Di'"
+    lazy = ["SELECT 1 WHERE 0", f"{NAMES} LIMIT 0", f"{gold} AND 0", f"{NAMES} WHERE name = 'di'"]
+    assert grade(reward, {"answer": gold}, *lazy) == [(None, "unscorable")] * 4
+    assert grade(reward, {"answer": gold}, NAMES, 'select NAME from pets\nwhere name="Di";') == [
+        (0, "wrong"),
+        (1, "correct"),
+    ]
+    oldest, count = "SELECT max(age) FROM pets WHERE age > 9", "SELECT count(*) FROM pets WHERE age > 9"
+    assert grade(reward, {"answer": oldest}, "SELECT NULL", oldest) == [(None, "unscorable"), (1, "correct")]
+    assert grade(reward, {"answer": count}, "SELECT 0", "SELECT count(name) FROM pets WHERE age >= 10") == [
+        (0, "wrong"),
+        (1, "correct"),
+    ]
 
 
 def test_query_is_found_among_prose(grade, database):
