@@ -85,8 +85,9 @@ class FunctionReward(Reward):
             )
         if not self._takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._named}
+        adapt_math_verify()
         try:
-            result = call_within(self._timeout, lambda: self._call(arguments))
+            result = call_within(self._timeout, lambda: awaited(self._function(**arguments)))
         except UserError:
             raise
         except StuckError as stuck:
@@ -100,19 +101,6 @@ class FunctionReward(Reward):
             frames = traceback.extract_tb(error.__traceback__)
             raise self._error(f"raised {type(error).__name__}: {error}", frames) from error
         return self._as_list(result, len(batch.completions))
-
-    def _call(self, arguments: dict[str, Any]) -> Any:
-        adapt_math_verify()
-        # A function that imports math-verify in its body has met it unadapted, so it is called again.
-        try:
-            result = awaited(self._function(**arguments))
-        except Exception:
-            if not adapt_math_verify():
-                raise
-        else:
-            if not adapt_math_verify():
-                return result
-        return awaited(self._function(**arguments))
 
     def _as_list(self, result: Any, count: int) -> list[Any]:
         values = result.tolist() if hasattr(result, "tolist") else result

@@ -6,15 +6,18 @@ Without its limits, a power tower would stall the process. So its two slow steps
 
 import functools
 import importlib
+import importlib.abc
 import sys
 import threading
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from gfcr_jax.rewards._sympy_pickle import dumps, loads
 from gfcr_jax.rewards._workers import WorkerPool, WorkerTimeoutError
 
-_POOL = WorkerPool("gfcr_jax.rewards._symbolic", memory_mb=512)
+_POOL = WorkerPool("gfcr_jax.rewards._math_verify_steps", memory_mb=512)
 _SLOW_STEPS = {"math_verify.parser": "extract_target_from_pred", "math_verify.grader": "sympy_expr_eq"}
 _DEFAULT_SECONDS = 5.0
 _limit = threading.local()
@@ -22,18 +25,43 @@ _lock = threading.Lock()
 _adapted = threading.Event()
 
 
-def adapt_math_verify() -> bool:
-    """Adapts math-verify once the user's code has imported it. Returns whether this call did so."""
+def adapt_math_verify() -> None:
+    """Adapts math-verify now, or as soon as it is imported. Importing it here would slow every run."""
     with _lock:
-        if _adapted.is_set() or "math_verify" not in sys.modules:
-            return False
-        for name in (*_SLOW_STEPS, "math_verify.metric"):
-            namespace = vars(importlib.import_module(name))
-            namespace["timeout"] = _off_main_thread(namespace["timeout"], _timeout)
-            if step := _SLOW_STEPS.get(name):
-                namespace[step] = _off_main_thread(namespace[step], functools.partial(_in_worker, name))
+        if _adapted.is_set():
+            return
+        if "math_verify" in sys.modules:
+            _adapt()
+        else:
+            sys.meta_path.insert(0, _AdaptOnImport())
         _adapted.set()
-        return True
+
+
+class _AdaptOnImport(importlib.abc.MetaPathFinder):
+    """Adapts math-verify before the statement that imports it returns, even in the body of a reward."""
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:  # type: ignore[override]
+        if name != "math_verify":
+            return None
+        specs = (finder.find_spec(name, *where) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, specs), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_adapt(module: ModuleType) -> None:
+                execute(module)
+                _adapt()
+
+            spec.loader.exec_module = execute_and_adapt
+        return spec
+
+
+def _adapt() -> None:
+    for name in (*_SLOW_STEPS, "math_verify.metric"):
+        namespace = vars(importlib.import_module(name))
+        namespace["timeout"] = _off_main_thread(namespace["timeout"], _timeout)
+        if step := _SLOW_STEPS.get(name):
+            namespace[step] = _off_main_thread(namespace[step], functools.partial(_in_worker, name))
 
 
 def _off_main_thread(original: Callable[..., Any], substitute: Callable[..., Any]) -> Callable[..., Any]:

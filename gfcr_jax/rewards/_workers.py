@@ -90,8 +90,8 @@ class WorkerPool:
     def call(self, function: str, *arguments: Any, timeout: float) -> Any:
         """Returns the function's result, or raises WorkerTimeoutError or WorkerCrashError. Thread-safe."""
         request = {"function": function, "arguments": arguments, "timeout": timeout}
-        # A worker may be killed from outside, as when the machine is short of memory. Only a job that
-        # outlives none of several is to blame.
+        # A worker may be killed from outside, as when the machine is short of memory. So the job is
+        # blamed only if the worker dies on every try.
         for _ in range(_TRIES - 1):
             try:
                 return self._ask(request, timeout)

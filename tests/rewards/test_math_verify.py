@@ -51,12 +51,18 @@ def test_a_users_math_verify_reward_keeps_its_time_limit():
     assert time.monotonic() - start < 5
 
 
-def test_math_verify_may_be_imported_inside_the_function():
+def test_a_function_that_imports_math_verify_in_its_body_is_called_once():
     script = """
+import sys
 from gfcr_jax.rewards import Scorer
+Scorer(lambda completions: [0])([{}], [""], [[]])
+assert "sympy" not in sys.modules
+calls = []
 def reward(completions):
+    calls.append(completions)
     from math_verify import parse, verify
-    return [verify(parse("$2$"), parse(text)) for text in completions]
+    return [verify(parse("$2$", parsing_timeout=60), parse(text, parsing_timeout=60)) for text in completions]
 assert Scorer(reward)([{}], ["$1 + 1$"], [[]]).values[0, 0] == 1
+assert calls == [["$1 + 1$"]]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
