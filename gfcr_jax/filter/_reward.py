@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Host, Mean, Metrics, Needs, Pool, Transform
+from gfcr_jax.core import Context, Host, Mean, Metrics, Needs, Pool, Transform, recorded
 from gfcr_jax.core._host import rollout_columns
 from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
-from gfcr_jax.filter._jax_reward import JaxReward
+from gfcr_jax.filter._reward_functions import RewardFunctions
+from gfcr_jax.filter._tasks import judge_tasks, together
 from gfcr_jax.filter._without_gold import Labeller
 from gfcr_jax.rewards import Scorer
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT
@@ -26,15 +27,18 @@ class Verifier(Transform):
     """What `reward` returns. Evaluation finds it in the chain, so that it judges as training does."""
 
     final_answer: Callable[[str], Hashable | None] | None
+    functions: RewardFunctions
     by_gold: "Verifier | None" = None
     """The same without its `without_gold`, if it has one: a model must not mark its own evaluation."""
 
 
+@recorded
 def reward(
     functions: Any,
     weights: Sequence[float] | None = None,
     *,
     correct_at: float = 1.0,
+    num_tasks: int | None = None,
     final_answer: Callable[[str], Hashable | None] | None = None,
     without_gold: Labeller | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
@@ -44,12 +48,17 @@ def reward(
     The score is the weighted sum over the functions that gave a value. A rollout that none could score
     (None, NaN or infinity) is left out of its group's baseline and of the loss.
 
+    The first function's value is the outcome, which decides correctness. Where it gives none, that of the
+    row's own task does: a built-in, or a function that scores only rows which the earlier tasks' do not. So a
+    format or length reward never decides.
+
     Args:
         functions: A name ("math", "code", "sql", "environment"), a function with TRL's signature, a
-            `jax_reward`, or a list of them. The first decides correctness. The result of another call
-            passes through as it is, so `config.reward` can hold one when it needs options.
+            `jax_reward`, or a list of them. The result of another call passes through as it is, so
+            `config.reward` can hold one when it needs options.
         weights: One for each function; 1 by default.
-        correct_at: A rollout is correct when the first function's value reaches this.
+        correct_at: A rollout is correct when its outcome reaches this.
+        num_tasks: Says that just the first so many functions judge tasks. By default their values show it.
         final_answer: Maps a completion's text to its answer, or None, for the majority vote of
             `gfcr eval`. By default it is the maths extractor.
         without_gold: `majority_vote()` or `self_judge()`, which stands in for the first function on the
@@ -63,8 +72,8 @@ def reward(
     """
     if isinstance(functions, Verifier):
         require(
-            (weights, correct_at, final_answer, without_gold, timeout)
-            == (None, 1.0, None, None, DEFAULT_TIMEOUT),
+            (weights, correct_at, num_tasks, final_answer, without_gold, timeout)
+            == (None, 1.0, None, None, None, DEFAULT_TIMEOUT),
             "filter.reward got the result of another filter.reward, and options too. Give them in one call.",
         )
         return functions
@@ -82,9 +91,12 @@ def reward(
         and all(isinstance(w, numbers.Real) and math.isfinite(w) for w in weights),
         f"There are {len(functions)} reward functions, so give as many numbers as weights, not {weights}.",
     )
-    on_host = [index for index, function in enumerate(functions) if not isinstance(function, JaxReward)]
-    on_device = {index: function for index, function in enumerate(functions) if index not in on_host}
-    scorer = Scorer([functions[index] for index in on_host], timeout) if on_host else None
+    require(
+        num_tasks is None or (isinstance(num_tasks, int) and 1 <= num_tasks <= len(functions)),
+        f"filter.reward: num_tasks is {num_tasks!r}, but must be from 1 to {len(functions)}.",
+    )
+    listed = RewardFunctions(functions, num_tasks, timeout)
+    names, on_host, scorer = listed.names, listed.on_host, listed.scorer
     others = [functions[index] for index in on_host if index]
     other_scorer = Scorer(others, timeout) if without_gold and others else None
     if final_answer is None and scorer and scorer.can_vote:
@@ -98,21 +110,13 @@ def reward(
         "filter.majority_vote compares final answers, and this reward has no way to find them. Give "
         "filter.reward a final_answer, which maps a text to its answer.",
     )
-    names = dict(zip(on_host, scorer.names if scorer else (), strict=True))
-    for index, function in on_device.items():
-        names[index] = f"{function.name}_{index}" if function.name in names.values() else function.name
-
-    def check(host: Host) -> None:
-        if scorer:
-            rows = (row for row in host.all_rows() if not without_gold or row["answer"] is not None)
-            scorer.check(host.data.column_names, rows)
-        for function in on_device.values():
-            function.columns(host)
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         due = pool.finished[:, None] & pool.fresh & ~pool.scored
         metrics: Metrics = {}
-        by_index = {index: function(pool, context) for index, function in on_device.items()}
+        values = jnp.full((*due.shape, len(functions)), jnp.nan)
+        for index, function in listed.on_device.items():
+            values = values.at[..., index].set(function(pool, context))
         no_gold, earned = jnp.zeros_like(due), pool.columns.get(ENVIRONMENT_REWARD)
         if without_gold:
             lacking, pool = context.host.for_rollouts(
@@ -122,24 +126,35 @@ def reward(
             labels, pool = without_gold.label(pool, no_gold, context, final_answer)
             due &= ~pool.failed
             metrics["without_gold"] = Mean.of(no_gold, where=due)
+        tasks = jnp.array(listed.declared)
         if scorer:
-            (host_values, failures), failed = context.host.call(
-                functools.partial(_score_on_host, (scorer, other_scorer), context.host, context.spec.steps),
-                (jnp.zeros((*due.shape, len(on_host))), jnp.zeros((len(on_host), 2), jnp.int32)),
-                *(due.any(axis=1), jnp.stack([due & ~no_gold, due & no_gold]), context.step),
+            (host_values, failures, found), failed = context.host.call(
+                functools.partial(_score_on_host, listed, other_scorer, context.host, context.spec.steps),
+                (
+                    jnp.zeros((*due.shape, len(on_host))),
+                    jnp.zeros((len(on_host), 2), jnp.int32),
+                    jnp.zeros((len(due), 1, len(functions)), jnp.int32),
+                ),
+                *(due.any(axis=1), jnp.stack([due & ~no_gold, due & no_gold]), context.step, values),
                 jnp.full(due.shape, jnp.nan) if earned is None else earned.sum(axis=-1),
                 *rollout_columns(pool),
             )
             pool, due = pool.replace(failed=pool.failed | failed), due & ~failed
+            values, tasks = values.at[..., np.array(on_host)].set(host_values), tasks | (found > 0)
             for column, index in enumerate(on_host):
-                by_index[index] = host_values[..., column]
                 metrics[f"{names[index]}/timeouts"], metrics[f"{names[index]}/crashes"] = failures[column]
+        elif listed.finder:  # nothing leaves the device, so the pool's own rollouts must show the tasks
+            given = jnp.isfinite(values) & (pool.fresh & pool.finished[:, None])[..., None]
+            tasks = jnp.stack(judge_tasks(together(given.reshape(-1, len(functions))), listed.declared))
         if without_gold:
-            by_index[0] = jnp.where(no_gold, labels, by_index[0])
-        values = jnp.stack([by_index[index] for index in range(len(functions))], axis=-1)
+            of_another_task = (jnp.isfinite(values) & tasks)[..., 1:].any(axis=-1)
+            labels = jnp.where(of_another_task, jnp.nan, labels)
+            values = values.at[..., 0].set(jnp.where(no_gold, labels, values[..., 0]))
         given = jnp.isfinite(values)
         total = jnp.where(given, values * jnp.array(weights), 0).sum(axis=-1)
-        outcome = jnp.where(given[..., 0], values[..., 0], jnp.nan)
+        decides = given & tasks
+        first = jnp.take_along_axis(values, decides.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
+        outcome = jnp.where(decides.any(axis=-1), first, jnp.nan)
         unscored = due & ~given.any(axis=-1)
         pool = pool.replace(
             scored=pool.scored | due,
@@ -150,20 +165,21 @@ def reward(
             outcome=jnp.where(due, outcome, pool.outcome),
             correct=jnp.where(due, outcome >= correct_at, pool.correct),
         )
-        for index, name in names.items():
+        for index, name in enumerate(names):
             metrics[f"{name}/mean"] = Mean.of(values[..., index], where=due & given[..., index])
         metrics["unscored"] = unscored.sum()
         return state, pool, metrics
 
     options: dict[str, Any] = {"correct_at": correct_at, "final_answer": final_answer, "timeout": timeout}
-    by_gold: Any = without_gold and reward(functions, weights, **options)
+    by_gold: Any = without_gold and reward(functions, weights, num_tasks=num_tasks, **options)
     return Verifier(
         name="rewards",
         phase="score",
         apply=apply,
-        check=check,
+        check=functools.partial(listed.check, only_with_gold=without_gold is not None),
         needs=lambda spec: without_gold.needs if without_gold else Needs(),
         final_answer=final_answer,
+        functions=listed,
         by_gold=by_gold,
     )
 
@@ -180,19 +196,24 @@ def verifier_of(rollouts: Transform) -> Verifier:
 
 
 def _score_on_host(
-    scorers: tuple[Scorer, Scorer | None],
+    functions: RewardFunctions,
+    without_first: Scorer | None,
     host: Host,
     steps: int,
     own_rows: np.ndarray,
     due: np.ndarray,
     step: np.ndarray,
+    values: np.ndarray,
     earned: np.ndarray,
     *columns: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """`scorers` and `due[2, R, G]` are for the rollouts with gold, and for those without."""
-    values = np.zeros((*earned.shape, len(scorers[0].names)), np.float32)
-    failures = np.zeros((values.shape[-1], 2), np.int32)
-    for scorer, members in zip(scorers, due & own_rows[:, None], strict=True):
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The host functions' values and failures, and for each row the functions found to judge tasks.
+
+    `due[2, R, G]` marks the rollouts with gold, and those without. `values[R, G, K]` holds the device's.
+    """
+    due, on_host = due & own_rows[:, None], np.array(functions.on_host)
+    failures = np.zeros((len(on_host), 2), np.int32)
+    for scorer, members in zip((functions.scorer, without_first), due, strict=True):
         if scorer is None or not members.any():
             continue
         places, last = np.nonzero(members), slice(-len(scorer.names), None)
@@ -200,6 +221,9 @@ def _score_on_host(
         scores = scorer.rollouts(host, host.rollouts(places, *columns), int(step), steps, rewards)
         for name, value in scores.metrics.items():
             host.logged.setdefault(f"rewards/logged/{name}", []).append(value)
-        values[places[0], places[1], last] = scores.values
+        values[places[0][:, None], places[1][:, None], on_host[last]] = scores.values
         failures[last] += scores.failures
-    return values, failures
+    found = functions.finder.tasks(np.isfinite(values[due[0]])) if functions.finder else False
+    # The processes' results are added up, so each gives 0 for the others' rollouts.
+    own_values = np.where(due.any(axis=0)[..., None], values[..., on_host], 0)
+    return own_values, failures, own_rows[:, None, None] & found

@@ -1,10 +1,8 @@
 """Scores completions with a list of rewards."""
 
 import dataclasses
-import logging
 import statistics
-import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,8 @@ from gfcr_jax._errors import UserError
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, trl_extras
 from gfcr_jax.rewards._math import vote_key
 from gfcr_jax.rewards._resolve import as_reward
-from gfcr_jax.rewards._reward import Batch, Row, Status, UnusableRowError
-
-_log = logging.getLogger("gfcr_jax")
-_CHECK_SECONDS = 10.0
-_ROWS_SHOWN = 3
+from gfcr_jax.rewards._reward import Batch, Row, Status
+from gfcr_jax.rewards._survey import Survey
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +44,13 @@ class Scorer:
         self._rewards = [as_reward(item, timeout) for item in listed]
         self.names: tuple[str, ...] = _unique(item.__name__ for item in self._rewards)
         self.can_vote: bool = self._rewards[0].can_vote
+        self.checks_rows: tuple[bool, ...] = tuple(item.row_check() is not None for item in self._rewards)
+        """For each reward, whether it knows a row of its task by the columns, as the built-ins do."""
+        self._blank_row: dict[str, None] = {}
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        """Gives None in these columns to any row that lacks them, as one of another task may."""
+        self._blank_row = self._blank_row | dict.fromkeys(names)
 
     def __call__(
         self,
@@ -76,6 +78,7 @@ class Scorer:
             "transcripts": transcripts or [[{"role": "assistant", "content": text}] for text in completions],
             "environment_rewards": environment_rewards or [None] * len(rows),
         }
+        rows = [{**self._blank_row, **row} for row in rows] if self._blank_row else rows
         batch = Batch(rows, completions, completion_ids, {**trl_extras(step, max_steps, logged), **episodes})
         for k, reward in enumerate(self._rewards):
             verdicts = reward.grade(batch)
@@ -102,39 +105,44 @@ class Scorer:
             environment_rewards=environment_rewards,
         )
 
-    def check(self, column_names: Collection[str], rows: Iterable[Row]) -> None:
-        """Raises UserError if a reward cannot work on this data, and logs the rows that it cannot score.
+    def check(self, column_names: Collection[str], rows: Iterable[Row], sample: Sequence[Row] = ()) -> None:
+        """Raises UserError if a reward cannot work on this data, and logs the rows that none can score.
 
-        `rows` is read once, and for ten seconds at most.
+        `rows` is read once, and for ten seconds at most. A `sample` from all over the data stands in for the
+        rest, which may hold another task.
         """
         for reward in self._rewards:
             reward.check_setup(column_names)
-        named = zip(self.names, self._rewards, strict=True)
-        checks = {name: check for name, reward in named if (check := reward.row_check())}
-        if not checks:
+        checks = self._row_checks(range(len(self._rewards)))
+        survey = Survey(checks, rows)
+        for name, check in checks.items():
+            if survey.seen and not survey.usable[name] and not Survey({name: check}, sample).usable[name]:
+                raise UserError(f"{survey.failures(name)} Put the data right, or choose another reward.")
+        survey.warn()
+
+    def check_some_task(self, column_names: Collection[str], rows: Iterable[Row], user_tasks: bool) -> None:
+        """`check`, for data that need hold only one of several tasks, which may be among the `user_tasks`."""
+        problems, usable = [], []
+        for index, reward in enumerate(self._rewards):
+            if not self.checks_rows[index]:
+                reward.check_setup([*dict.fromkeys([*column_names, *self._blank_row])])
+                continue
+            try:
+                reward.check_setup(column_names)
+                usable.append(index)
+            except UserError as error:
+                problems.append(str(error))
+        if user_tasks:
             return
-        counts = dict.fromkeys(checks, 0)
-        examples: dict[str, list[str]] = {name: [] for name in checks}
-        deadline = time.monotonic() + _CHECK_SECONDS
-        seen, scope = 0, ""
-        for seen, row in enumerate(rows, 1):
-            for name, check in checks.items():
-                try:
-                    check(row)
-                except UnusableRowError as error:
-                    counts[name] += 1
-                    if counts[name] <= _ROWS_SHOWN:
-                        examples[name].append(f"row {seen}: {error}")
-            if time.monotonic() > deadline:
-                scope = "the first "
-                break
-        for name, count in counts.items():
-            shown = "; ".join(examples[name])
-            found = f"The {name} reward cannot score {count:,} of {scope}{seen:,} rows ({shown})."
-            if count and count == seen:
-                raise UserError(f"{found} Put the data right, or choose another reward.")
-            if count:
-                _log.warning("%s It gives their completions no reward.", found)
+        checks = self._row_checks(usable)
+        survey = Survey(checks, rows)
+        if not any(survey.usable.values()):
+            problems += [survey.failures(name) for name in checks]
+            raise UserError(f"No reward can score this data. {' '.join(problems)}")
+        survey.warn()
+
+    def _row_checks(self, indices: Iterable[int]) -> dict[str, Callable[[Row], object]]:
+        return {self.names[index]: check for index in indices if (check := self._rewards[index].row_check())}
 
     def vote_key(self, completion: str) -> str | None:
         """Returns the final answer in a form in which equal numbers agree, or None if there is none."""
