@@ -10,6 +10,7 @@ from ml_collections.config_dict import placeholder
 
 from gfcr_jax._errors import require
 from gfcr_jax.cluster import PLATFORMS
+from gfcr_jax.core._stop_text import checked_stop
 
 DEFAULT_LEARNING_RATE = 1e-6
 
@@ -40,6 +41,7 @@ def default_config() -> ConfigDict:
         "environment": anything(),
         "data": {
             "train": anything(),
+            "weights": anything(),
             "eval": anything(),
             "prompt_column": placeholder(str),
             "answer_column": placeholder(str),
@@ -48,6 +50,7 @@ def default_config() -> ConfigDict:
             "system_prompt": placeholder(str),
             "template": anything(),
             "chat": "auto",
+            "chat_template_kwargs": anything(),
             "overlong": "drop",
         },
         "batch": {"groups": 8, "group_size": 8, "max_groups": placeholder(int)},
@@ -57,6 +60,7 @@ def default_config() -> ConfigDict:
             "temperature": 1.0,
             "top_k": 0,
             "top_p": 1.0,
+            "stop": anything(),
             "slots": placeholder(int),
             "scheduler": "in_step",
         },
@@ -130,6 +134,10 @@ _RULES: dict[str, _Rule] = {
     "reasoning.hint": (callable, "a function from a row to its hint"),
     "data.template": (callable, "a function from a row to its prompt"),
     "data.chat": _one_of("auto", "never"),
+    "data.chat_template_kwargs": (
+        lambda value: hasattr(value, "items"),
+        "a dict, such as {'enable_thinking': False}",
+    ),
     "data.overlong": _one_of("drop", "error"),
     "batch.groups": _at_least(1),
     "batch.group_size": _at_least(1),
@@ -185,6 +193,7 @@ def check_config(config: ConfigDict) -> None:
         fits = defaults[key] is None if value is None else allowed(value)
         require(fits, f"config.{key} is {value!r}, but must be {wanted}.")
     require(config.model, "Set config.model (--config.model=...) to a Hugging Face model's name or folder.")
+    checked_stop(config.sampling.stop)
     batch, lora = config.batch, config.lora
     require(
         (config.learner.minibatches or 1) <= batch.groups,

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 from gfcr_jax import data, models
 from gfcr_jax._errors import UserError, require
 from gfcr_jax.cluster._job import Job
+from gfcr_jax.data._named_sources import listed_sources, named_sources
 from gfcr_jax.data._sources import _DATASET, _names_hub_dataset
 from gfcr_jax.models._files import _HUB_NAME, fetch
-from gfcr_jax.training._job import _names_a_file
 
 # `os.path` throughout, because Path's methods raise for a name that is too long.
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113
@@ -64,13 +64,9 @@ def find_model(config: ConfigDict, job: Job) -> tuple[list[Path], models.Decoder
 
 
 def _data_sources(config: ConfigDict) -> Iterator[tuple[str, Any]]:
-    yield "data.train", config.data.train
-    held_out = config.data.eval
-    if isinstance(held_out, Mapping | ConfigDict):
-        held_out = held_out.values()
-    elif not (isinstance(held_out, list | tuple) and all(map(_names_a_file, held_out))):
-        held_out = [held_out]
-    yield from (("data.eval", source) for source in held_out)
+    for key in ("train", "eval"):
+        for source in named_sources(key, config.data[key]).values():
+            yield from ((f"data.{key}", part) for part in listed_sources(source))
 
 
 def _check_only_on_workers(key: str, name: str, job: Job) -> None:

@@ -12,6 +12,7 @@ from gfcr_jax.cluster._job import Job
 from gfcr_jax.models._sharding import MESH_AXES, check_mesh
 from gfcr_jax.training._check import StandInPrompts
 from gfcr_jax.training._job import Job as TrainingJob
+from gfcr_jax.training._learning_rate import check_schedule
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
 from gfcr_jax.training._target import Target
 
@@ -31,9 +32,9 @@ def preflight(config: ConfigDict, job: Job) -> list[Path]:
         prompts = StandInPrompts(config.check.prompts, 1)
         TrainingJob(config, target, model).trainer(prompts).close()  # type: ignore[arg-type]
     else:
-        resolve_recipe(config)
         build_optimizer(config.optimizer)
         if target:
             sizes = {axis: config.mesh[axis] for axis in MESH_AXES}
             check_mesh(target.learner_devices(config), sizes, config.mesh.rules or {})
+    check_schedule(config, resolve_recipe(config).minibatches)
     return [*model_paths, *data_paths]

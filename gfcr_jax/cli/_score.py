@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from gfcr_jax._errors import UserError
+from gfcr_jax._reasoning import Completion
 
 _log = logging.getLogger("gfcr_jax")
 _BATCH_ROWS = 512
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
                 _log.warning(
                     "%s gives no answers. If it has them, name their column with --answer-column.", args.file
                 )
-        completions = [_text(row.get(column)) for row in batch]
+        completions = [_marked(_text(row.get(column)), row) for row in batch]
         ids = [_token_ids(row.get("completion_ids")) for row in batch]
         with contextlib.redirect_stdout(sys.stderr):
             verdicts = reward.grade(Batch(batch, completions, ids, trl_extras(0, 1, {})))
@@ -126,6 +127,11 @@ def _text(completion: Any) -> str:
     if isinstance(completion, list) and not all(isinstance(message, Mapping) for message in completion):
         raise UserError(f"The completion {completion!r:.80} is a list. Give each completion its own row.")
     return last_text(completion)
+
+
+def _marked(text: str, row: Mapping[str, Any]) -> str:
+    """A run's `rollouts.jsonl` says where the chat template had opened the reasoning."""
+    return Completion.of(text, in_reasoning=True) if str(row.get("in_reasoning")).lower() == "true" else text
 
 
 def _token_ids(cell: Any) -> list[int]:

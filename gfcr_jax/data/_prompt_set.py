@@ -1,10 +1,11 @@
 """Stores tokenised prompts and their rows compactly, and counts what is left out."""
 
 import array
+import contextlib
 import dataclasses
 import hashlib
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,8 @@ class PromptSet:
     column_names: tuple[str, ...]  # `prompt`, `answer`, then the others
     fingerprint: str  # of the kept rows' content and order, whatever file or format held them
     format: PromptFormat  # how these prompts became tokens, and how further turns do
-    summary: str  # one line for the user
+    sources: Mapping[str, int]  # how many prompts each gave, in the order of their ids
+    summary: str  # a line for each file, for the user
     num_read: int
     num_overlong: int
     num_duplicates: int  # repeats of an earlier row, whether dropped or kept
@@ -46,12 +48,42 @@ class PromptSet:
         """Returns a fresh copy of each row, with None in any column that it lacks."""
         return [self._row(int(index)) for index in indices]
 
+    def source_of(self, index: int) -> str:
+        """The name of the source that gave this prompt."""
+        return list(self.sources)[np.searchsorted(np.cumsum(list(self.sources.values())), index, "right")]
+
+    def without(self, indices: Iterable[int]) -> "PromptSet":
+        """These prompts less some. The fingerprint, the summary and the counts still describe the files."""
+        kept = np.ones(len(self), bool)
+        kept[list(indices)] = False
+        if kept.all():
+            return self
+        tokens, offsets = _select(self.tokens, self.offsets, kept)
+        rows, row_offsets = _select(np.frombuffer(self._pickled_rows, np.uint8), self._row_offsets, kept)
+        by_source = np.split(kept, np.cumsum(list(self.sources.values()))[:-1])
+        return dataclasses.replace(
+            self,
+            tokens=tokens,
+            offsets=offsets,
+            sources={name: int(each.sum()) for name, each in zip(self.sources, by_source, strict=True)},
+            _pickled_rows=rows.data,
+            _row_offsets=row_offsets,
+        )
+
     def _row(self, index: int) -> dict[str, Any]:
         if not 0 <= index < len(self):
             raise IndexError(f"prompt {index} is outside a set of {len(self)}")
         stored = pickle.loads(self._pickled_rows[self._row_offsets[index] : self._row_offsets[index + 1]])
         stored.setdefault(ORIGINAL_ANSWER, stored["answer"])  # a column may mix text with numbers
         return {column: stored.get(column) for column in self.column_names}
+
+
+def _select(values: np.ndarray, offsets: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The kept stretches of `values`, end to end, and their offsets."""
+    lengths = np.diff(offsets)
+    selected = values[np.repeat(kept, lengths)]
+    selected.flags.writeable = False
+    return selected, np.concatenate([[0], np.cumsum(lengths[kept])])
 
 
 class Entry(NamedTuple):
@@ -82,18 +114,26 @@ class _Tally:
         return f"{self.count:,} {what}" + (f" ({places})" if places else "")
 
 
+@dataclasses.dataclass
+class _File:
+    """What became of the rows of one file, list or data set."""
+
+    name: str
+    read: int = 0
+    kept: int = 0
+    shortest_overlong: float = float("inf")
+    overlong: _Tally = dataclasses.field(default_factory=_Tally)
+    duplicates: _Tally = dataclasses.field(default_factory=_Tally)
+    conflicts: _Tally = dataclasses.field(default_factory=_Tally)
+    unanswered: _Tally = dataclasses.field(default_factory=_Tally)
+
+
 class PromptSetBuilder:
     """Appends to flat buffers, so that no Python object is kept for a token or a row."""
 
     def __init__(
-        self,
-        name: str,
-        format: PromptFormat,
-        max_prompt_tokens: int,
-        drop_overlong: bool,
-        drop_duplicates: bool,
+        self, format: PromptFormat, max_prompt_tokens: int, drop_overlong: bool, drop_duplicates: bool
     ):
-        self._name = name
         self._format = format
         self._limit = max_prompt_tokens
         self._drop_overlong = drop_overlong
@@ -103,14 +143,27 @@ class PromptSetBuilder:
         self._tokens, self._offsets = array.array("i"), array.array("q", [0])
         self._rows, self._row_offsets = bytearray(), array.array("q", [0])
         self._columns: dict[str, None] = {}
-        self._num_read = 0
-        self._shortest_overlong = float("inf")
-        self._overlong, self._duplicates = _Tally(), _Tally()
-        self._conflicts, self._unanswered = _Tally(), _Tally()
+        self._files: list[_File] = []
+        self._sources: dict[str, int] = {}
+
+    @contextlib.contextmanager
+    def reading(self, source: str, name: str) -> Iterator[None]:
+        """Counts the rows that are added meanwhile as the file `name`'s, which is all or part of `source`."""
+        self._file = file = _File(name)
+        self._files.append(file)
+        yield
+        if not file.kept and file.overlong.count:
+            raise UserError(
+                f"{name}: every prompt is over the limit of {self._limit:,} tokens; the shortest has "
+                f"{file.shortest_overlong:,}. Raise sampling.max_prompt_tokens."
+            )
+        if not file.kept:
+            raise UserError(f"{name}: every row repeats one of an earlier source. Leave this one out.")
+        self._sources[source] = self._sources.get(source, 0) + file.kept
 
     def admit(self, place: str, shown: Prompt, row: dict[str, Any]) -> Entry | None:
         """Returns the row ready to be tokenised, or None for a duplicate that is dropped."""
-        self._num_read += 1
+        self._file.read += 1
         try:
             digest, pickled_row = content_digest(shown, row), pickle.dumps(row)
         except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
@@ -119,9 +172,9 @@ class PromptSetBuilder:
             ) from None
         novelty = self._finder.see(shown, digest)
         if novelty is Novelty.CONFLICT:
-            self._conflicts.add(place)
+            self._file.conflicts.add(place)
         elif novelty is Novelty.DUPLICATE:
-            self._duplicates.add(place)
+            self._file.duplicates.add(place)
             if self._drop_duplicates:
                 return None
         return Entry(place, shown, digest, pickled_row, dict.fromkeys(row), row["answer"] is not None)
@@ -129,18 +182,19 @@ class PromptSetBuilder:
     def add(self, entry: Entry, ids: list[int]) -> None:
         if not ids:
             raise UserError(
-                f"{self._name}, {entry.place}: the tokenizer gives no tokens for this prompt. "
+                f"{self._file.name}, {entry.place}: the tokenizer gives no tokens for this prompt. "
                 "Use characters that it knows, or remove the row."
             )
         if len(ids) > self._limit:
             if not self._drop_overlong:
                 raise UserError(
-                    f"{self._name}, {entry.place}: the prompt is {len(ids):,} tokens, over the limit of "
+                    f"{self._file.name}, {entry.place}: the prompt is {len(ids):,} tokens, over the limit of "
                     f"{self._limit:,}. Raise sampling.max_prompt_tokens, or shorten or remove the row."
                 )
-            self._overlong.add(entry.place)
-            self._shortest_overlong = min(self._shortest_overlong, len(ids))
+            self._file.overlong.add(entry.place)
+            self._file.shortest_overlong = min(self._file.shortest_overlong, len(ids))
             return
+        self._file.kept += 1
         self._tokens.extend(ids)
         self._offsets.append(len(self._tokens))
         self._rows += entry.pickled_row
@@ -148,42 +202,37 @@ class PromptSetBuilder:
         self._columns.update(entry.columns)
         self._fingerprint.update(entry.digest)
         if not entry.has_answer:
-            self._unanswered.add(entry.place)
+            self._file.unanswered.add(entry.place)
 
     def finish(self) -> PromptSet:
-        if not self._tokens:
-            raise UserError(
-                f"{self._name}: every prompt is over the limit of {self._limit:,} tokens; the shortest has "
-                f"{self._shortest_overlong:,}. Raise sampling.max_prompt_tokens."
-            )
         return PromptSet(
             tokens=np.frombuffer(memoryview(self._tokens).toreadonly(), np.int32),
             offsets=np.frombuffer(memoryview(self._offsets).toreadonly(), np.int64),
             column_names=tuple(self._columns),
             fingerprint=self._fingerprint.hexdigest(),
             format=self._format,
-            summary=self._summary(),
-            num_read=self._num_read,
-            num_overlong=self._overlong.count,
-            num_duplicates=self._duplicates.count,
-            num_conflicts=self._conflicts.count,
-            num_unanswered=self._unanswered.count,
+            sources=self._sources,
+            summary="\n".join(map(self._summary, self._files)),
+            num_read=sum(file.read for file in self._files),
+            num_overlong=sum(file.overlong.count for file in self._files),
+            num_duplicates=sum(file.duplicates.count for file in self._files),
+            num_conflicts=sum(file.conflicts.count for file in self._files),
+            num_unanswered=sum(file.unanswered.count for file in self._files),
             _pickled_rows=memoryview(self._rows).toreadonly(),
             _row_offsets=np.frombuffer(self._row_offsets, np.int64),
         )
 
-    def _summary(self) -> str:
-        num_kept = len(self._offsets) - 1
+    def _summary(self, file: _File) -> str:
         parts = [
-            f"{self._num_read:,} rows read",
-            f"{num_kept:,} kept",
-            self._overlong.describe(f"dropped as over {self._limit:,} tokens"),
-            self._duplicates.describe("duplicates dropped" if self._drop_duplicates else "duplicates kept"),
+            f"{file.read:,} rows read",
+            f"{file.kept:,} kept",
+            file.overlong.describe(f"dropped as over {self._limit:,} tokens"),
+            file.duplicates.describe("duplicates dropped" if self._drop_duplicates else "duplicates kept"),
         ]
-        if self._conflicts.count:
-            parts.append(self._conflicts.describe("repeat a prompt with another answer or other columns"))
-        if self._unanswered.count == num_kept:
+        if file.conflicts.count:
+            parts.append(file.conflicts.describe("repeat a prompt with another answer or other columns"))
+        if file.unanswered.count == file.kept:
             parts.append("no answers")
-        elif self._unanswered.count:
-            parts.append(self._unanswered.describe("without an answer"))
-        return f"{self._name}: {', '.join(parts)}"
+        elif file.unanswered.count:
+            parts.append(file.unanswered.describe("without an answer"))
+        return f"{file.name}: {', '.join(parts)}"

@@ -1,10 +1,12 @@
 """Takes a data set from its rows, through templates, to token ids."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gfcr_jax._errors import UserError
 from gfcr_jax.data._chat import PromptFormat
+from gfcr_jax.data._named_sources import listed_sources, named_sources
 from gfcr_jax.data._prompt_set import Entry, PromptSet, PromptSetBuilder
 from gfcr_jax.data._rows import read_placed_rows
 from gfcr_jax.data._sources import Source, source_name
@@ -16,7 +18,7 @@ _BATCH_BYTES = 2**20
 
 
 def load_prompts(
-    source: Source,
+    source: Source | Mapping[str, Source],
     tokenizer: Tokenizer,
     *,
     max_prompt_tokens: int,
@@ -32,7 +34,7 @@ def load_prompts(
     """Reads, templates and tokenises every prompt. The caller shows the result's `summary`.
 
     Args:
-        source: Anything that `read_rows` takes.
+        source: Anything that `read_rows` takes, or a dict of such sources by name.
         tokenizer: From `load_tokenizer`.
         max_prompt_tokens: The longest prompt to keep, counted after all templating.
         prompt_column: As in `read_rows`.
@@ -54,12 +56,11 @@ def load_prompts(
     if template is not None and not callable(template):
         raise UserError(f"template is {template!r}. Give a function from a row to its prompt.")
 
-    name = source_name(source)
     format = PromptFormat(tokenizer, system_prompt=system_prompt, chat=chat, tools=tools)
-    builder = PromptSetBuilder(name, format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
+    builder = PromptSetBuilder(format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
 
-    def entries() -> Iterator[Entry]:
-        for place, row in read_placed_rows(source, prompt_column, answer_column, require_prompt=True):
+    def entries(part: Source, name: str) -> Iterator[Entry]:
+        for place, row in read_placed_rows(part, prompt_column, answer_column, require_prompt=True):
             try:
                 if template is not None:
                     row["prompt"] = _apply_template(template, row)
@@ -70,9 +71,15 @@ def load_prompts(
             if entry is not None:
                 yield entry
 
-    for batch in _batches(entries()):
-        for entry, ids in zip(batch, _encode(batch, format, name), strict=True):
-            builder.add(entry, ids)
+    sources = named_sources("train", source) or {"train": source}
+    for label, each in sources.items():
+        for part in listed_sources(each):
+            name = source_name(part)
+            name += f" {label!r}" if len(sources) > 1 and not isinstance(part, str | os.PathLike) else ""
+            with builder.reading(label, name):
+                for batch in _batches(entries(part, name)):
+                    for entry, ids in zip(batch, _encode(batch, format, name), strict=True):
+                        builder.add(entry, ids)
     return builder.finish()
 
 

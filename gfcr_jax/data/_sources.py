@@ -19,11 +19,25 @@ Source = str | os.PathLike[str] | Iterable[Any]
 _DATASET = re.compile(r"(?P<forced>hf:)?(?P<name>[^:@]+)(:(?P<subset>[^:@]+))?(@(?P<split>.+))?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
+_DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|[ct]sv|parquet|pq|xlsx?|arrow|txt)$", re.IGNORECASE)
 
 
 def source_name(source: Source) -> str:
     """What messages call the source."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+
+
+def names_a_source(text: Any) -> bool:
+    """Whether an item of a list reads as a file, a folder or a Hub data set, and not as a bare prompt."""
+    if not isinstance(text, str):
+        return isinstance(text, os.PathLike)
+    if _DATA_SUFFIX.search(text):
+        return "\n" not in text
+    if os.path.isdir(os.path.expanduser(text)):  # noqa: PTH111, PTH112
+        return len(text) > 1
+    parts = None if re.search(r"\s", text) else _DATASET.fullmatch(text)
+    has_words = re.search("[A-Za-z]{2}.*/.*[A-Za-z]{2}|^hf:", text)  # unlike 1/2 and x/y
+    return bool(parts and has_words and _names_hub_dataset(parts))
 
 
 def read_source(source: Source, is_known_column: Callable[[str], bool]) -> Iterator[Record]:

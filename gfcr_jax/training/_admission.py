@@ -4,10 +4,12 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from gfcr_jax.core import Candidates, GroupStatus, Metrics, Pool, Spec
 from gfcr_jax.core._pool import load_tasks, overwrite_rows, start_members
+from gfcr_jax.training._mix import Mix
 
 _FEISTEL_ROUNDS = 8
 
@@ -33,13 +35,14 @@ class Offer:
     distance: jax.Array  # [C] of each from the cursor
 
 
-def shuffled(key: jax.Array, epoch: jax.Array, index: jax.Array, count: int) -> jax.Array:
+def shuffled(key: jax.Array, epoch: jax.Array, index: jax.Array, count: int | jax.Array) -> jax.Array:
     """Entry `index` of each `epoch`'s permutation of `count` prompts, without building the permutation.
 
     A Feistel network permutes the next power of four, and is reapplied to results that fall outside.
     Every walk ends, at the latest where it began.
     """
-    half = max(((count - 1).bit_length() + 1) // 2, 1)
+    count = jnp.asarray(count, jnp.uint32)
+    half = jnp.maximum((33 - jax.lax.clz(count - 1)) // 2, 1)
     low_bits = (1 << half) - 1
     round_keys = jax.vmap(lambda e: jax.random.bits(jax.random.fold_in(key, e), (_FEISTEL_ROUNDS,)))(epoch)
 
@@ -59,13 +62,29 @@ def shuffled(key: jax.Array, epoch: jax.Array, index: jax.Array, count: int) -> 
     return value.astype(jnp.int32)
 
 
-def offer(cursor: Cursor, pool: Pool, spec: Spec, limit: jax.Array) -> Offer:
+def weighted(key: jax.Array, epoch: jax.Array, place: jax.Array, mix: Mix) -> jax.Array:
+    """The prompt at each `place` of each `epoch`, whose places are dealt out to the sources.
+
+    A source fills its places from endless shuffles of its own, so it repeats no prompt more than it must.
+    """
+    sizes, draws = jnp.array(mix.sizes), jnp.array(mix.draws)
+    source = jnp.searchsorted(np.cumsum(mix.draws)[:-1], place, side="right", method="compare_all")
+    first_place, first_prompt = ((jnp.cumsum(each) - each)[source] for each in (draws, sizes))
+    passes, index = jnp.divmod(epoch * draws[source] + place - first_place, sizes[source])
+    within = shuffled(jax.random.fold_in(key, 0), passes * len(mix.sizes) + source, index, sizes[source])
+    return jnp.where(place < sum(mix.sizes), first_prompt + within, place)  # proposed tasks keep their places
+
+
+def offer(cursor: Cursor, pool: Pool, spec: Spec, limit: jax.Array, mix: Mix | None = None) -> Offer:
     """The next distinct prompts that are not in the pool."""
     count, size = spec.num_prompts, spec.candidates
     # Twice the need is always enough: of two neighbouring epochs, one holds half of the window.
     distance = jnp.arange(2 * min(size + spec.rows + spec.needs.tasks, count))
     epochs, index = jnp.divmod(cursor.offset + distance, count)
-    ids = shuffled(jax.random.wrap_key_data(cursor.key), cursor.epoch + epochs, index, count)
+    key = jax.random.wrap_key_data(cursor.key)
+    ids = shuffled(key, cursor.epoch + epochs, index, count)
+    if mix and mix.draws != mix.sizes:
+        ids = weighted(key, cursor.epoch + epochs, ids, mix)
     first_seen = jnp.full(count, len(distance)).at[ids].min(distance)
     eligible = (first_seen[ids] == distance) & pool.takeable(count)[ids]
     (kept,) = jnp.nonzero(eligible, size=size, fill_value=0)

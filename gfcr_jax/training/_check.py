@@ -18,6 +18,7 @@ from gfcr_jax.cluster._hardware import Hardware
 from gfcr_jax.core import PromptTable
 from gfcr_jax.engine._in_step import initial_state
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._learning_rate import check_schedule
 from gfcr_jax.training._policy import Policy, split_model
 from gfcr_jax.training._step import State, Trainer
 from gfcr_jax.training._target import Target
@@ -57,7 +58,7 @@ class StandInPrompts:
     column_names = ("prompt", "answer")
 
     def __init__(self, count: int, length: int):
-        self.offsets = np.arange(count + 1) * length
+        self.offsets, self.sources = np.arange(count + 1) * length, {"train": count}
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -111,9 +112,10 @@ def abstract_step(
         check_config(config)
         Hardware(target.platform, len(target.devices), target.processes).check(config)
     job = Job(config, target, stand_in)
+    check_schedule(config, job.recipe.minibatches)
     prompts: Any = StandInPrompts(config.check.prompts, config.sampling.max_prompt_tokens)
     if has_data:
-        prompts = job.training_set()
+        prompts = job.training_set(job.datasets.leaked())
         job.evaluation_sets()
     else:
         model = f", and the sizes in check.model for {config.model}" if stand_in else ""

@@ -5,26 +5,47 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.core import Mean, Metrics, Pool, Status, is_flat
+from gfcr_jax.training._mix import Mix
 
 
 def describe_closed(pool: Pool) -> Metrics:
-    members = pool.closed[:, None] & pool.fresh
-    rewarded = members & (jnp.isfinite(pool.score) | ~pool.scored)
-    judged = members & pool.judged
+    members, rewarded, judged = _members(pool, pool.closed)
     some_correct, some_wrong = ((judged & kind).any(axis=1) for kind in (pool.correct, ~pool.correct))
     out_of_room = (pool.status == Status.TRUNCATED) & (pool.length >= pool.budget)  # and not pruned
     return {
-        "groups/closed": pool.closed.sum(),
+        **_headline(pool, pool.closed),
         "groups/all_correct": (some_correct & ~some_wrong).sum(),
         "groups/all_wrong": (some_wrong & ~some_correct).sum(),
         "groups/at_member_limit": (pool.closed & (pool.wanted > pool.fresh.sum(axis=1))).sum(),
-        "reward": Mean.of(pool.reward, where=rewarded),
-        "accuracy": Mean.of(pool.correct, where=judged),
         "frac_reward_zero_std": Mean.of(is_flat(pool.reward, rewarded), where=members.any(axis=1)),
-        "completions/mean_length": Mean.of(pool.length, where=members),
         "completions/clipped_ratio": Mean.of(out_of_room, where=members),
         **_length_histogram(pool, members),
         **_repeats(pool, judged),
+    }
+
+
+def describe_sources(pool: Pool, mix: Mix) -> Metrics:
+    source = mix.source(pool.prompt_id)
+    return {
+        f"sources/{name}/{key}": value
+        for index, name in enumerate(mix.names)
+        for key, value in _headline(pool, pool.closed & (source == index)).items()
+    }
+
+
+def _members(pool: Pool, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """[R, G] The fresh rollouts of these rows, those of them with a reward, and those with an outcome."""
+    members = rows[:, None] & pool.fresh
+    return members, members & (jnp.isfinite(pool.score) | ~pool.scored), members & pool.judged
+
+
+def _headline(pool: Pool, rows: jax.Array) -> Metrics:
+    members, rewarded, judged = _members(pool, rows)
+    return {
+        "groups/closed": rows.sum(),
+        "reward": Mean.of(pool.reward, where=rewarded),
+        "accuracy": Mean.of(pool.correct, where=judged),
+        "completions/mean_length": Mean.of(pool.length, where=members),
     }
 
 

@@ -23,7 +23,8 @@ from gfcr_jax.core._phases import select_phases
 from gfcr_jax.core._pool import map_rows, overwrite_rows, start_members
 from gfcr_jax.core._prompts import Tasks
 from gfcr_jax.training._admission import Cursor, admit, offer
-from gfcr_jax.training._closed_groups import describe_closed
+from gfcr_jax.training._closed_groups import describe_closed, describe_sources
+from gfcr_jax.training._mix import Mix
 
 
 class Rollouts(struct.PyTreeNode):
@@ -74,10 +75,13 @@ class Collector:
         spec: The sizes, with the chain's needs filled in.
         temperature: What a newly admitted group starts with.
         max_groups: The most groups that a step admits.
+        mix: The data's sources, if it has several.
     """
 
-    def __init__(self, chain: Transform, spec: Spec, *, temperature: float, max_groups: int):
-        self.chain, self.spec = chain, spec
+    def __init__(
+        self, chain: Transform, spec: Spec, *, temperature: float, max_groups: int, mix: Mix | None = None
+    ):
+        self.chain, self.spec, self.mix = chain, spec, mix
         self.temperature, self.max_groups = temperature, max_groups
 
     def blank(self) -> Pool:
@@ -120,7 +124,7 @@ class Collector:
         rollouts, start = progress.rollouts, progress.rollouts.pool
         context = _of_round(context, rollouts, progress.round)
         limit = jnp.maximum(jnp.minimum(self._vacancies(start), self.max_groups - progress.spent), 0)
-        offered = offer(rollouts.cursor, start, self.spec, limit=limit)
+        offered = offer(rollouts.cursor, start, self.spec, limit=limit, mix=self.mix)
         states, pool, metrics = select_phases(self.chain, "select").apply(
             rollouts.transforms,
             start.replace(candidates=offered.candidates),
@@ -188,7 +192,7 @@ class Collector:
         pool = overwrite_rows(pool, start.ready & pool.ready, start)
 
         states, history = self.chain.observe(states, pool, context), rollouts.history.update(pool)
-        metrics |= describe_closed(pool)
+        metrics |= describe_closed(pool) | (describe_sources(pool, self.mix) if self.mix else {})
         pool, dropped = self._clear_dropped(pool.with_group_status(pool.finished, GroupStatus.READY))
         metrics |= dropped | {
             "tokens/generated": (after - before).sum(),

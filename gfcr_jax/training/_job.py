@@ -1,12 +1,10 @@
 """Turns a config into the parts of a run. Everything cheap to check is checked before the weights load."""
 
 import dataclasses
-import functools
-import logging
-import os
+import datetime
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +17,26 @@ from gfcr_jax._config import check_config
 from gfcr_jax._errors import require
 from gfcr_jax.attention import choose_implementation
 from gfcr_jax.core import Host, Needs, PromptTable, Spec
+from gfcr_jax.data._duplicates import content_digest
 from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.engine._sampling import Truncation
+from gfcr_jax.engine._stop import stop_strings
 from gfcr_jax.filter._reward import verifier_of
 from gfcr_jax.generate._interact import interaction_of
 from gfcr_jax.models._sharding import place
 from gfcr_jax.training._collector import Collector
+from gfcr_jax.training._datasets import Datasets
 from gfcr_jax.training._learner import Learner
+from gfcr_jax.training._learning_rate import applied_rate
 from gfcr_jax.training._logprobs import PackedForward
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
+from gfcr_jax.training._mix import Mix
 from gfcr_jax.training._policy import Lora, Params, Policy, load_policy
+from gfcr_jax.training._processes import agreed_time
 from gfcr_jax.training._step import Sampler, Trainer
 from gfcr_jax.training._target import Target
 
-_log = logging.getLogger("gfcr_jax")
 _DEFAULT_MAX_BATCHES = 10
 _DEFAULT_MAX_SLOTS = 256
 _NO_TOKENIZER = types.SimpleNamespace(eos_ids=(0,), encode=lambda text: [0])  # enough to compile with
@@ -46,16 +49,22 @@ class Job:
         config: The run.
         target: The devices to build for, if not this job's own.
         stand_in: Model sizes to use in place of `config.model`, which is then never read.
+        began: When the run first started, if it resumes. A chat template writes this date.
     """
 
     def __init__(
-        self, config: ConfigDict, target: Target | None = None, stand_in: models.DecoderConfig | None = None
+        self,
+        config: ConfigDict,
+        target: Target | None = None,
+        stand_in: models.DecoderConfig | None = None,
+        *,
+        began: datetime.datetime | None = None,
     ):
         check_config(config)
         if target is None:
             cluster.initialize(config.platform, config.devices)
-            target = Target.local()
-        self.config, self.target = config, target
+            target, began = Target.local(), agreed_time(began)
+        self.config, self.target, self.began = config, target, began
         self.interrupt = threading.Event()
         self.recipe = resolve_recipe(config)
         self.verifier = verifier_of(self.recipe.chain)
@@ -72,7 +81,16 @@ class Job:
             f"({sampling.max_new_tokens}) is more than the model's context of {context}. Lower one of them.",
         )
         self.layout, self.driver_devices = target.divide(config, self.model_config)
-        self.tokenizer: Any = _NO_TOKENIZER if stand_in else data.load_tokenizer(self.model_name)
+        self.tokenizer: Any = _NO_TOKENIZER
+        self.stop = None
+        if not stand_in:
+            self.tokenizer = data.load_tokenizer(
+                self.model_name, chat_template_kwargs=self.chat_template_kwargs, now=began
+            )
+            self.stop = stop_strings(sampling.stop, self.tokenizer, self.model_config.vocab_size)
+        tools = self.interaction.tools if self.interaction else ()
+        self.datasets = Datasets(config, self.tokenizer, self.model_config.vocab_size, tools)
+        self.verifier.functions.expect(self.datasets.readable)
 
         shards = self.layout.ways("slots")
         default_slots = min(config.batch.groups * config.batch.group_size, _DEFAULT_MAX_SLOTS)
@@ -81,6 +99,11 @@ class Job:
             self.slots % shards == 0,
             f"sampling.slots ({self.slots}) must be a multiple of {shards}, to be shared out evenly.",
         )
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        given = self.config.data.chat_template_kwargs
+        return given.to_dict() if isinstance(given, ConfigDict) else dict(given or {})
 
     @property
     def lora(self) -> Lora | None:
@@ -101,45 +124,36 @@ class Job:
             keep_reference=for_training and self.config.learner.kl_weight > 0,
         )
 
-    def training_set(self) -> data.PromptSet:
-        source, groups = self.config.data.train, self.config.batch.groups
-        require(source is not None, "Set config.data.train (--config.data.train=FILE) to your prompts.")
-        prompts = self._load(source, duplicates="drop")
+    def training_set(self, left_out: Sequence[int] = ()) -> data.PromptSet:
+        """The training prompts, less those that `Datasets.leaked` gave."""
+        prompts, groups = self.datasets.training.without(left_out), self.config.batch.groups
+        weights = self.datasets.weights or dict.fromkeys(prompts.sources, 1)
+        for name, count in prompts.sources.items():
+            require(
+                count,
+                f"Every training prompt of {name!r} is in data.eval too, and so is left out of training. "
+                "Evaluate on other prompts, or give the same source for both to train on them anyway.",
+            )
+        usable = sum(count for name, count in prompts.sources.items() if weights[name])
+        less = f" once {len(left_out)} that data.eval holds are left out" if left_out else ""
         require(
-            len(prompts) >= groups,
-            f"batch.groups is {groups}, but the data has only {len(prompts)} usable prompts. Lower it.",
+            usable >= groups,
+            f"batch.groups is {groups}, but the data has only {usable} usable prompts{less}. Lower it.",
         )
         self.recipe.chain.check(Host(prompts, self.tokenizer))
         return prompts
 
+    @property
+    def data_fingerprint(self) -> str:
+        """Of the training prompts as the model sees them, before any are left out."""
+        content, arguments = self.datasets.training.fingerprint, self.chat_template_kwargs
+        return f"{content}+{content_digest(arguments, {}).hex()}" if arguments else content
+
     def evaluation_sets(self) -> dict[str, data.PromptSet]:
         """`data.eval` by name."""
-        sets = {
-            name: self._load(source, duplicates="keep") for name, source in self._evaluation_sources.items()
-        }
-        for prompts in sets.values():
-            self.verifier.check(Host(prompts, self.tokenizer))
-        return sets
-
-    @functools.cached_property
-    def _evaluation_sources(self) -> Mapping[str, Any]:
-        """`data.eval` may be one source, a list of files, or a dict of sources."""
-        sources = self.config.data.eval
-        if isinstance(sources, list | tuple) and sources and all(map(_names_a_file, sources)):
-            stems = [Path(source).name.split(".")[0] for source in sources]
-            return dict(
-                zip(stems if len(set(stems)) == len(stems) else map(str, sources), sources, strict=True)
-            )
-        if not isinstance(sources, Mapping | ConfigDict):
-            sources = {} if sources is None else {"eval": sources}
-        # They are read a second time for `Host.held_out`.
-        return {name: list(each) if isinstance(each, Iterator) else each for name, each in sources.items()}
-
-    def _held_out(self) -> list[Any]:
-        settings = self.config.data
-        columns = {"prompt_column": settings.prompt_column, "answer_column": settings.answer_column}
-        sources = self._evaluation_sources.values()
-        return [row["prompt"] for source in sources for row in data.read_rows(source, **columns)]
+        for prompts in self.datasets.evaluation.values():
+            self.verifier.functions.check_held_out(Host(prompts, self.tokenizer))
+        return self.datasets.evaluation
 
     def prompt_table(self, prompts: data.PromptSet) -> PromptTable:
         """The prompts, whole on every device."""
@@ -157,6 +171,7 @@ class Job:
             max_length=longest,
             block_size=min(self.target.defaults.kv_block, _round_up(longest, 8)),
             eos_ids=self.tokenizer.eos_ids,
+            stop=self.stop,
             truncation=truncation,
             layout=self.layout,
         )
@@ -192,7 +207,14 @@ class Job:
         )
         return Sampler(
             spec=spec,
-            host=Host(prompts, self.tokenizer, self.layout.mesh, self._held_out, self.interrupt),
+            host=Host(
+                prompts,
+                self.tokenizer,
+                self.layout.mesh,
+                self.datasets.held_out_prompts,
+                self.interrupt,
+                stop=sampling.stop,
+            ),
             engine=Engine(
                 core, self.model_name, reuse_kv=spec.needs.reuse_kv, draft_tokens=spec.needs.draft_tokens
             ),
@@ -236,10 +258,14 @@ class Job:
             max_groups >= spec.launch,
             f"batch.max_groups is {max_groups}, but a round launches {spec.launch} groups at once. Raise it.",
         )
-        collector = Collector(chain, spec, temperature=config.sampling.temperature, max_groups=max_groups)
+        mix = Mix.of(prompts.sources, self.datasets.weights) if len(prompts.sources) > 1 else None
+        collector = Collector(
+            chain, spec, temperature=config.sampling.temperature, max_groups=max_groups, mix=mix
+        )
         learner = Learner(
             objective=self.recipe.objective,
             optimizer=self.optimizer,
+            applied_rate=applied_rate(config.optimizer),
             forward=sampler.forward,
             minibatches=self.recipe.minibatches,
             kl_weight=config.learner.kl_weight,
@@ -254,38 +280,6 @@ class Job:
                 sampler, collector, learner, devices=self.driver_devices, run_ahead=config.driver.run_ahead
             )
         return Trainer(sampler, collector, learner)
-
-    def _load(self, source: Any, duplicates: Any) -> data.PromptSet:
-        settings = self.config.data
-        prompts = data.load_prompts(
-            source,
-            self.tokenizer,
-            max_prompt_tokens=self.config.sampling.max_prompt_tokens,
-            prompt_column=settings.prompt_column,
-            answer_column=settings.answer_column,
-            system_prompt=settings.system_prompt,
-            template=settings.template,
-            chat=settings.chat,
-            overlong=settings.overlong,
-            duplicates=duplicates,
-            tools=self.interaction.tools if self.interaction else (),
-        )
-        _log.log(logging.WARNING if len(prompts) < prompts.num_read else logging.INFO, prompts.summary)
-        require(len(prompts.tokens) < 2**31, "The prompts hold more than 2**31 tokens. Use part of the data.")
-        largest, vocab = prompts.tokens.max(), self.model_config.vocab_size
-        require(
-            largest < vocab,
-            f"The tokenizer gave the id {largest}, but the model has only {vocab} embeddings. Use a model "
-            "folder whose tokenizer and weights belong together.",
-        )
-        return prompts
-
-
-def _names_a_file(source: Any) -> bool:
-    """Tells a list of files, a mistyped one included, from a list of bare prompts."""
-    if isinstance(source, str):
-        return source.lower().endswith((".jsonl", ".json", ".gz", ".csv", ".tsv", ".parquet"))
-    return isinstance(source, os.PathLike)
 
 
 def _round_up(value: int, multiple: int) -> int:

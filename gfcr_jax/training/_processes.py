@@ -1,6 +1,7 @@
 """How the processes of one run agree. Unless a function says otherwise, all of them call it together."""
 
 import contextlib
+import datetime
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,12 @@ def highest(*values: int) -> list[int]:
 
 def any_process(flag: bool) -> bool:
     return bool(highest(flag)[0])
+
+
+def agreed_time(given: datetime.datetime | None) -> datetime.datetime:
+    """`given`, or else the first process's local time: clocks and time zones differ."""
+    own = (given or datetime.datetime.now()).isoformat(timespec="seconds")
+    return datetime.datetime.fromisoformat(first_message(own) or own)
 
 
 def first_message(message: str | None) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax.core import Host, Origin, Pool, Status, group_mean
+from gfcr_jax.core import Host, Origin, Pool, Rollout, Status, group_mean
 
 _ORIGINS = {value: name.lower() for name, value in vars(Origin).items() if name.isupper()}
 _STATUSES = {value: name.lower() for name, value in vars(Status).items() if name.isupper()}
@@ -38,13 +38,17 @@ def describe(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
         stretches = [
             (kind, len(list(run))) for kind, run in itertools.groupby(zip(origin, version, strict=True))
         ]
-        texts = _cut(host.tokenizer, tokens, [count for _, count in stretches])
+        texts = _cut(host, tokens, [count for _, count in stretches])
+        rollout = Rollout(**vars(groups[row]), id=int(of["id"]), tokens=tokens, origin=origin)
+        in_reasoning = getattr(host.completions([rollout])[0], "in_reasoning", False)
         lines.append(
             {
                 "prompt_id": int(sample["prompt_id"][row]),
+                **_source(host.data, int(sample["prompt_id"][row])),
                 "prompt": groups[row].prompt,
                 "id": int(of["id"]),
                 "completion": "".join(texts),
+                **({"in_reasoning": True} if in_reasoning else {}),
                 "status": _STATUSES[int(of["status"])],
                 "reward": _number(of["reward"]) if of["valid"] else None,
                 "correct": bool(of["correct"]),
@@ -60,9 +64,16 @@ def describe(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
     return lines
 
 
-def _cut(tokenizer: Any, tokens: list[int], counts: list[int]) -> list[str]:
+def _source(prompts: Any, prompt_id: int) -> dict[str, str]:
+    # A task that the run proposed has none.
+    has_one = len(getattr(prompts, "sources", ())) > 1 and prompt_id < len(prompts)
+    return {"source": prompts.source_of(prompt_id)} if has_one else {}
+
+
+def _cut(host: Host, tokens: list[int], counts: list[int]) -> list[str]:
     """The text in pieces of so many tokens. Decoded alone, a piece may lose a space or half a character."""
-    whole, *prefixes = tokenizer.decode([tokens, *(tokens[:end] for end in itertools.accumulate(counts))])
+    (whole,) = host.texts([tokens])
+    prefixes = host.tokenizer.decode([tokens[:end] for end in itertools.accumulate(counts)])
     shared = (len(os.path.commonprefix([whole, each])) for each in prefixes)  # noqa: RUF071
     ends = itertools.accumulate(shared, max, initial=0)
     return [whole[start:end] for start, end in itertools.pairwise(ends)]
