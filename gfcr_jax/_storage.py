@@ -90,6 +90,15 @@ def files_under(folder: epath.Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
 
 
+def move_file(file: epath.Path, target: epath.Path) -> None:
+    if bucket := bucket_of(file):
+        bucket.cp_file(str(file), str(target))
+        bucket.rm_file(str(file))
+    else:
+        Path(file).rename(target)
+        make_durable(target.parent)
+
+
 def move_folder(folder: epath.Path, target: epath.Path) -> None:
     """Atomic on a disk. A bucket has no folders, so there each file is copied and then removed."""
     if bucket := bucket_of(folder):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,7 +35,9 @@ class Job:
         )
 
     def train_arguments(self, workdir: str, config: str | None = None) -> list[str]:
-        return ["train", config or str(self.config), "--workdir", workdir, *self.overrides]
+        # A folder that the user did not choose may hold some other experiment.
+        guard = [] if self.workdir else ["--same-config"]
+        return ["train", config or str(self.config), *guard, "--workdir", workdir, *self.overrides]
 
     def environment(self) -> dict[str, str]:
         """The user's variables, and those that hold each process to the hardware."""
@@ -48,7 +51,7 @@ class Job:
 
     def workdir_seen_from_here(self) -> str:
         """For targets that share this machine's file system."""
-        workdir = self.workdir or f"runs/{self.name}"
+        workdir = self.workdir or f"runs/{self.name}{pipeline_suffix(self.overrides)}"
         return workdir if "://" in workdir else str(Path(workdir).expanduser().absolute())
 
     def workdir_in_cloud(self) -> str:
@@ -69,6 +72,13 @@ def job_name(given: str | None, config: str) -> str:
         "starting with a letter.",
     )
     return given
+
+
+def pipeline_suffix(flags: Sequence[str]) -> str:
+    """What gives a pipeline that is chosen by flag a default folder of its own, such as "-april"."""
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    chosen = [value for key, value in itertools.pairwise(words) if key == "--config.pipeline"]
+    return "".join(f"-{re.sub('[^a-z0-9]+', '_', name.lower()).strip('_')}" for name in chosen[-1:])
 
 
 def variables(assignments: Sequence[str]) -> dict[str, str]:

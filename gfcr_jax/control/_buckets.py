@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax._errors import require, require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform
+from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, recorded
 
 _RECHECK = 0.25
 
@@ -17,6 +17,7 @@ class BucketState(struct.PyTreeNode):
     recalled: jax.Array  # [] groups in this step
 
 
+@recorded
 def success_buckets(
     share: float = 0.5, *, start_at: float = 0.35, width: float = 1.0, leave_room: int = 1
 ) -> Transform:
@@ -75,6 +76,7 @@ def success_buckets(
     )
 
 
+@recorded
 def retire_solved(*, revisit: float = 0.0) -> Transform:
     """Skips the prompts whose latest group was all correct.
 

@@ -6,7 +6,19 @@ import numpy as np
 from flax import struct
 
 from gfcr_jax._errors import require, require_column, require_shares
-from gfcr_jax.core import Context, Host, Mean, Metrics, Needs, Pool, Spec, Transform, group_mean, standardise
+from gfcr_jax.core import (
+    Context,
+    Host,
+    Mean,
+    Metrics,
+    Needs,
+    Pool,
+    Spec,
+    Transform,
+    group_mean,
+    recorded,
+    standardise,
+)
 
 _MAX_CATEGORIES = 1024
 _CATEGORIES_LOGGED = 16
@@ -18,6 +30,7 @@ class BanditState(struct.PyTreeNode):
     count: jax.Array  # [_MAX_CATEGORIES] the rollouts in that sum
 
 
+@recorded
 def category_bandit(column: str = "category", *, rate: float = 0.1, temperature: float = 1.0) -> Transform:
     """Draws each prompt's category from softmax(value / `temperature`), and then a prompt within it.
 

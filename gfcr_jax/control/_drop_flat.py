@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Metrics, Pool, Transform, is_flat
+from gfcr_jax.core import Context, Metrics, Pool, Transform, is_flat, recorded
 
 
+@recorded
 def drop_flat() -> Transform:
     """Drops groups whose members all have the same outcome, so that the step samples others instead.
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax._errors import require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, is_flat
+from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, is_flat, recorded
 
 _EASY, _HARD = 0, 1
 _EXPLORE_RANGE = (0.05, 0.95)
@@ -26,6 +26,7 @@ class GresoState(struct.PyTreeNode):
     seen: jax.Array  # [] groups judged before this step, counted up to the number of prompts
 
 
+@recorded
 def greso(
     *,
     explore: float = 0.5,

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform
+from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, recorded
 
 
+@recorded
 def initial_size(size: int) -> Transform:
     """Starts every group with `size` rollouts in place of `batch.group_size`, as the first of several stages.
 
@@ -23,6 +24,7 @@ def initial_size(size: int) -> Transform:
     return Transform(name="initial_size", phase="select", needs=lambda spec: Needs(members=size), apply=apply)
 
 
+@recorded
 def grow_groups(by: int, max_size: int, *, correct: int = 1, wrong: int = 0) -> Transform:
     """Adds `by` rollouts to a group, stage after stage, until it has enough of each kind or `max_size`.
 
@@ -50,6 +52,7 @@ def grow_groups(by: int, max_size: int, *, correct: int = 1, wrong: int = 0) -> 
     )
 
 
+@recorded
 def knapsack(*, min_size: int = 2, max_size: int | None = None, prior: float = 0.5) -> Transform:
     """Shares out the rollouts of the groups admitted together, so that the most groups are informative.
 

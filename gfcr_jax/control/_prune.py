@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Pool, Status, Transform, group_mean, top_members
+from gfcr_jax.core import Context, Metrics, Needs, Pool, Status, Transform, group_mean, recorded, top_members
 from gfcr_jax.core._pool import is_written_or_shared
 
 
@@ -14,6 +14,7 @@ def _mean_logprob(pool: Pool) -> jax.Array:
     return group_mean(pool.behaviour_logprobs, pool.token_mask & is_written_or_shared(pool.origin))
 
 
+@recorded
 def prune_branches(
     keep: int, *, promise: Callable[[Pool], jax.Array] = _mean_logprob, every: int = 64
 ) -> Transform:

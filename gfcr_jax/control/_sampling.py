@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Host, Mean, Metrics, Origin, Pool, Transform
+from gfcr_jax.core import Context, Host, Mean, Metrics, Origin, Pool, Transform, recorded
 
 
+@recorded
 def scheduled_budget(schedule: Callable[[jax.Array], ArrayLike]) -> Transform:
     """Limits the groups admitted in a step to `schedule(steps completed)` tokens. Any optax schedule fits.
 
@@ -27,6 +28,7 @@ def scheduled_budget(schedule: Callable[[jax.Array], ArrayLike]) -> Transform:
     return _budget("scheduled_budget", lambda pool, context: schedule(context.step - 1))
 
 
+@recorded
 def prompt_budget(headroom: float = 2.0, *, min_tokens: int = 32) -> Transform:
     """Limits a prompt to `headroom` times the mean length of the correct answers in its latest group.
 
@@ -66,6 +68,7 @@ def _budget(name: str, tokens: Callable[[Pool, Context], ArrayLike]) -> Transfor
     return Transform(name=name, phase="prepare", apply=apply)
 
 
+@recorded
 def prompt_temperature(*, unsolved: float = 1.2, solved: float = 1.0) -> Transform:
     """Sets each group's temperature between two values, by the success rate of its prompt's latest group.
 
@@ -89,6 +92,7 @@ def prompt_temperature(*, unsolved: float = 1.2, solved: float = 1.0) -> Transfo
     return Transform(name="prompt_temperature", phase="prepare", apply=apply)
 
 
+@recorded
 def think_or_not(start: str = "Alright", end: str = "</think>") -> Transform:
     """Opens every other member of a group with `end`, and the rest with `start`. From AdaptThink.
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax._errors import require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform
+from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, recorded
 
 _TRIES = 3
 _MOST_INFORMATION = 0.15  # just above p (1 - p)^2 at p = 1/3
@@ -17,6 +17,7 @@ class VadeState(struct.PyTreeNode):
     sampled: jax.Array  # [N] whether the prompt gave a result in this step
 
 
+@recorded
 def vade(*, sampled_decay: float = 0.2, idle_decay: float = 0.999, revisit: float = 0.0) -> Transform:
     """Draws p ~ Beta(successes + 1, failures + 1) for every prompt, and prefers a large p (1 - p)^2.
 

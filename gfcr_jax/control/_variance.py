@@ -8,7 +8,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from gfcr_jax._errors import require, require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, recorded
 
 Threshold = float | Callable[[jax.Array], ArrayLike]
 
@@ -23,6 +23,7 @@ def relative_variance(pool: Pool, members: jax.Array) -> jax.Array:
     return k * (n - k) / jnp.maximum(n * n // 4, 1)
 
 
+@recorded
 def drop_low_variance(threshold: Threshold = _papers_threshold) -> Transform:
     """Drops the groups whose outcomes vary too little, among a step's first batch of them.
 
@@ -61,6 +62,7 @@ class BankState(struct.PyTreeNode):
     owed: jax.Array  # [] groups dropped and not yet replaced
 
 
+@recorded
 def variance_bank(
     threshold: Threshold = _papers_threshold,
     *,

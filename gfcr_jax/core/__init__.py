@@ -1,5 +1,6 @@
 """The protocol: the pool, the transforms that edit it, and `chain`."""
 
+from gfcr_jax.core._call import recorded
 from gfcr_jax.core._context import Context
 from gfcr_jax.core._history import History
 from gfcr_jax.core._host import Host
@@ -34,6 +35,7 @@ __all__ = [
     "group_mean",
     "group_std",
     "is_flat",
+    "recorded",
     "standardise",
     "top_members",
 ]

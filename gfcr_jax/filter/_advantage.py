@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Pool, Transform, group_mean, is_flat, standardise
+from gfcr_jax.core import Context, Metrics, Pool, Transform, group_mean, is_flat, recorded, standardise
 
 
+@recorded
 def group_advantage(
     estimator: Literal["grpo", "dr_grpo", "rloo"] = "grpo",
     *,
@@ -53,6 +54,7 @@ def group_advantage(
     return Transform(name="group_advantage", phase="advantage", apply=apply)
 
 
+@recorded
 def imitate_correct() -> Transform:
     """Gives correct rollouts an advantage of 1, and takes the others out of the loss.
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, recorded
 from gfcr_jax.filter._without_gold import same_answer
 
 
@@ -14,6 +14,7 @@ def _released_weight(entropy: jax.Array) -> jax.Array:
     return 1 / (1 + 0.0417 * entropy)
 
 
+@recorded
 def answer_agreement(
     final_answer: Callable[[str], Hashable | None] | None,
     weight: Callable[[jax.Array], jax.Array] = _released_weight,

@@ -7,11 +7,22 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, group_std, top_members
+from gfcr_jax.core import (
+    Context,
+    Mean,
+    Metrics,
+    Pool,
+    Transform,
+    group_mean,
+    group_std,
+    recorded,
+    top_members,
+)
 
 _RECENT_GROUPS = 256
 
 
+@recorded
 def keep_concise(
     share: float | Sequence[float] = 0.5, *, by: Literal["reward_per_token", "length"] = "reward_per_token"
 ) -> Transform:
@@ -60,6 +71,7 @@ def keep_concise(
     )
 
 
+@recorded
 def keep_balanced(count: int = 4) -> Transform:
     """Trains on `count` members of each group, as evenly correct and wrong as it allows, earliest first.
 
@@ -85,6 +97,7 @@ def keep_balanced(count: int = 4) -> Transform:
     return Transform(name="keep_balanced", phase="drop", apply=apply)
 
 
+@recorded
 def keep_varied(share: float = 0.25) -> Transform:
     """Keeps a share, and at least one, of the groups that finish together: those whose rewards vary most.
 

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require, require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, recorded
 
 
+@recorded
 def shortest_correct(*, scale: float = 2.0, per_token: float = 0.001) -> Transform:
     """Makes each reward `scale` x reward - `per_token` x the distance from the group's best length.
 
@@ -30,6 +31,7 @@ def shortest_correct(*, scale: float = 2.0, per_token: float = 0.001) -> Transfo
     return Transform(name="shortest_correct", phase="score", apply=apply)
 
 
+@recorded
 def length_discount(share: float = 0.5) -> Transform:
     """Takes from a correct rollout's reward in proportion to its length, `share` of it at the full budget.
 
@@ -49,6 +51,7 @@ def length_discount(share: float = 0.5) -> Transform:
     return Transform(name="length_discount", phase="score", apply=apply)
 
 
+@recorded
 def length_target(share: float = 0.5, *, weight: float = 0.1) -> Transform:
     """Adds `weight` x a triangle that rises from 0 to 1 at a target length B, and falls to 0 at 2 B.
 

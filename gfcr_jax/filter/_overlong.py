@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Status, Transform
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Status, Transform, recorded
 
 
+@recorded
 def overlong_penalty(buffer: float = 0.2, *, penalty: float = 1.0) -> Transform:
     """Lowers the reward linearly over the last part of a rollout's budget.
 
@@ -31,6 +32,7 @@ def overlong_penalty(buffer: float = 0.2, *, penalty: float = 1.0) -> Transform:
     return Transform(name="overlong_penalty", phase="score", apply=apply)
 
 
+@recorded
 def mask_truncated() -> Transform:
     """Takes truncated rollouts out of the loss and its denominator. They still count in the baseline.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax._errors import require, require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, is_flat, standardise
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, is_flat, recorded, standardise
 from gfcr_jax.filter._steps import scored_steps
 
 
@@ -29,6 +29,7 @@ def _spans(pool: Pool, reader: str) -> tuple[jax.Array, jax.Array, jax.Array]:
     return pool.correct & (reasoning > 0), necessary, reasoning
 
 
+@recorded
 def redundancy_advantage(bonus: float = 0.1) -> Transform:
     """Adds advantages that count against a correct rollout only after it has reached its answer.
 
@@ -61,6 +62,7 @@ class PaceState(struct.PyTreeNode):
     kept: jax.Array  # [2] mixed and all-correct groups kept in this step
 
 
+@recorded
 def pace_easy_groups(rate: float = 0.2, *, start: float = 0.0, max_share: float = 0.9) -> Transform:
     """Drops flat groups like `control.drop_flat`, but keeps more all-correct ones as reasoning gets leaner.
 

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax._errors import UserError, require
-from gfcr_jax.core import Context, Host, Mean, Metrics, Pool, Rollout, Spec, Transform, standardise
+from gfcr_jax.core import Context, Host, Mean, Metrics, Pool, Rollout, Spec, Transform, recorded, standardise
 from gfcr_jax.rewards._function import FunctionReward, trl_extras
 from gfcr_jax.rewards._reward import Batch
 
 _REWARD, _SCORED = "step_reward", "steps_scored"
 
 
+@recorded
 def step_rewards(
     checker: Callable[..., Any], *, separator: str = "\n\n", end: str | None = "</think>"
 ) -> Transform:
@@ -58,7 +59,7 @@ def step_rewards(
         ]
         logged: dict[str, list[float]] = {}
         extras = {**trl_extras(int(step), spec.steps, logged), "steps": steps}
-        graded = function.grade_steps(Batch(rows, host.tokenizer.decode(ids), ids, extras))
+        graded = function.grade_steps(Batch(rows, host.texts(ids), ids, extras))
         for name, values in logged.items():
             host.logged.setdefault(f"step_rewards/logged/{name}", []).extend(values)
         rewards = np.full((len(rollouts), spec.max_new_tokens), np.nan, np.float32)
@@ -115,6 +116,7 @@ def scored_steps(pool: Pool, reader: str) -> tuple[jax.Array, jax.Array]:
     return rewards, (pool.finished[:, None] & pool.valid)[..., None] & jnp.isfinite(rewards)
 
 
+@recorded
 def process_advantage(weight: float = 1.0) -> Transform:
     """Adds to each token `weight` x the sum of the rewards of the steps that end at or after it.
 

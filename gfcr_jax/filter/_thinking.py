@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, recorded
 
 
+@recorded
 def thinking_advantage(end: str = "</think>", *, bonus: float = 0.05) -> Transform:
     """Gives a rollout its correctness, less its prompt's reference accuracy, plus `bonus` for not thinking.
 

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, group_std, is_flat
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, group_std, is_flat, recorded
 
 _Carry = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
 
 
+@recorded
 def tree_advantage(
     estimator: Literal["treerpo", "treerl"] = "treerpo",
     *,

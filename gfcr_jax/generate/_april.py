@@ -3,9 +3,10 @@
 import math
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform
+from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform, recorded
 
 
+@recorded
 def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | None = None) -> Transform:
     """Launches more groups than the batch needs, and stops decoding as soon as it is full.
 

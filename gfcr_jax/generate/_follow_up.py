@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform
+from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
 from gfcr_jax.core._phases import Continuation
 from gfcr_jax.generate._ranks import PLAN, REFLECT, TURN_PAUSE
@@ -16,6 +16,7 @@ from gfcr_jax.rewards import Scorer
 _UNDECIDED, _UNGUIDED, _GUIDED = range(3)
 
 
+@recorded
 def plan_first(
     ask: str = "First write a short plan, and do not solve the task yet.",
     then: str = "Now follow your plan, and give the answer.",
@@ -36,6 +37,7 @@ def plan_first(
     return _follow_up("plan_first", PLAN, strength, then, ask=ask)
 
 
+@recorded
 def reflect(
     text: str = "Look for mistakes in your answer, and then answer again.",
     *,

@@ -5,7 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, fork
+from gfcr_jax.core import (
+    Context,
+    Metrics,
+    Needs,
+    Origin,
+    Pool,
+    Rollout,
+    Spec,
+    Status,
+    Transform,
+    fork,
+    recorded,
+)
 from gfcr_jax.core._phases import Continuation
 from gfcr_jax.core._pool import is_written_or_shared
 from gfcr_jax.core._tree import has_fork_at, roots
@@ -15,6 +27,7 @@ from gfcr_jax.rewards._answer_marks import answer_marks
 _ROUNDS = "fork_surprising/rounds"
 
 
+@recorded
 def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3) -> Transform:
     """Splits every rollout into `branches` after each `interval` of the model's tokens.
 
@@ -57,6 +70,7 @@ def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3
     return Continuation(name="fork_every", phase="generate", rank=FORK, needs=needs, apply=apply)
 
 
+@recorded
 def fork_surprising(
     points: int = 2, *, branches: int = 2, rounds: int = 1, end: str | None = None
 ) -> Transform:

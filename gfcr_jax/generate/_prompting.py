@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gfcr_jax._errors import UserError, require, require_column
-from gfcr_jax.core import Context, Group, Host, Metrics, Needs, Pool, Transform
+from gfcr_jax.core import Context, Group, Host, Metrics, Needs, Pool, Transform, recorded
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
 from gfcr_jax.data._values import as_prompt
 
 
+@recorded
 def few_shot(examples: Sequence[Mapping[str, Any]], *, strength: Strength = "adaptive") -> Transform:
     """Puts worked examples before a group's prompt: as earlier turns of a chat, or else as text.
 
@@ -37,6 +38,7 @@ def few_shot(examples: Sequence[Mapping[str, Any]], *, strength: Strength = "ada
     )
 
 
+@recorded
 def hint(
     source: str | Callable[[dict[str, Any]], str | None], *, strength: Strength = "adaptive"
 ) -> Transform:

@@ -3,9 +3,10 @@
 import math
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform
+from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform, recorded
 
 
+@recorded
 def sync(oversample: float = 1.0) -> Transform:
     """Decodes whole groups under one policy, so that every trained token is on-policy.
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
+from gfcr_jax.core import recorded
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
 TokenLoss = tuple[jax.Array, dict[str, jax.Array]]
@@ -13,6 +14,7 @@ CLIPPED = "clip_ratio/region_mean"
 _MAX_SEQUENCE_LOG_RATIO = 10.0
 
 
+@recorded
 def grpo(clip_low: float = 0.2, clip_high: float = 0.2, *, dual_clip: float | None = None) -> Objective:
     """-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A), averaged within each rollout, then over rollouts.
 
@@ -25,24 +27,28 @@ def grpo(clip_low: float = 0.2, clip_high: float = 0.2, *, dual_clip: float | No
     return Objective(token_loss=token_loss, average="rollout", needs_advantage=True)
 
 
+@recorded
 def dapo(clip_low: float = 0.2, clip_high: float = 0.28, *, dual_clip: float | None = None) -> Objective:
     """GRPO's token loss with a higher upper clip, averaged over all the update's tokens."""
     token_loss = clipped(token_ratio, clip_low, clip_high, dual_clip)
     return Objective(token_loss=token_loss, average="token", needs_advantage=True)
 
 
+@recorded
 def dr_grpo(clip_low: float = 0.2, clip_high: float = 0.2, *, dual_clip: float | None = None) -> Objective:
     """GRPO's token loss, summed and divided by rollouts x the token limit, so that length has no say."""
     token_loss = clipped(token_ratio, clip_low, clip_high, dual_clip)
     return Objective(token_loss=token_loss, average="constant", needs_advantage=True)
 
 
+@recorded
 def gspo(clip_low: float = 3e-4, clip_high: float = 4e-4) -> Objective:
     """GRPO with one ratio a rollout: the geometric mean of its tokens' r."""
     token_loss = clipped(rollout_ratio, clip_low, clip_high, None)
     return Objective(token_loss=token_loss, average="rollout", needs_advantage=True)
 
 
+@recorded
 def cispo(cap: float = 5.0) -> Objective:
     """-stop_gradient(min(r, cap)) A logprobs, averaged over tokens. Capped tokens keep a gradient."""
     require(cap >= 1, f"objectives.cispo: cap is the largest ratio itself, so at least 1, not {cap}.")

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Origin
+from gfcr_jax.core import Origin, recorded
 from gfcr_jax.objectives._losses import TokenLoss, clipped, rollout_ratio, token_ratio
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
 
+@recorded
 def repo(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
     """GRPO, in which a replayed token's clipped ratio is against the log-prob of its day.
 
@@ -21,6 +22,7 @@ def repo(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
     )
 
 
+@recorded
 def exgrpo(shaping: float = 0.1) -> Objective:
     """-r A for fresh tokens, and -A w / (w + `shaping`) for replayed ones, w = exp(logprobs - behaviour).
 
@@ -37,6 +39,7 @@ def exgrpo(shaping: float = 0.1) -> Objective:
     )
 
 
+@recorded
 def remix(clip: float = 0.2) -> Objective:
     """-min(u A, clip(u, c - `clip`, c + `clip`) A), averaged over tokens.
 
@@ -55,6 +58,7 @@ def remix(clip: float = 0.2) -> Objective:
     )
 
 
+@recorded
 def adaptthink(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
     """GSPO's one ratio a rollout, in which a steered token counts at the probability that chose it."""
     token_loss = clipped(lambda batch: rollout_ratio(_as_old(batch, Origin.STEERED)), clip_low, clip_high)

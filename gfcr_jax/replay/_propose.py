@@ -10,7 +10,19 @@ import numpy as np
 from flax import struct
 
 from gfcr_jax._errors import UserError, require, require_shares
-from gfcr_jax.core import Context, Group, GroupStatus, Host, Metrics, Needs, Pool, Spec, Transform, group_mean
+from gfcr_jax.core import (
+    Context,
+    Group,
+    GroupStatus,
+    Host,
+    Metrics,
+    Needs,
+    Pool,
+    Spec,
+    Transform,
+    group_mean,
+    recorded,
+)
 from gfcr_jax.core._pool import load_tasks, start_members, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, Tasks
 from gfcr_jax.data._rows import ORIGINAL_ANSWER
@@ -43,6 +55,7 @@ class ProposerState(struct.PyTreeNode):
     started_at: jax.Array  # [] the latest step that began proposals
 
 
+@recorded
 def propose_tasks(
     make_task: Callable[..., Mapping[str, Any] | None],
     *,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Group, Host, Mean, Metrics, Needs, Pool, Spec, Status, Transform
+from gfcr_jax.core import Context, Group, Host, Mean, Metrics, Needs, Pool, Spec, Status, Transform, recorded
 from gfcr_jax.core._pool import where_rows
 from gfcr_jax.core._prompts import OwnPrompts
 
@@ -22,6 +22,7 @@ def _the_answer(row: dict[str, Any]) -> str | None:
     )
 
 
+@recorded
 def retry_with_hint(
     hint: Callable[[dict[str, Any]], str | None] | None = None, *, retries: int | None = None
 ) -> Transform:

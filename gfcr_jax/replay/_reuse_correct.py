@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Transform, top_members
+from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Transform, recorded, top_members
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 
+@recorded
 def reuse_correct(
     *, train_on_reused: bool = False, capacity: int = DEFAULT_CAPACITY, per_prompt: int = 4
 ) -> Transform:

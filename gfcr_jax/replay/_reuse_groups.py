@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax._errors import require, require_shares
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, recorded
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 
@@ -14,6 +14,7 @@ class GroupsState(struct.PyTreeNode):
     recalled: jax.Array  # [] groups replayed in this step
 
 
+@recorded
 def reuse_groups(
     share: float = 0.4, *, max_age: int = 2, until_step: int | None = None, capacity: int = DEFAULT_CAPACITY
 ) -> Transform:

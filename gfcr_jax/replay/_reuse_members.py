@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Status, Transform, top_members
+from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Status, Transform, recorded, top_members
 from gfcr_jax.replay import _rules
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 
+@recorded
 def reuse_members(
     count: int | None = None,
     *,

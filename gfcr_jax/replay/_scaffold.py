@@ -18,6 +18,7 @@ from gfcr_jax.core import (
     Spec,
     Transform,
     group_mean,
+    recorded,
     top_members,
 )
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
@@ -29,6 +30,7 @@ class ScaffoldState(struct.PyTreeNode):
     level: jax.Array  # [N] the prefix's length, in parts of the working
 
 
+@recorded
 def scaffold(
     *,
     column: str | None = None,

@@ -21,6 +21,7 @@ from gfcr_jax.core import (
     Spec,
     Transform,
     group_mean,
+    recorded,
     top_members,
 )
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
@@ -43,6 +44,7 @@ class Skills(struct.PyTreeNode):
     successes: jax.Array  # [K] the sum of their success rates
 
 
+@recorded
 def retrieve_skills(
     shots: int = 1,
     *,

@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 
 from gfcr_jax._errors import require
-from gfcr_jax.core import Context, Metrics, Needs, Pool, Transform
+from gfcr_jax.core import Context, Metrics, Needs, Pool, Transform, recorded
 from gfcr_jax.core._drafts import EARLIER_ANSWERS
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 
+@recorded
 def speculate(tokens: int = 3, *, per_prompt: int = 4, capacity: int = DEFAULT_CAPACITY) -> Transform:
     """Drafts each rollout's next tokens from its siblings and its prompt's earlier answers.
 

@@ -12,6 +12,7 @@ from etils import epath
 from gfcr_jax._errors import UserError, require
 from gfcr_jax._rows import Row, logged_rows
 from gfcr_jax._storage import locate
+from gfcr_jax.reporting._changes import Change, read_config_record
 
 _MOST_STEPS_SHOWN = 24
 _MOST_ROLLOUTS_A_STEP = 32
@@ -23,6 +24,7 @@ class Logs:
     metrics: list[Row]
     rollouts: list[Row]
     """Those of evenly spread steps, with the latest."""
+    changes: list[Change] = dataclasses.field(default_factory=list)
 
     def column(self, name: str, missing: float = math.nan) -> np.ndarray:
         """One value for each line of metrics."""
@@ -61,7 +63,8 @@ def _read(folder: epath.Path, name: str) -> Logs:
             metrics or not (b"\n" in start or b"\r" in start),
             f"{folder / 'metrics.jsonl'} has no line that training wrote: a JSON object with a whole `step`.",
         )
-        return Logs(name, metrics, _spread(folder / "rollouts.jsonl"))
+        changes = (read_config_record(folder) or {}).get("changes", [])
+        return Logs(name, metrics, _spread(folder / "rollouts.jsonl"), changes)
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error.strerror or error}.") from None
 

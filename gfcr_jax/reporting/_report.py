@@ -12,6 +12,7 @@ import jinja2
 from gfcr_jax._errors import UserError
 from gfcr_jax._storage import locate, write_whole, writing
 from gfcr_jax.reporting._browser import groups_of
+from gfcr_jax.reporting._changes import in_words
 from gfcr_jax.reporting._diagnosis import STEPS_BETWEEN_CHECKS, Finding, diagnose
 from gfcr_jax.reporting._ledger import savings, token_ledger
 from gfcr_jax.reporting._logs import Logs, read_logs
@@ -25,6 +26,7 @@ class Report:
     findings: dict[str, list[Finding]]
     """By run."""
     _verdicts: dict[str, str]
+    _changes: dict[str, list[str]]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the page, whole or not at all."""
@@ -34,7 +36,7 @@ class Report:
 
     def __repr__(self) -> str:
         return "\n".join(
-            "\n".join([f"{name}: {self._verdicts[name]}", *map(str, findings)])
+            "\n".join([f"{name}: {self._verdicts[name]}", *self._changes[name], *map(str, findings)])
             for name, findings in self.findings.items()
         )
 
@@ -49,7 +51,13 @@ def report(*workdirs: str | os.PathLike[str]) -> Report:
     runs = read_logs(workdirs)
     findings = {run.name: diagnose(run.metrics) for run in runs}
     verdicts = {run.name: _verdict(run, findings[run.name]) for run in runs}
-    return Report(html=_page(runs, findings, verdicts), findings=findings, _verdicts=verdicts)
+    changes = {run.name: _changes(run) for run in runs}
+    page = _page(runs, findings, verdicts)
+    return Report(html=page, findings=findings, _verdicts=verdicts, _changes=changes)
+
+
+def _changes(run: Logs) -> list[str]:
+    return [f"From step {change['from_step']:,}, {in_words(change)}" for change in run.changes]
 
 
 def _verdict(run: Logs, findings: list[Finding]) -> str:
@@ -81,6 +89,7 @@ def _page(runs: list[Logs], findings: dict[str, list[Finding]], verdicts: dict[s
                 "colour": _plots.colour(index),
                 "verdict": verdicts[run.name],
                 "findings": findings[run.name],
+                "changes": _changes(run),
                 "ledger": token_ledger(run),
                 "savings": savings(run),
                 "plots": _plots.distributions(run),

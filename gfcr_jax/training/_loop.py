@@ -21,6 +21,7 @@ from gfcr_jax.training._evaluator import evaluation_metrics
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._processes import any_process
 from gfcr_jax.training._run import Run
+from gfcr_jax.training._run_folder import RunFolder
 from gfcr_jax.training._sample import describe
 from gfcr_jax.training._signals import Signals
 from gfcr_jax.training._step_log import StepLog
@@ -39,24 +40,32 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> list[dict[str,
         The lines of the run's `metrics.jsonl`.
 
     Raises:
-        UserError: For a mistake in the config, the data or a reward, when the run cannot learn, or when it
-            cannot be saved.
+        UserError: For a mistake in the config, the data or a reward, when the run cannot learn, when it
+            cannot be saved, or when it finished under other settings.
         SystemExit: With the status 42, after SIGTERM, once the last whole step is saved.
         KeyboardInterrupt: After Ctrl-C, likewise. A second Ctrl-C does not wait for the save.
     """
     return list(train_in(config, workdir, owns_process=False))
 
 
-def train_in(config: ConfigDict, workdir: str | os.PathLike[str], *, owns_process: bool) -> StepLog:
-    """`train`, with the metrics left in their file. If it `owns_process`, a signal may end that at once."""
-    job = Job(config)
+def train_in(
+    config: ConfigDict, workdir: str | os.PathLike[str], *, owns_process: bool, may_change: bool = True
+) -> StepLog:
+    """`train`, with the metrics left in their file.
+
+    If it `owns_process`, a signal may end that at once. Unless the config `may_change`, a run that began with
+    other settings is refused.
+    """
+    folder = RunFolder(workdir)
+    earlier = folder.saved_identity()
+    job = Job(config, began=earlier.began if earlier else None)
     sinks = Sinks(config.log.sinks)
     with Signals(job.interrupt, owns_process=owns_process) as signals, contextlib.ExitStack() as cleanup:
         with signals.nothing_to_lose():
-            run = Run(job, workdir, cleanup)
+            run = Run(job, folder, cleanup, may_change=may_change)
         cleanup.enter_context(logging_redirect_tqdm([_log] if _log.handlers else []))
         if jax.process_index() == 0:
-            cleanup.enter_context(sinks.opened(run.folder.path, config.to_dict(), run.first_unlogged_step))
+            cleanup.enter_context(sinks.opened(folder.path, run.settings.record(), run.first_unlogged_step))
         _Loop(run, signals, sinks).go()
     return run.folder.metrics
 
@@ -103,7 +112,7 @@ class _Loop:
             total=max(steps, run.step), initial=run.step, unit="step", dynamic_ncols=True, **quiet
         ) as bar:
             while run.step < steps:
-                if self._budget_spent():
+                if run.has_spent_its_budget:
                     _log.info(
                         "Stopped after step %d: config.token_budget is spent. Raise it to go on.", run.step
                     )
@@ -124,7 +133,7 @@ class _Loop:
         row |= _as_numbers({name: np.mean(host.logged.pop(name)) for name in list(host.logged)})
         row |= run.watch.add_totals(row) | {"time": round(time.time(), 3)}
         stop = run.watch.review(row, batch_groups=config.batch.groups, max_idle_steps=config.max_idle_steps)
-        is_last = bool(stop) or step == config.steps or self._budget_spent()
+        is_last = bool(stop) or step == config.steps or run.has_spent_its_budget
         evaluates = bool(run.evaluators) and (is_last or _is_due(step, config.eval.every))
         rollouts = describe(sample, host) if sample is not None and jax.process_index() == 0 else []
         run.record(row, [{"step": step} | each for each in rollouts], unevaluated=evaluates)
@@ -198,9 +207,6 @@ class _Loop:
         folder = self.run.folder.path / "trace"
         _log.info("Tracing step %d into %s.", self.run.step + 1, folder)
         return jax.profiler.trace(str(folder))
-
-    def _budget_spent(self) -> bool:
-        return self.run.watch.totals["tokens/generated"] >= (self.config.token_budget or math.inf)
 
 
 def _is_due(step: int, every: int) -> bool:

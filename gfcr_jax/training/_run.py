@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-import os
+import math
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -11,17 +11,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax._errors import UserError
+from gfcr_jax._errors import UserError, require
 from gfcr_jax._rows import Row
 from gfcr_jax._storage import write_whole
 from gfcr_jax.training._checkpoints import Checkpoints
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._learning_rate import check_schedule, updates_taken
 from gfcr_jax.training._model_traits import traits_of
 from gfcr_jax.training._processes import any_process, failing_together, require_agreement
 from gfcr_jax.training._profile import RunningProfile, read_profile
 from gfcr_jax.training._restore import items_of, restore
 from gfcr_jax.training._run_folder import Identity, RunFolder
+from gfcr_jax.training._settings import Settings
 from gfcr_jax.training._watch import Watch
 
 _log = logging.getLogger("gfcr_jax")
@@ -38,11 +40,17 @@ class Run:
         unevaluated: Whether that line still lacks an evaluation that is due. A checkpoint notes this, and the
             resumed run makes up for it.
         can_save: False once the folder has failed.
+        settings: The config, with the run's changes of config so far.
     """
 
-    def __init__(self, job: Job, workdir: str | os.PathLike[str], cleanup: contextlib.ExitStack):
+    def __init__(self, job: Job, folder: RunFolder, cleanup: contextlib.ExitStack, *, may_change: bool):
         self.config = config = job.config
-        prompts = job.training_set()
+        self.folder = folder
+        earlier = folder.saved_identity()
+        # With other prompts the run is refused below, and its list of them means nothing.
+        same_data = earlier and earlier.data_fingerprint == job.data_fingerprint
+        left_out = job.datasets.leaked(earlier.left_out if earlier and same_data else None)
+        prompts = job.training_set(left_out)
         self.trainer = cleanup.enter_context(contextlib.closing(job.trainer(prompts)))
         self.trainer.sample_groups = config.log.groups
         held_out = job.evaluation_sets()
@@ -50,11 +58,12 @@ class Run:
             name: cleanup.enter_context(contextlib.closing(Evaluator(job, each)))
             for name, each in held_out.items()
         }
-        self.folder = RunFolder(workdir)
         rules = {"keep": config.checkpoint.keep, "keep_best": config.checkpoint.keep_best}
         self.checkpoints = Checkpoints(self.folder.checkpoints, **rules)
+        if not earlier:
+            check_schedule(config, job.recipe.minibatches)
         # A run that has saved holds what it learned from the profile, which may since have gone.
-        warm = config.warm_start is not None and not self.checkpoints.steps()
+        warm = config.warm_start is not None and not earlier
         profile = read_profile(config.warm_start, prompts) if warm else None
         cleanup.enter_context(self.folder.held())
         cleanup.callback(self.checkpoints.close)
@@ -63,18 +72,24 @@ class Run:
             model=job.model_name,
             model_fingerprint=fingerprint,
             model_traits=traits_of(job.model_config, job.tokenizer),
-            data_fingerprint=prompts.fingerprint,
+            data_fingerprint=job.data_fingerprint,
             lora=job.lora,
             seed=config.seed,
+            began=job.began,
+            left_out=left_out,
         )
+        self.settings = Settings.of(job)
         self.prompts, self._profile = job.prompt_table(prompts), RunningProfile(prompts)
         self.state, self.watch = self.trainer.init(params, config.seed), Watch()
         self.metrics: Row = {"step": 0}
         self.unevaluated, self.can_save = bool(self.evaluators), True
         saved = self.checkpoints.steps()
+        require(
+            bool(saved) == bool(earlier), f"{folder.path} changed while this run started. Start it again."
+        )
         require_agreement(
             model=(fingerprint, identity.model_traits, job.lora),
-            training_prompts=(prompts.fingerprint, len(prompts.tokens)),
+            training_prompts=(job.data_fingerprint, len(prompts.tokens), job.datasets.weights),
             evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
             seed=config.seed,
             steps=(config.steps, config.token_budget, config.eval.every),
@@ -89,7 +104,9 @@ class Run:
             )
         if saved:
             self.folder.check_same_run(identity)
-            self._resume(len(prompts))
+            self._resume(len(prompts), may_change)
+            updates = int(updates_taken(self.state.opt_state))
+            check_schedule(config, job.recipe.minibatches, step=self.step, updates=updates)
         # Restored arrays are committed to their devices and new ones may not be. The step would compile
         # anew for each mixture, and a restart would miss the compilation cache.
         self.state = jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), self.state)
@@ -98,9 +115,13 @@ class Run:
         with failing_together():
             self.folder.begin(identity)
             if not saved:
-                self.folder.set_metrics_aside()
+                self.folder.set_logs_aside()
+            if not (saved and self.is_finished):  # or the file would claim steps that it had no part in
+                self.folder.write_config(self.settings.record())
         self.checkpoints.tidy()
         with failing_together():
+            self.folder.metrics.keep_later_lines(self.step)
+            self.folder.rollouts.keep_later_lines(self.step)
             self.folder.metrics.cut(self.first_unlogged_step - 1)
             self.folder.rollouts.cut(self.step)
 
@@ -113,6 +134,14 @@ class Run:
     def first_unlogged_step(self) -> int:
         """The step of the next line of metrics, for a run that has just been opened."""
         return self.step if self.unevaluated or not self.step else self.step + 1
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.config.steps or self.has_spent_its_budget
+
+    @property
+    def has_spent_its_budget(self) -> bool:
+        return self.watch.totals["tokens/generated"] >= (self.config.token_budget or math.inf)
 
     @property
     def is_saved(self) -> bool:
@@ -168,12 +197,15 @@ class Run:
                 self.folder.metrics.add([self.metrics] if self.unevaluated and self.step else [])
             self._sync_logs()
 
-    def _resume(self, prompts: int) -> None:
+    def _resume(self, prompts: int, may_change: bool) -> None:
         checkpoint = self.checkpoints.open()
-        self.state, let_go = restore(checkpoint, self.state, prompts)
         notes = checkpoint.manifest.notes
         self.watch, self.metrics = Watch(**notes["watch"]), notes["metrics"]
         self.unevaluated = notes["unevaluated"]
+        with failing_together():
+            if jax.process_index() == 0:
+                self._review_settings(may_change)
+        self.state, let_go = restore(checkpoint, self.state, prompts)
         if jax.process_index() == 0:
             finished = (
                 " It is finished; raise config.steps to go on." if self.step >= self.config.steps else ""
@@ -181,6 +213,14 @@ class Run:
             _log.info("Found the run in %s at step %d.%s", self.folder.path, self.step, finished)
             if let_go:
                 _log.warning("The config has changed. Letting go of %s. The rest is kept.", "; ".join(let_go))
+
+    def _review_settings(self, may_change: bool) -> None:
+        path, finished = self.folder.path, self.is_finished
+        if record := self.folder.read_config():
+            self.settings = self.settings.after(record, self.step, self.config)
+            self.settings.review(path, self.step, is_finished=finished, may_change=may_change)
+        else:
+            _log.warning("%s has no config.json, so the settings of its steps so far are not known.", path)
 
     def _notes(self) -> dict[str, Any]:
         return {

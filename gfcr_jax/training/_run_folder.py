@@ -1,19 +1,25 @@
-"""A run's folder: `run.json`, which says what the run is, its logs, and the checkpoints' place."""
+"""A run's folder: `run.json` and `config.json`, which say what the run is, its logs, and the checkpoints."""
 
 import contextlib
 import dataclasses
+import datetime
+import itertools
 import json
 import logging
 import os
 import secrets
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from jax.experimental import multihost_utils
 
 from gfcr_jax._errors import UserError, require
-from gfcr_jax._storage import locate, write_whole, writing
+from gfcr_jax._storage import locate, move_file, names_in, write_whole, writing
+from gfcr_jax.reporting._changes import CONFIG, read_config_record
+from gfcr_jax.training._checkpoints import Checkpoints
 from gfcr_jax.training._folder_lock import FolderLock
 from gfcr_jax.training._manifest import FORMAT_VERSION, require_readable
 from gfcr_jax.training._model_traits import Traits, changes
@@ -23,6 +29,13 @@ from gfcr_jax.training._profile import PROFILE
 from gfcr_jax.training._step_log import StepLog
 
 _log = logging.getLogger("gfcr_jax")
+_KEYS_BEHIND = {
+    "model_fingerprint": "config.model",
+    "data_fingerprint": "config.data.train and the keys that shape its prompts (others under config.data, "
+    "and config.sampling.max_prompt_tokens)",
+    "lora": "config.lora.rank, alpha and targets",
+    "seed": "config.seed",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +48,10 @@ class Identity:
     data_fingerprint: str
     lora: Lora | None
     seed: int
+    began: datetime.datetime | None = None
+    """The date and time that its chat template writes."""
+    left_out: list[int] = dataclasses.field(default_factory=list)
+    """The prompts that it does not train on, because an evaluation set held them when it began."""
 
 
 class RunFolder:
@@ -46,7 +63,7 @@ class RunFolder:
         self.metrics, self.rollouts = (
             StepLog(self.path / f"{name}.jsonl") for name in ("metrics", "rollouts")
         )
-        self._identity = self.path / "run.json"
+        self._identity, self._config = self.path / "run.json", self.path / CONFIG
         self._lock: FolderLock | None = None
 
     @contextlib.contextmanager
@@ -55,7 +72,7 @@ class RunFolder:
         with contextlib.ExitStack() as cleanup:
             with failing_together():
                 try:
-                    ours = self.metrics.path, self.rollouts.path, self.profile, self.checkpoints
+                    ours = self.metrics.path, self.rollouts.path, self.profile, self.checkpoints, self._config
                     taken = [path.name for path in ours if path.exists()]
                     require(
                         self._identity.exists() or not taken,
@@ -78,22 +95,42 @@ class RunFolder:
             self._lock.claim()
             stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(identity)
             with writing(self._identity):
-                write_whole(self._identity, json.dumps(stored, indent=2) + "\n")
+                write_whole(self._identity, json.dumps(stored, indent=2, default=str) + "\n")
 
-    def set_metrics_aside(self) -> None:
-        """For a run that starts again. Its checkpoints may have been removed, leaving only this record."""
-        rows = list(self.metrics) if self._lock else []
-        if rows and rows[-1]["step"]:
-            copy = self.path / "metrics.old.jsonl"
-            with writing(copy):
-                write_whole(copy, "".join(json.dumps(row) + "\n" for row in rows))
-            _log.warning(
-                "%s has %d logged step(s) but no checkpoint, so the run starts again. Their metrics are now "
-                "in %s.",
-                self.path,
-                rows[-1]["step"],
-                copy.name,
-            )
+    def read_config(self) -> dict[str, Any] | None:
+        return read_config_record(self.path)
+
+    def write_config(self, record: dict[str, Any]) -> None:
+        if not self._lock:
+            return
+        if self._config.exists() and self.read_config() is None:
+            (moved,) = self._set_aside([self._config])
+            _log.warning("%s is not what this run wrote there. It is now %s.", self._config, moved)
+        with writing(self._config):
+            write_whole(self._config, json.dumps(record, indent=2) + "\n")
+
+    def set_logs_aside(self) -> None:
+        """For a run that starts again. Its checkpoints may have been removed, leaving only these records."""
+        logs = self.metrics.path, self.rollouts.path
+        if not (self._lock and any(path.exists() and path.stat().length for path in logs)):
+            return
+        steps = max((row["step"] for row in self.metrics), default=0)
+        moved = self._set_aside([path for path in (*logs, self._config, self.profile) if path.exists()])
+        _log.warning(
+            "%s has %d logged step(s) but no checkpoint, so the run starts again. Its files are now %s.",
+            *(self.path, steps, ", ".join(moved)),
+        )
+
+    def _set_aside(self, files: list[epath.Path]) -> list[str]:
+        """Renames them to NAME.old.EXT, or NAME.old.2.EXT and so on. One start's files share a number."""
+        taken = {name.rpartition(".")[0].partition(".")[2] for name in names_in(self.path)}
+        marks = ("old" if number == 1 else f"old.{number}" for number in itertools.count(1))
+        mark = next(mark for mark in marks if mark not in taken)
+        names = [f"{file.stem}.{mark}{file.suffix}" for file in files]
+        for file, name in zip(files, names, strict=True):
+            with writing(file):
+                move_file(file, self.path / name)
+        return names
 
     def check_still_held(self) -> None:
         if self._lock:
@@ -107,13 +144,23 @@ class RunFolder:
             require_readable(stored.pop("format_version"), self.path)
             lora = stored["lora"] and Lora(**stored["lora"])
             traits = dict(**stored.get("model_traits", {}))
-            return Identity(**stored | {"lora": lora, "model_traits": traits})
+            began = stored.get("began") and datetime.datetime.fromisoformat(stored["began"])
+            left_out = [int(index) for index in stored.get("left_out", ())]
+            read = {"lora": lora, "model_traits": traits, "began": began, "left_out": left_out}
+            return Identity(**stored | read)
         except UserError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{self._identity} is damaged ({error!r}). Restore it, or use a new workdir."
             ) from None
+
+    def saved_identity(self) -> Identity | None:
+        """That of the run which would resume here. One that never saved starts again, as a new run."""
+        with contextlib.suppress(OSError):  # `held` says why the folder cannot be used
+            if self._identity.exists() and Checkpoints(self.checkpoints).steps():
+                return self.read_identity()
+        return None
 
     def check_same_run(self, identity: Identity) -> None:
         stored = self.read_identity()
@@ -131,11 +178,13 @@ class RunFolder:
             "lora": f"other LoRA settings ({stored.lora or 'none'})",
             "seed": f"another seed ({stored.seed})",
         }
-        for field, difference in differences.items():
-            require(
-                getattr(stored, field) == getattr(identity, field),
-                f"{self.path} holds a run with {difference}. Put that back to resume, or use a new workdir.",
-            )
+        found = [field for field in differences if getattr(stored, field) != getattr(identity, field)]
+        require(
+            not found,
+            f"{self.path} holds a run with {' and '.join(map(differences.__getitem__, found))}. To resume, "
+            f"put back {' and '.join(map(_KEYS_BEHIND.__getitem__, found))}. To start a new run, use a new "
+            "workdir (--workdir).",
+        )
 
     def _check_shared(self) -> None:
         """A checkpoint spread over folders that only look the same would be lost."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -38,6 +39,15 @@ class StepLog:
                     self.path.write_bytes(self.path.read_bytes()[:size])
                 else:
                     os.truncate(self.path, size)
+
+    def keep_later_lines(self, last_step: int) -> None:
+        """Adds the lines of later steps to NAME.discarded.jsonl. Other settings would not bring them back."""
+        rows = [] if jax.process_index() else [row for row in self if row["step"] > last_step]
+        if rows:
+            discarded = StepLog(self.path.with_suffix(".discarded.jsonl"))
+            discarded.cut(sys.maxsize)
+            discarded.add(rows)
+            discarded.sync()
 
     def add(self, rows: Iterable[Row]) -> None:
         if jax.process_index() == 0:

@@ -34,11 +34,12 @@ def stored_rollouts(config: ConfigDict, workdir: str | os.PathLike[str]) -> Iter
         was made from, and the `policy_versions` and `success_rate` of its trial.
     """
     job = Job(config)
-    prompts, (folder, identity, checkpoint) = job.training_set(), open_run(workdir, "rollouts")
+    folder, identity, checkpoint = open_run(workdir, "rollouts")
     require(
-        identity.data_fingerprint == prompts.fingerprint,
+        identity.data_fingerprint == job.data_fingerprint,
         f"{folder.path} holds a run with other training prompts. Give the config and flags that it ran with.",
     )
+    prompts = job.training_set(identity.left_out)
     with contextlib.closing(job.trainer(prompts)) as trainer:
         transforms, tasks = restore_stores(checkpoint, jax.jit(trainer.collector.init)(jax.random.key(0)))
     records = [] if tasks is None else list(np.asarray(tasks.prompts.record)[: int(tasks.count)])

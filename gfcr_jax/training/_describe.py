@@ -1,0 +1,258 @@
+"""Writes a config's values as JSON that is the same in every process, and holds no secret."""
+
+import contextlib
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import inspect
+import json
+import math
+import os
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gfcr_jax.core import Transform
+from gfcr_jax.objectives import Objective
+
+REDACTED = "<redacted>"
+_SECRET_NAME = re.compile(
+    r"(?:^|[_\W])(?:api_?key|key|token|secret|password|passwd|credentials?|auth|authorization)(?:$|[_\W])"
+    r"|[a-z](?-i:Key|Token|Secret|Password)",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(r"\b(?:sk-|hf_|ghp_|AIza|Bearer )[\w.-]{16,}")
+_URL_USER, _URL_QUERY = re.compile(r"(?<=://)[^/\s]+@"), re.compile(r"(\bhttps?://[^\s?#]+)[?#]\S+")
+_SHORTEST_SECRET = 8
+_MOST_ITEMS_SHOWN = 32
+_DEEPEST = 24
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+# By id, with the object so that the id is not reused.
+_first_seen: dict[int, tuple[Any, Any]] = {}
+
+
+def describe(value: Any, name: str = "") -> Any:
+    """A value that the user put in the config under `name`. Its text is shown, unless it is a secret."""
+    return _Describer().value(value, name, shows_text=True)
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=6).hexdigest()
+
+
+class _Describer:
+    """A function is its name, its code, and the values that it reads from outside itself.
+
+    Text that a function or an object holds may be a key under any name, so only its digest is shown.
+    """
+
+    def __init__(self) -> None:
+        self._open: list[int] = []
+        self._functions: dict[int, Any] = {}
+
+    def value(self, value: Any, name: str = "", *, shows_text: bool = False) -> Any:
+        if isinstance(value, np.generic | enum.Enum):
+            value = value.item() if isinstance(value, np.generic) else value.value
+        if value is None or isinstance(value, bool | int | float):
+            return value if not isinstance(value, float) or math.isfinite(value) else str(value)
+        if isinstance(value, str | bytes | os.PathLike | re.Pattern):
+            text = str(getattr(value, "pattern", value))
+            if _SECRET_NAME.search(name) and len(text) >= _SHORTEST_SECRET:
+                return REDACTED
+            return _without_secrets(text) if shows_text else f"text {digest(_without_secrets(text))}"
+        if id(value) in self._open or len(self._open) > _DEEPEST:
+            return type(value).__name__
+        self._open.append(id(value))
+        try:
+            return self._compound(value, name, shows_text)
+        finally:
+            self._open.pop()
+
+    def _compound(self, value: Any, name: str, shows_text: bool) -> Any:
+        if hasattr(type(value), "lock") and hasattr(value, "to_dict"):  # a ConfigDict
+            # A function that reads the config is described with it, and must not repeat every key.
+            return self.value(value.to_dict(), shows_text=True) if shows_text else "config"
+        if isinstance(value, dict | types.MappingProxyType):
+            keys = {self.value(key, shows_text=shows_text or _is_a_name(key)): key for key in list(value)}
+            items = {
+                str(k): self.value(value[key], str(key), shows_text=shows_text) for k, key in keys.items()
+            }
+            return _shortened(items)
+        if isinstance(value, list | tuple | set | frozenset):
+            listed = [self.value(item, name, shows_text=shows_text) for item in list(value)]
+            return _shortened(sorted(listed, key=str) if isinstance(value, set | frozenset) else listed)
+        if hasattr(type(value), "__array__") and hasattr(value, "dtype") and not isinstance(value, type):
+            return self._array(value)
+        if isinstance(value, functools.partial):
+            arguments = {"positional": list(value.args)} if value.args else {}
+            return {
+                "function": self.value(value.func),
+                "arguments": self.value(arguments | value.keywords, shows_text=False),
+            }
+        if inspect.ismethod(value):
+            return {"function": self.value(value.__func__), "of": self._held(value.__self__)}
+        if inspect.isfunction(value):
+            if id(value) not in self._functions:
+                self._functions[id(value)] = self._function(value)
+            return self._functions[id(value)]
+        if inspect.ismodule(value):
+            return self._module(value)
+        if inspect.isclass(value):
+            return {"class": value.__qualname__} | self._methods(value)
+        if "__wrapped__" in getattr(value, "__dict__", ()):  # as by jax.jit or functools.cache
+            return self.value(value.__wrapped__)
+        return self._object(value)
+
+    def _function(self, function: types.FunctionType) -> dict[str, Any]:
+        code, described = function.__code__, dict[str, Any](function=function.__qualname__)
+        reads = {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                reads[name] = cell.cell_contents
+        if _is_the_users(function.__module__):
+            described["code"] = digest(_instructions(code))
+            named = _names(code, "LOAD_GLOBAL")
+            reads |= {name: value for name, value in function.__globals__.items() if name in named}
+            parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+            reads |= {each.name: each.default for each in parameters if each.default is not each.empty}
+        changing = _names(code, "STORE_GLOBAL") | _names(code, "STORE_DEREF")  # counters and the like
+        held = {
+            name: self._held(value, name)
+            for name, value in sorted(reads.items())
+            if name not in changing and not (inspect.ismodule(value) and not _is_the_users(value.__name__))
+        }
+        return described | ({"reads": held} if held else {})
+
+    def _held(self, value: Any, name: str = "") -> Any:
+        """What a function holds and can change, such as a log or a cache, counts as it first was."""
+        if not isinstance(value, list | dict | set):
+            return self.value(value, name)
+        if id(value) not in _first_seen:
+            _first_seen[id(value)] = value, self.value(value, name)
+        return _first_seen[id(value)][1]
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, Transform | Objective) and (call := value.made_by):
+            edited = {
+                name: self.value(each, shows_text=True)
+                for name, each in vars(value).items()
+                if each is not getattr(call.result, name) and name != "made_by"
+            }
+            return {
+                "function": call.function,
+                "arguments": self.value(call.arguments, shows_text=True),
+            } | edited
+        if not (_is_ours(kind.__module__) or _is_the_users(kind.__module__)):
+            return getattr(value, "__name__", None) or kind.__qualname__  # a client, a model, a lock
+        if dataclasses.is_dataclass(value):
+            fields = [
+                each for each in dataclasses.fields(value) if getattr(value, each.name) is not each.default
+            ]
+            attributes: Mapping[str, Any] = {each.name: getattr(value, each.name) for each in fields}
+        else:
+            attributes = getattr(value, "__dict__", {})
+        # Attributes that a user's methods assign to are the object's state, and no part of its settings.
+        later = [each for name, each in _users_methods(kind) if name not in ("__init__", "__post_init__")]
+        changing = set().union(*(_names(each.__code__, "STORE_ATTR") for each in later))
+        held = {
+            n.strip("_"): self._held(each, n) for n, each in list(attributes.items()) if n not in changing
+        }
+        return {"class": kind.__qualname__} | self._methods(kind) | held
+
+    def _methods(self, kind: type) -> dict[str, str]:
+        methods = [self.value(method) for _, method in _users_methods(kind)]
+        settings = [
+            self.value(each, name)
+            for name, each in vars(kind).items()
+            if isinstance(each, int | float | str | tuple) and not name.startswith("__")
+        ]
+        return {"code": digest([methods, settings])} if methods else {}
+
+    def _module(self, module: types.ModuleType) -> Any:
+        """A function may call `helpers.score(...)`, from a file of the user's."""
+        if not _is_the_users(module.__name__):
+            return module.__name__
+        public = {name: each for name, each in vars(module).items() if not name.startswith("_")}
+        return f"module {digest({name: self._held(each, name) for name, each in public.items()})}"
+
+    def _array(self, value: Any) -> Any:
+        if value.size > 2**20 or not isinstance(value.dtype, np.dtype) or value.dtype.hasobject:
+            return f"array {list(value.shape)}"
+        if value.size <= _MOST_ITEMS_SHOWN:
+            return self.value(np.asarray(value).tolist())
+        return f"array {list(value.shape)} {digest(np.asarray(value).tobytes().hex())}"
+
+
+def _without_secrets(text: str) -> str:
+    text = _URL_QUERY.sub(rf"\1?{REDACTED}", _URL_USER.sub(f"{REDACTED}@", _SECRET_TEXT.sub(REDACTED, text)))
+    for name, secret in os.environ.items():
+        if len(secret) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(secret, REDACTED)
+    return text
+
+
+def _is_a_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isidentifier() and len(key) < 24
+
+
+def _shortened(items: Any) -> Any:
+    return items if len(items) <= _MOST_ITEMS_SHOWN else f"{len(items):,} items {digest(items)}"
+
+
+def _is_ours(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "gfcr_jax"
+
+
+def _is_the_users(module: str | None) -> bool:
+    """A library's code is left out, so that an upgrade does not read as another config."""
+    loaded = sys.modules.get(module or "")
+    if loaded is None or module == "__main__":
+        return True
+    file = getattr(loaded, "__file__", None)
+    return bool(file) and not _is_ours(module) and not str(file).startswith(_INSTALLED)
+
+
+def _users_methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    for base in filter(lambda base: _is_the_users(base.__module__), kind.__mro__):
+        for name, member in vars(base).items():
+            method = getattr(member, "__func__", member)
+            if inspect.isfunction(method) and (
+                name == "__call__" or not name.startswith("__") or "init" in name
+            ):
+                yield name, method
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _names(code: types.CodeType, operation: str) -> set[str]:
+    return {op.argval for each in _codes(code) for op in dis.get_instructions(each) if op.opname == operation}
+
+
+def _instructions(code: types.CodeType) -> list[str]:
+    """What the code does, whatever its comments, layout and place in the file."""
+
+    def operand(value: Any) -> str:
+        if isinstance(value, frozenset):  # whose order differs between processes
+            return repr(sorted(map(repr, value)))
+        return "" if isinstance(value, types.CodeType) else repr(value)
+
+    steps = (op for each in _codes(code) for op in dis.get_instructions(each))
+    return [
+        f"{op.opname} {'' if 'JUMP' in op.opname or op.opname == 'FOR_ITER' else operand(op.argval)}"
+        for op in steps
+        if op.opname not in ("NOP", "EXTENDED_ARG")
+    ]
