@@ -2,11 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.data._values import as_answer, parse_nested
+from gfcr_jax.data._values import as_answer, is_empty, parse_nested
+
+Path = tuple[str, ...]  # a column, and any fields nested in it
 
 CONVERSATION_NAMES = ("messages", "conversation", "conversations")
 # Earlier tiers win. Within a tier no name is the better one, so two of them in a row must agree.
@@ -39,7 +41,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", words).casefold()
 
 
-def look_up(row: Mapping[str, Any], path: tuple[str, ...]) -> Any:
+def look_up(row: Mapping[str, Any], path: Path) -> Any:
     """Returns the value of a column, or of a field nested in one; None when it is absent."""
     value: Any = row
     for key in path:
@@ -52,62 +54,113 @@ def look_up(row: Mapping[str, Any], path: tuple[str, ...]) -> Any:
 
 
 class ColumnFinder:
-    """Finds one role's column in each row. Rows may differ, as when two files were joined."""
+    """Finds one role's column in each row. Rows may differ, as when two files were joined.
 
-    def __init__(self, role: str, tiers: tuple[tuple[str, ...], ...], requested: str | None):
+    A column that is filled beside a better one, in any row, is a side column: `solution` beside `answer`. It
+    does not stand in where the better one is empty. Any other does, so a column of nulls hides nothing.
+
+    Attributes:
+        has_filled_row: Whether any row so far has had a value for the role.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        tiers: tuple[tuple[str, ...], ...],
+        requested: str | None,
+        read_ahead_until: Callable[[Callable[[], bool]], bool],
+    ):
         self.requested = requested
         self.how_to_choose = f"Name the {role} column with data.{role}_column or --{role}-column."
+        self.has_filled_row = False
         self._role = role
         self._tiers = ((requested,),) if requested else tiers
         self._names = {fold(part) for tier in self._tiers for n in tier for part in (n, n.split(".")[0])}
-        self._paths_by_layout: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-        self._passed_over: set[str] = set()
+        self._read_ahead_until = read_ahead_until
+        self._candidates_by_layout: dict[tuple[str, ...], list[list[tuple[str, str]]]] = {}
+        self._side_columns: set[Path] = set()
+        self._used_columns: set[Path] = set()
 
     def knows(self, column: str) -> bool:
         return fold(column) in self._names
 
-    def find(self, row: Mapping[str, Any], taken: str | None = None) -> tuple[str, ...] | None:
-        """Returns the column's path in this row. `taken` is a column that has another role."""
-        layout = tuple(row)
-        paths = self._paths_by_layout.get(layout)
-        if paths is None:
-            paths = self._choose(row, taken)
-            # A nested field can be absent from one row and in the next, though their columns are the same.
-            if paths and len(self._paths_by_layout) < _MAX_LAYOUTS:
-                self._paths_by_layout[layout] = paths
+    def find(self, row: Mapping[str, Any], taken: str | None = None) -> Path | None:
+        """Returns the column's path in this row, even if it is empty. The `taken` one has another role."""
+        ranked = self._ranked(row, taken)
+        empty: Path | None = None
+        for paths, filled in zip(ranked, self._note(row, ranked), strict=True):
+            if empty is None:
+                paths = [
+                    path for path in paths if path in self._used_columns or path not in self._side_columns
+                ]
+                filled = [path for path in filled if path in paths]
+            else:
+                filled = [path for path in filled if not self._is_side_column(path)]
+            if filled:
+                self._check_agreement(row, filled)
+                self._used_columns.update(filled)
+                return filled[0]
+            empty = empty or next(iter(paths), None)
+        return empty
+
+    def survey(self, row: Mapping[str, Any], taken: str | None = None) -> str | None:
+        """Learns from a row that is yet to be read, and returns its best filled column."""
+        return next((filled[0][0] for filled in self._note(row, self._ranked(row, taken)) if filled), None)
+
+    def _note(self, row: Mapping[str, Any], ranked: list[list[Path]]) -> list[list[Path]]:
+        """Records the row's side columns, and returns the paths of each tier that are filled."""
+        filled = [[path for path in paths if not is_empty(look_up(row, path))] for paths in ranked]
+        for paths in list(filter(None, filled))[1:]:
+            self._side_columns.update(paths)
+        self.has_filled_row = self.has_filled_row or any(filled)
+        return filled
+
+    def _is_side_column(self, path: Path) -> bool:
+        return self._read_ahead_until(lambda: path in self._side_columns)
+
+    def _check_agreement(self, row: Mapping[str, Any], paths: list[Path]) -> None:
         if len(paths) > 1 and len({as_answer(look_up(row, path)) for path in paths}) > 1:
             columns = " and ".join(repr(".".join(path)) for path in paths)
             raise UserError(f"{columns} differ, and each could be the {self._role}. {self.how_to_choose}")
-        return paths[0] if paths else None
 
-    def _choose(self, row: Mapping[str, Any], taken: str | None) -> list[tuple[str, ...]]:
-        best: list[tuple[str, ...]] = []
-        if not any(self.knows(column) for column in row if self.requested or column != taken):
-            return best
-        for tier in self._tiers:
-            paths = [path for name in tier for path in _paths_named(row, name)]
-            paths = [path for path in paths if self.requested or path[0] != taken]
-            if best:
-                # A later row that lacks `answer` has no answer; its `solution` does not become one.
-                self._passed_over.update(".".join(path) for path in paths)
-            else:
-                best = [path for path in paths if ".".join(path) not in self._passed_over]
-        self._passed_over.difference_update(".".join(path) for path in best)
-        return best
+    def _ranked(self, row: Mapping[str, Any], taken: str | None) -> list[list[Path]]:
+        """The row's columns for this role, tier by tier."""
+        layout = tuple(row)
+        candidates = self._candidates_by_layout.get(layout)
+        if candidates is None:
+            known = [column for column in row if self.knows(column)]
+            every_tier = ([each for name in tier for each in _starts_of(name, known)] for tier in self._tiers)
+            candidates = list(filter(None, every_tier))
+            if len(self._candidates_by_layout) < _MAX_LAYOUTS:
+                self._candidates_by_layout[layout] = candidates
+        # A nested field can be absent from one row and in the next, though their columns are the same.
+        return [
+            [
+                (column, *rest)
+                for column, inner in tier
+                if self.requested or column != taken
+                for rest in (_paths_named(row[column], inner) if inner else [()])
+            ]
+            for tier in candidates
+        ]
 
 
-def _paths_named(row: Any, name: str) -> list[tuple[str, ...]]:
+def _starts_of(name: str, keys: list[str]) -> list[tuple[str, str]]:
+    """The keys that a name could mean, each with the rest of the name if that is a field nested in it."""
+    if name in keys:
+        return [(name, "")]
+    outer, _, inner = name.partition(".")
+    whole = [(key, "") for key in keys if fold(key) == fold(name)]
+    return whole or [(key, inner) for key in keys if inner and fold(key) == fold(outer)]
+
+
+def _paths_named(row: Any, name: str) -> list[Path]:
     if isinstance(row, str):
         row = parse_nested(row)
     if not isinstance(row, Mapping):
         return []
-    if name in row:
-        return [(name,)]
-    keys = [key for key in row if isinstance(key, str)]
-    paths: list[tuple[str, ...]] = [(key,) for key in keys if fold(key) == fold(name)]
-    outer, dot, inner = name.partition(".")
-    if paths or not dot:
-        return paths
     return [
-        (key, *rest) for key in keys if fold(key) == fold(outer) for rest in _paths_named(row[key], inner)
+        (key, *rest)
+        for key, inner in _starts_of(name, [key for key in row if isinstance(key, str)])
+        for rest in (_paths_named(row[key], inner) if inner else [()])
     ]

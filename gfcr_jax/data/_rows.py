@@ -1,17 +1,30 @@
 """Gives every row of any source a `prompt` and an `answer`."""
 
+import contextlib
 import json
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from gfcr_jax._errors import UserError
-from gfcr_jax.data._columns import ANSWER_TIERS, CONVERSATION_NAMES, PROMPT_TIERS, ColumnFinder, fold, look_up
+from gfcr_jax.data._code_header import task_beside_header
+from gfcr_jax.data._columns import (
+    ANSWER_TIERS,
+    CONVERSATION_NAMES,
+    PROMPT_TIERS,
+    ColumnFinder,
+    Path,
+    fold,
+    look_up,
+)
 from gfcr_jax.data._limits import TOO_DEEP, check_row
+from gfcr_jax.data._lookahead import Lookahead
+from gfcr_jax.data._media import media_in_cell
 from gfcr_jax.data._record import Record
 from gfcr_jax.data._sources import Source, read_source, source_name
-from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_missing
+from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
 
 # Where a row's own `prompt` or `answer` column is kept when ours takes its name and is not the same.
 ORIGINAL_PROMPT = "original_prompt"
@@ -54,35 +67,40 @@ def read_placed_rows(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Like `read_rows`, with each row's place in the source, such as "line 7"."""
     name = source_name(source)
-    reader = _RowReader(prompt_column, answer_column, require_prompt)
+    reader = _RowReader(source, prompt_column, answer_column, require_prompt)
     columns: list[str] | None = None
     has_warned = False
-    for outer in read_source(source, reader.knows):
+    for record in reader.records:
+        if require_prompt and _is_blank(record.value):
+            continue
         try:
-            check_row(outer.value)
+            row = reader.read(record)
+        except _BrokenLaterRow as error:
+            raise UserError(str(error)) from None
         except UserError as error:
-            raise UserError(f"{name}, {outer.place}: {error}") from None
-        for record in reader.unwrap(outer):
-            if require_prompt and _is_blank(record.value):
-                continue
-            try:
-                row = reader.read(record)
-            except UserError as error:
-                raise UserError(f"{name}, {record.place}: {error}") from None
-            except RecursionError:  # inside an array or another object that `check_row` does not open
-                raise UserError(f"{name}, {record.place}: {TOO_DEEP}") from None
-            if not has_warned and _lost_backslash(row):
-                has_warned = True
-                _log.warning(
-                    "%s, %s: a LaTeX command lost its backslash. Write it twice.", name, record.place
-                )
-            if columns is None:
-                columns = list(map(str, record.value)) if isinstance(record.value, Mapping) else ["prompt"]
-            yield record.place, row
+            raise UserError(f"{name}, {record.place}: {error}") from None
+        except RecursionError:  # inside an array or another object that `check_row` does not open
+            raise UserError(f"{name}, {record.place}: {TOO_DEEP}") from None
+        if not has_warned and _lost_backslash(row):
+            has_warned = True
+            _log.warning("%s, %s: a LaTeX command lost its backslash. Write it twice.", name, record.place)
+        if columns is None:
+            columns = list(_columns_of(record))
+        yield record.place, row
     if columns is None:
         raise UserError(f"{name}: there are no rows. Check the path, and that a table has a header line.")
     if reader.never_found:
         raise UserError(f"{name}: {_no_such_column(reader.never_found[0], columns)}")
+
+
+class _BrokenLaterRow(Exception):
+    """Met while reading ahead. Its message already names the row, which is not the one being read."""
+
+
+def _columns_of(record: Record) -> dict[str, Any]:
+    if isinstance(record.value, Mapping):
+        return {str(key): value for key, value in record.value.items()}
+    return {"prompt": record.value}
 
 
 def _is_blank(value: Any) -> bool:
@@ -107,9 +125,14 @@ def _no_such_column(finder: ColumnFinder, columns: Iterable[str]) -> str:
 
 
 class _RowReader:
-    def __init__(self, prompt_column: str | None, answer_column: str | None, require_prompt: bool):
-        self._prompts = ColumnFinder("prompt", PROMPT_TIERS, prompt_column)
-        self._answers = ColumnFinder("answer", ANSWER_TIERS, answer_column)
+    def __init__(
+        self, source: Source, prompt_column: str | None, answer_column: str | None, require_prompt: bool
+    ):
+        self._prompts = ColumnFinder("prompt", PROMPT_TIERS, prompt_column, self._read_ahead_until)
+        self._answers = ColumnFinder("answer", ANSWER_TIERS, answer_column, self._read_ahead_until)
+        is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113 (long names)
+        self.records = Lookahead(lambda: self._records_of(source), can_read_again=is_file)
+        self._has_seen_every_row = False
         self._require_prompt = require_prompt
         # A column that the user named may be absent from some rows, but not from all.
         self.never_found = [finder for finder in (self._prompts, self._answers) if finder.requested]
@@ -117,7 +140,31 @@ class _RowReader:
     def knows(self, column: str) -> bool:
         return self._prompts.knows(column) or self._answers.knows(column) or fold(column) == "completion"
 
-    def unwrap(self, record: Record) -> list[Record]:
+    def _records_of(self, source: Source) -> Iterator[Record]:
+        for outer in read_source(source, self.knows):
+            try:
+                check_row(outer.value)
+            except UserError as error:
+                raise UserError(f"{source_name(source)}, {outer.place}: {error}") from None
+            yield from self._unwrap(outer)
+
+    def _read_ahead_until(self, is_found: Callable[[], bool]) -> bool:
+        """Shows the finders the rows to come until `is_found` holds, and returns whether it ever does."""
+        if is_found() or self._has_seen_every_row:
+            return is_found()
+        try:
+            for record in self.records.peek():
+                columns = _columns_of(record)
+                with contextlib.suppress(UserError):  # It is raised again, with its place, in the row's turn.
+                    self._answers.survey(columns, self._prompts.survey(columns, self._answers.requested))
+                if is_found():
+                    return True
+        except UserError as error:
+            raise _BrokenLaterRow(str(error)) from None
+        self._has_seen_every_row = True
+        return False
+
+    def _unwrap(self, record: Record) -> list[Record]:
         """Opens a JSON document such as {"version": 1, "data": [rows]}. Any other record is one row."""
         if record.json_text is None or not isinstance(record.value, dict):
             return [record]
@@ -131,25 +178,32 @@ class _RowReader:
         ]
 
     def read(self, record: Record) -> dict[str, Any]:
-        if isinstance(record.value, Mapping):
-            columns = {str(key): value for key, value in record.value.items()}
-        else:
-            columns = {"prompt": record.value}
-        prompt_path = self._find(self._prompts, columns, taken=self._answers.requested)
-        prompt = self._read_prompt(columns, prompt_path)
+        columns = _columns_of(record)
+        if self._require_prompt:  # Scoring shows a model nothing.
+            _refuse_media(columns)
+        prompt_path, prompt = self._find_prompt(columns)
         prompt_column = prompt_path[0] if prompt_path else None
         answer_path = self._find(self._answers, columns, taken=prompt_column)
         answer = _read_answer(record, columns, answer_path)
+        # `gfcr data` writes a null answer, and keeps the `query` that the prompt came from.
+        if (
+            answer_path == ("query",)
+            and answer == prompt
+            and "answer" in columns
+            and not self._answers.requested
+        ):
+            answer = None
 
         # A whole conversation ends with the reference reply, which the model must not be shown.
         is_conversation = prompt_column is not None and fold(prompt_column) in CONVERSATION_NAMES
         if is_conversation and isinstance(prompt, list) and prompt[1:] and prompt[-1]["role"] == "assistant":
             reply = prompt.pop()
-            answer = answer if answer_path else as_answer(reply["content"])
+            if answer_path is None or (answer is None and self._has_only_empty_answers()):
+                answer = as_answer(reply["content"])
 
         row = {"prompt": prompt, "answer": answer}
         row.update((column, value) for column, value in columns.items() if column not in ("prompt", "answer"))
-        if "prompt" in columns and prompt_path != ("prompt",):
+        if prompt_path != ("prompt",) and not is_missing(columns.get("prompt")):
             row.setdefault(ORIGINAL_PROMPT, columns["prompt"])
         own_answer = columns.get("answer")
         if not is_missing(own_answer) and not (isinstance(own_answer, str) and own_answer == answer):
@@ -158,17 +212,24 @@ class _RowReader:
             row.update(("completion", value) for key, value in columns.items() if fold(key) == "completion")
         return row
 
-    def _find(
-        self, finder: ColumnFinder, columns: dict[str, Any], taken: str | None
-    ) -> tuple[str, ...] | None:
+    def _has_only_empty_answers(self) -> bool:
+        return not (self._answers.requested or self._read_ahead_until(lambda: self._answers.has_filled_row))
+
+    def _find_prompt(self, columns: dict[str, Any]) -> tuple[Path | None, Prompt | None]:
+        if not self._prompts.requested and (task := task_beside_header(columns)):
+            return task[0], as_prompt(task[1])
+        path = self._find(self._prompts, columns, taken=self._answers.requested)
+        return path, self._read_prompt(columns, path)
+
+    def _find(self, finder: ColumnFinder, columns: dict[str, Any], taken: str | None) -> Path | None:
         path = finder.find(columns, taken)
         if path and finder in self.never_found:
             self.never_found.remove(finder)
         return path
 
-    def _read_prompt(self, columns: dict[str, Any], path: tuple[str, ...] | None) -> Prompt | None:
+    def _read_prompt(self, columns: dict[str, Any], path: Path | None) -> Prompt | None:
         value = look_up(columns, path) if path else None
-        if path is None or is_missing(value):
+        if path is None or is_empty(value):
             if not self._require_prompt:
                 return None
             if path is None:
@@ -178,6 +239,15 @@ class _RowReader:
         if isinstance(prompt, str) and not self._prompts.requested:
             return as_prompt(prompt + _rest_of_question(fold(path[0]), columns))
         return prompt
+
+
+def _refuse_media(columns: dict[str, Any]) -> None:
+    for column, value in columns.items():
+        if kind := media_in_cell(column, value):
+            raise UserError(
+                f"the column {column!r:.80} holds more than text: {kind}, which the model would not get. "
+                f"Leave out such rows, or remove the {kind.split()[-1]} if the text is enough to solve them."
+            )
 
 
 def _rest_of_question(prompt_column: str, columns: dict[str, Any]) -> str:
@@ -192,7 +262,7 @@ def _rest_of_question(prompt_column: str, columns: dict[str, Any]) -> str:
     return f"\n\n{label}{rest}" if isinstance(rest, str) and rest.strip() else ""
 
 
-def _read_answer(record: Record, columns: dict[str, Any], path: tuple[str, ...] | None) -> str | None:
+def _read_answer(record: Record, columns: dict[str, Any], path: Path | None) -> str | None:
     if path is None:
         return None
     value = look_up(columns, path)

@@ -12,10 +12,13 @@ from typing import Any
 
 from gfcr_jax._errors import UserError
 from gfcr_jax.data._limits import MAX_LITERAL_CHARACTERS, TOO_DEEP, check_json_text, check_row
+from gfcr_jax.data._media import media_in_message
 
 Prompt = str | list[dict[str, Any]]
 
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["']((role|content)["']\s*:|from["']\s*:\s*["'](system|human|user)["'])"""
+)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _MAX_PLAIN_EXPONENT = 400
 
@@ -25,6 +28,12 @@ def is_missing(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_empty(value: Any) -> bool:
+    """Like `is_missing`, and also for a list with no items."""
+    value = to_plain(value)
+    return is_missing(value) or (isinstance(value, list | tuple) and not value)
 
 
 def to_plain(value: Any) -> Any:
@@ -85,13 +94,18 @@ def _as_message(original: Mapping[str, Any], number: int) -> dict[str, Any]:
     if "role" not in message and isinstance(message.get("from"), str) and "value" in message:
         speaker = message.pop("from")
         message.update(role=_SHAREGPT_ROLES.get(speaker, speaker), content=message.pop("value"))
+    if kind := media_in_message(message):
+        raise UserError(
+            f"message {number} of the prompt holds more than text: {kind}, which the model would not get. "
+            "Leave out such rows, or remove that part if the text is enough to solve them."
+        )
     role, content = (
         message.get("role"),
         to_plain(message.get("content", "" if "tool_calls" in message else None)),
     )
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise UserError(f"message {number} of the prompt holds more than text. Remove images and audio.")
+            raise UserError(f"message {number} of the prompt holds more than text. Keep only its text.")
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise UserError(
@@ -130,7 +144,7 @@ def exact_number(literal: str) -> Decimal | str:
 def as_answer(value: Any) -> str | None:
     """Returns the answer as text, with a number's digits unchanged; None when there is no answer."""
     value = to_plain(value)
-    if is_missing(value) or (isinstance(value, list | tuple) and not value):
+    if is_empty(value):
         return None
     if isinstance(value, str):
         return value

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax.data._media import media_in_message
 from gfcr_jax.environments._protocol import CountedReply, Environment, Reply, error_text, timeout_text
 from gfcr_jax.environments._threads import Clock, Lane, start
 
@@ -138,6 +139,8 @@ def _checked_reply(reply: Any) -> CountedReply:
         f"The environment's step gave the observation {observation!r:.80}. Give text, or a list of messages "
         'with the "role" "user" or "tool" and text as "content".',
     )
+    kind = next(filter(None, map(media_in_message, messages)), None)
+    require(not kind, f"The environment's step gave {kind}, and the model reads only text. Give text alone.")
     counts = (reply.errors, reply.timeouts) if isinstance(reply, CountedReply) else ()
     return CountedReply([dict(message) for message in messages], float(reward), bool(reply.done), *counts)
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax.data._media import kind_of_object
 from gfcr_jax.data._values import to_json_value
 from gfcr_jax.environments._calls import Call, parse_calls
 from gfcr_jax.environments._protocol import CountedReply, Reply, error_text, timeout_text
@@ -130,6 +131,10 @@ class _ToolEnvironment:
             raise ToolError(f"Error: {problem}")
         row = {ROW: self._row} if tool.takes_row else {}
         value = resolved(tool.function(**call.arguments, **row), clock)
+        if kind := kind_of_object(value):
+            raise UserError(
+                f"The tool {call.name} returned {kind}, and the model reads only text. Return text."
+            )
         if isinstance(value, dict | list | tuple | bool | None):
             try:
                 return json.dumps(value, ensure_ascii=False, default=to_json_value)

@@ -1,4 +1,8 @@
+import json
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from gfcr_jax import UserError
@@ -125,3 +129,92 @@ def test_public_data(public_data, name, count, answered, column):
     rows = list(read_rows(public_data / name))
     assert (len(rows), sum(row["answer"] is not None for row in rows)) == (count, answered)
     assert all(column in row for row in rows)
+
+
+def answers_of(source):
+    return [row["answer"] for row in read_rows(source)]
+
+
+@pytest.mark.parametrize("empty", [None, "", " ", float("nan"), []])
+def test_a_column_that_is_empty_in_every_row_hides_nothing(empty):
+    assert answers_of([{"question": "q", "answer": empty, "label": x} for x in "BD"]) == ["B", "D"]
+    assert answers_of([{"question": "q", "gold": empty, "ground_truth": 0}]) == ["0"]
+    assert answers_of([{"prompt": "q", "reward_model": {"ground_truth": empty}, "answer": "4"}]) == ["4"]
+    assert answers_of([{"messages": [USER, {"role": "assistant", "content": "4"}], "answer": empty}]) == ["4"]
+    for hiding in ("prompt", "problem"):
+        (row,) = read_rows([{hiding: empty, "question": "q", "answer": "4"}])
+        assert (row["prompt"], row["answer"]) == ("q", "4")
+    (row,) = read_rows([{"question": "q", "answer": empty, "label": "B"}], answer_column="answer")
+    assert row["answer"] is None
+
+
+@pytest.fixture(params=["list", "iterator", "jsonl", "csv", "parquet"])
+def as_source(request, write, tmp_path):
+    def as_source(rows):
+        if request.param == "csv":
+            lines = [rows[0], *([value or "" for value in row.values()] for row in rows)]
+            return write("a.csv", "".join(",".join(line) + "\n" for line in lines))
+        if request.param == "parquet":
+            pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+            return tmp_path / "a.parquet"
+        return {"list": rows, "iterator": iter(rows), "jsonl": write("a.jsonl", rows)}[request.param]
+
+    return as_source
+
+
+def test_every_row_has_a_say_in_whether_a_column_stands_in(as_source):
+    early = [{"question": f"q{n}", "answer": None, "label": f"L{n}"} for n in range(1500)]
+    assert answers_of(as_source(early)) == [row["label"] for row in early]
+    late = {"question": "last", "answer": "4", "label": "hard"}
+    assert answers_of(as_source([*early, late])) == [None] * 1500 + ["4"]
+    assert answers_of(as_source([late, *early])) == ["4"] + [None] * 1500
+
+
+def test_joined_tables_keep_each_part_s_own_columns(as_source):
+    first = {"prompt": None, "question": "a", "answer": None, "label": "B"}
+    second = {"prompt": "b", "question": None, "answer": "4", "label": None}
+    rows = [(row["prompt"], row["answer"]) for row in read_rows(as_source([first, second, first]))]
+    assert rows == [("a", "B"), ("b", "4"), ("a", "B")]
+
+
+def test_a_side_column_does_not_fill_an_early_gap_in_the_prompts():
+    with pytest.raises(UserError, match=r"row 1: the prompt \('prompt'\) is empty"):
+        list(read_rows([{"prompt": None, "text": "note"}, {"prompt": "q", "text": "note"}]))
+    chat = [USER, {"role": "assistant", "content": "a long reply"}]
+    assert answers_of([{"messages": chat, "answer": None}, {"messages": chat, "answer": "4"}]) == [None, "4"]
+
+
+def test_a_broken_row_that_is_met_while_reading_ahead_is_named(write):
+    path = write("a.csv", "question,answer,label\nq,,B\nq,,B,extra\n")
+    with pytest.raises(UserError, match=r"^[^:]*a.csv, line 3: 4 cells"):
+        list(read_rows(path))
+
+
+HEADER = "import math\nfrom typing import *\n\nclass ListNode:\n    def __init__(self): ...\n"
+STARTER = "class Solution:\n    def halve(self, n: int) -> int:\n        "
+ASKED = "Halve n.\n\n```python\nclass Solution:\n    def halve(self, n: int) -> int:\n```"
+
+
+@pytest.mark.parametrize(
+    ("columns", "prompt"),
+    [
+        ({"query": "Whole task", "problem_description": "Halve n.", "starter_code": STARTER}, "Whole task"),
+        ({"problem_description": "Halve n.", "starter_code": STARTER}, ASKED),
+        ({"meta": {"query": "Whole task", "question_title": "Halve n."}}, "Whole task"),
+        ({"meta": json.dumps({"question_title": "Halve n.", "lang_code": STARTER})}, ASKED),
+    ],
+)
+def test_an_import_header_is_not_the_task(columns, prompt):
+    source = {"prompt": HEADER, "entry_point": "Solution().halve", "test": "t", **columns}
+    (row,) = read_rows([source])
+    assert row == {**source, "prompt": prompt, "answer": None, "original_prompt": HEADER}
+    assert list(read_rows([row])) == [row]
+    assert next(read_rows([source], prompt_column="prompt"))["prompt"] == HEADER
+
+
+@pytest.mark.parametrize(
+    "prompt", ['import math\n\ndef halve(n):\n    """Halves."""\n', "import n, halve it"]
+)
+def test_a_prompt_that_only_starts_with_imports_is_the_task(prompt):
+    (row,) = read_rows([{"prompt": prompt, "entry_point": "halve", "question": "Other words"}])
+    assert row["prompt"] == prompt

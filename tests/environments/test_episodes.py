@@ -208,6 +208,10 @@ def test_a_step_that_raises_or_hangs_is_an_observation_and_is_never_stepped_alon
         ({"reset": lambda self, row: threading.Event().wait(5)}, "reset did not return"),
         ({"step": lambda self, action: ("a", 1, False)}, r"Return gfcr.environments.Reply"),
         ({"step": lambda self, action: Reply(3)}, "observation 3"),
+        (
+            {"step": lambda self, action: Reply([{"role": "user", "content": "", "image": "a.png"}])},
+            "an image",
+        ),
         ({"step": lambda self, action: Reply([{"role": "assistant", "content": ""}])}, '"user" or "tool"'),
         ({"step": lambda self, action: Reply("", float("nan"))}, "finite number"),
     ],

@@ -172,3 +172,14 @@ def test_the_calculator(expression, result):
 def test_the_calculator_refuses_what_is_not_small_arithmetic(expression):
     with pytest.raises((ValueError, ArithmeticError)):
         calculator(expression)
+
+
+def test_a_tool_that_returns_an_image_stops_the_run(call):
+    image = pytest.importorskip("PIL.Image").new("RGB", (2, 2))
+
+    def plot() -> object:
+        """Draws."""
+        return image
+
+    with pytest.raises(UserError, match="plot returned an image"):
+        results([plot], call("plot"))
