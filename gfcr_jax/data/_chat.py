@@ -7,14 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gfcr_jax._errors import UserError, require
-from gfcr_jax.data._tokenizer import Schema, Tokenizer
+from gfcr_jax.data._tokenizer import SLOT, Schema, Tokenizer
+from gfcr_jax.data._turns import BREAK, Message, TurnReader
 from gfcr_jax.data._values import Prompt
 
-Message = dict[str, Any]
-
-# Stand-ins for text in a conversation that is rendered only to see what the template puts around it.
-_SLOT = "gfcr0slot0gfcr"
-_BREAK = "gfcr0break0gfcr"
 _TOOL_ROLE = re.compile(r"""["'](tool|ipython)\\?["']""")
 _TOOLS_TEXT = """You can call these tools:
 <tools>
@@ -47,6 +43,7 @@ class PromptFormat:
         self._system_prompt = system_prompt
         self._wraps_text = chat == "auto" and tokenizer.has_chat_template
         self._template_tools = self.tools if self.tools and self._template_shows_tools() else ()
+        self._turns = TurnReader(tokenizer, self._after_model_turn)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Returns the ids that `load_prompts` stores for a row with this prompt."""
@@ -94,9 +91,9 @@ class PromptFormat:
         earlier = self._in_known_roles([message for chat in chats for message in chat])
         if isinstance(prompt, str) and self._is_rendered(prompt):
             before, request, after = self._split_rendered(prompt)
-            earlier[0] = {**earlier[0], "content": _SLOT + earlier[0]["content"]}
-            rendered = self.tokenizer.render([*earlier, _message("user", _SLOT)])
-            return before + rendered.split(_SLOT)[1] + request + after
+            earlier[0] = {**earlier[0], "content": SLOT + earlier[0]["content"]}
+            rendered = self.tokenizer.render([*earlier, _message("user", SLOT)])
+            return before + rendered.split(SLOT)[1] + request + after
         messages = self._as_messages(prompt)
         at = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
         return [*messages[:at], *earlier, *messages[at:]]
@@ -109,8 +106,10 @@ class PromptFormat:
         """
         if self.is_chat(prompt):
             text = self._after_model_turn([{**m, "content": self._as_text(m["content"])} for m in messages])
-            ending = self.tokenizer.spell([ended_with])
-            if ending in self.tokenizer.markup and text.lstrip().startswith(ending):
+            ending = self.tokenizer.leading_markup(text)
+            # Any EOS closes the turn: Llama 3.1 ends a tool call with another one than its template writes.
+            is_closed = ended_with in self.tokenizer.eos_ids and ending == self._closing_eos
+            if ending and (is_closed or ending == self.tokenizer.spell([ended_with])):
                 text = text.lstrip().removeprefix(ending)
         else:
             text = self._as_text("".join(message["content"] for message in messages))
@@ -128,11 +127,11 @@ class PromptFormat:
         """
         transcript: list[Message] = []
         for by_model, ids in turns:
-            (text,) = self.tokenizer.decode([ids])
+            text = self.tokenizer.decode_turn(ids)
             if by_model:
                 found = [_message("assistant", text)]
             elif self.is_chat(prompt):
-                found = self._read_turn(self.tokenizer.spell(ids)) or [_message("assistant", text)]
+                found = self._turns.read(ids) or [_message("assistant", text)]
             else:
                 found = [_message("tool" if self.tools else "user", text)]
             for message in found:
@@ -187,13 +186,13 @@ class PromptFormat:
     def _split_rendered(self, prompt: str) -> tuple[str, str, str]:
         """Returns what is before the last user message's text, that text, and what is after it."""
         first, _, later, after = self.tokenizer.render(
-            [_message(role, _SLOT) for role in ("user", "assistant", "user")]
-        ).split(_SLOT)
+            [_message(role, SLOT) for role in ("user", "assistant", "user")]
+        ).split(SLOT)
         opening = next(later[at:] for at in range(len(later) + 1) if first.endswith(later[at:])).lstrip()
         for eos in self.tokenizer.eos_ids:  # the end of a system message, which this prompt may not have
             opening = opening.removeprefix(self.tokenizer.spell([eos])).lstrip()
-        before, found, rest = prompt.rpartition(opening or _SLOT)
-        request, closed, end = rest.partition(after.rstrip() or _SLOT)
+        before, found, rest = prompt.rpartition(opening or SLOT)
+        request, closed, end = rest.partition(after.rstrip() or SLOT)
         require(
             found and closed,
             "A prompt is already in the model's chat format, and its last user message cannot be found to "
@@ -203,8 +202,8 @@ class PromptFormat:
 
     def _after_model_turn(self, messages: Sequence[Message]) -> str:
         """Returns what the template writes from the end of the assistant's text to its next turn's start."""
-        chat = [_message("user", "?"), _message("assistant", _SLOT), *self._in_known_roles(messages)]
-        _, found, text = self.tokenizer.render(chat, self._template_tools).partition(_SLOT)
+        chat = [_message("user", "?"), _message("assistant", SLOT), *self._in_known_roles(messages)]
+        _, found, text = self.tokenizer.render(chat, self._template_tools).partition(SLOT)
         require(found, "The model's chat template leaves out earlier turns. Use a model made for dialogue.")
         return text
 
@@ -229,52 +228,21 @@ class PromptFormat:
         # One of a single character cannot be broken.
         lone = {ord(token): None for token in self.tokenizer.markup if len(token) == 1}
         text = self.tokenizer.encodable(text).translate(lone)
-        return self._markup_start.sub(lambda match: match[0] + _BREAK, text)
+        return self.tokenizer.markup_start.sub(lambda match: match[0] + BREAK, text)
 
     def _encode_broken(self, text: str) -> list[int]:
-        return [token for piece in text.split(_BREAK) for token in self.tokenizer.encode_continuation(piece)]
-
-    def _read_turn(self, text: str) -> list[Message]:
-        """Returns the messages in the text of a `next_turn`, or none if it is not one."""
-        for roles, pattern in self._turn_patterns:
-            if match := pattern.fullmatch(text):
-                *contents, forced = match.groups()
-                found = [
-                    _message(role, part)
-                    for role, content in zip(roles, contents, strict=True)
-                    for part in (content.split(self._between_results) if role == "tool" else [content])
-                ]
-                return found + [_message("assistant", forced)] * bool(forced)
-        return []
+        return [token for piece in text.split(BREAK) for token in self.tokenizer.encode_continuation(piece)]
 
     @functools.cached_property
-    def _turn_patterns(self) -> list[tuple[tuple[str, ...], re.Pattern[str]]]:
-        patterns: list[tuple[tuple[str, ...], re.Pattern[str]]] = []
-        for roles in (("tool", "user"), ("tool",), ("user",)):
-            try:
-                first, *rest = self._after_model_turn([_message(role, _SLOT) for role in roles]).split(_SLOT)
-            except UserError:
-                continue
-            ending = max(filter(first.lstrip().startswith, self.tokenizer.markup), key=len, default="")
-            opening = first.lstrip().removeprefix(ending).lstrip()
-            # A decoder may drop a leading space, and the model's turn may hold the ending already.
-            start = rf"\s*(?:{re.escape(ending)})?\s*{re.escape(opening)}"
-            middle = "".join(f"(.*?){re.escape(piece)}" for piece in rest)
-            if len(rest) == len(roles):
-                patterns.append((roles, re.compile(f"{start}{middle}(.*)", re.DOTALL)))
-        return patterns
-
-    @functools.cached_property
-    def _between_results(self) -> str:
+    def _closing_eos(self) -> str:
+        """The EOS with which the template ends a model turn. GLM's has none: its EOS is the next header."""
+        chat = [_message("user", "?"), _message("assistant", SLOT)]
         try:
-            pieces = self._after_model_turn([_message("tool", _SLOT)] * 2).split(_SLOT)
+            _, after = self.tokenizer.around_reply(chat, self._template_tools)
         except UserError:
-            return _SLOT
-        return pieces[1] or _SLOT
-
-    @functools.cached_property
-    def _markup_start(self) -> re.Pattern[str]:
-        return re.compile(f"(?={'|'.join(map(re.escape, [*self.tokenizer.markup, _SLOT]))}).", re.DOTALL)
+            return ""
+        ending = self.tokenizer.leading_markup(after)
+        return ending if ending in map(self.tokenizer.markup_ids.get, self.tokenizer.eos_ids) else ""
 
     @functools.cached_property
     def _tools_text(self) -> str:
@@ -283,19 +251,19 @@ class PromptFormat:
 
     @functools.cached_property
     def _has_system_role(self) -> bool:
-        return _SLOT in self._try_render([_message("system", _SLOT), _message("user", "?")])
+        return SLOT in self._try_render([_message("system", SLOT), _message("user", "?")])
 
     @functools.cached_property
     def _has_tool_role(self) -> bool:
         # Many templates print any role that they are given, though the model has never seen this one.
-        result = {**_message("tool", _SLOT), "tool_call_id": "call00000"}
+        result = {**_message("tool", SLOT), "tool_call_id": "call00000"}
         chat = [_message("user", "?"), _message("assistant", "!"), result]
         is_named = _TOOL_ROLE.search(self.tokenizer.template_source)
-        return bool(is_named) and _SLOT in self._try_render(chat, self._template_tools)
+        return bool(is_named) and SLOT in self._try_render(chat, self._template_tools)
 
     def _template_shows_tools(self) -> bool:
-        probe = {**self.tools[0], "function": {**self.tools[0]["function"], "name": _SLOT}}
-        return _SLOT in self._try_render([_message("user", "?")], [probe])
+        probe = {**self.tools[0], "function": {**self.tools[0]["function"], "name": SLOT}}
+        return SLOT in self._try_render([_message("user", "?")], [probe])
 
     def _try_render(self, messages: list[Message], tools: Sequence[Schema] = ()) -> str:
         try:

@@ -47,7 +47,7 @@ class TemplateSettings:
 
 
 def _checked_kwargs(backend: Any, kwargs: Any) -> dict[str, Any]:
-    """Returns a copy. transformers would ignore an argument that has no effect, and the run would be wrong."""
+    """Returns a copy. transformers says nothing of an argument that has no effect."""
     require(
         isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs),
         f"{_SETTING} is {kwargs!r:.80}. Give a dict of names and values, such as "

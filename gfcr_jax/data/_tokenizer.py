@@ -2,21 +2,32 @@
 
 import datetime
 import functools
-import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.data._prefill import prefilled
 from gfcr_jax.data._template_settings import TemplateSettings
+from gfcr_jax.data._tokenizer_files import load_backend
 from gfcr_jax.data._values import Prompt
 
 Schema = dict[str, Any]  # of a tool, as transformers' `get_json_schema` writes it
 
-_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+SLOT = "gfcr0slot0gfcr"
+"""Stands in for text in a conversation that is rendered only to see what the template puts around it."""
+CALL_OPENINGS = (
+    "<tool_call>",
+    "[TOOL_CALLS]",
+    "<|python_tag|>",
+    "<|python_start|>",
+    "<|tool_call|>",
+    "<|tool_call_start|>",
+)
+"""What models write before a tool call. Most are special tokens."""
+
+_CALL_MARKERS = (*CALL_OPENINGS, "[ARGS]", "[CALL_ID]")
 _CLOSING_TAG = re.compile(r"</.+>|\[/.+\]")
 _TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -87,6 +98,15 @@ class Tokenizer:
             for ids in sequences
         ]
 
+    def decode_turn(self, ids: Iterable[int]) -> str:
+        """Like `decode`, for one turn, but keeps the special tokens that mark a tool call."""
+        return self.spell(token for token in map(int, ids) if token not in self._unsaid_ids)
+
+    @functools.cached_property
+    def _unsaid_ids(self) -> set[int]:
+        markers = {index for index, text in self.markup_ids.items() if text in _CALL_MARKERS}
+        return (self._control_ids - markers) | set(self.eos_ids)
+
     def spell(self, ids: Iterable[int]) -> str:
         """Returns the text of the ids, control tokens and all."""
         return self._backend.decode(
@@ -116,35 +136,72 @@ class Tokenizer:
         return True
 
     @functools.cached_property
-    def markup(self) -> frozenset[str]:
+    def markup_ids(self) -> dict[int, str]:
         """The tokens that give a chat its structure: the special ones, and tags that the template writes."""
-        return frozenset(
-            token.content
+        return {
+            index: token.content
             for index, token in self._backend.added_tokens_decoder.items()
             if token.special
             or index in self._control_ids
             or (_TAG.fullmatch(token.content) and token.content in self.template_source)
-        )
+        }
+
+    @functools.cached_property
+    def markup(self) -> frozenset[str]:
+        """The text of each of `markup_ids`."""
+        return frozenset(self.markup_ids.values())
+
+    @functools.cached_property
+    def markup_start(self) -> re.Pattern[str]:
+        """Matches the first character of anything in `markup`."""
+        return re.compile(f"(?={'|'.join(map(re.escape, [*self.markup, SLOT]))}).", re.DOTALL)
+
+    def leading_markup(self, text: str) -> str:
+        """The token of `markup` that the text starts with after any whitespace, or nothing."""
+        return max(filter(text.lstrip().startswith, self.markup), key=len, default="")
 
     def is_rendered_chat(self, text: str) -> bool:
         """Whether the text opens as the chat template's output does, and so must not go through it again."""
         return self.has_chat_template and text.lstrip().startswith(self._chat_openings)
 
     def render(self, messages: list[dict[str, Any]], tools: Sequence[Schema] = ()) -> str:
-        """Returns what the chat template writes for the messages, ready for the assistant to go on."""
+        """Returns what the chat template writes for the messages, ready for the assistant to go on.
+
+        A final assistant message is continued: its text follows the opening of its turn, unchanged.
+        """
+        *earlier, last = messages
+        if last["role"] != "assistant":
+            return self._apply_template(messages, tools, opens_turn=True)
+        before, _ = self.around_reply([*earlier, {**last, "content": SLOT}], tools)
+        has_own_reasoning = any(last.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+        if has_own_reasoning or not earlier:
+            return before + last["content"]
+        return prefilled(before, self._apply_template(earlier, tools, opens_turn=True), last["content"])
+
+    def around_reply(self, messages: list[dict[str, Any]], tools: Sequence[Schema] = ()) -> tuple[str, str]:
+        """Returns what the template writes before and after a final assistant message of `SLOT`."""
+        before, found, after = self._apply_template(messages, tools, opens_turn=False).rpartition(SLOT)
+        if not found:
+            raise UserError(
+                "the model's chat template leaves out the text of the final assistant message, so it cannot "
+                "be continued. End the prompt with a user message."
+            )
+        return before, after
+
+    def _apply_template(
+        self, messages: list[dict[str, Any]], tools: Sequence[Schema], opens_turn: bool
+    ) -> str:
         if not self.has_chat_template:
             raise UserError(
                 "the prompt is a list of messages, but the model's tokenizer has no chat template. "
                 "Use an instruction-tuned model, or make the prompts plain text."
             )
-        is_continued = messages[-1]["role"] == "assistant"
         try:
             return self._backend.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
                 tokenize=False,
-                add_generation_prompt=not is_continued,
-                continue_final_message=is_continued,
+                add_generation_prompt=opens_turn,
                 **self._settings.arguments(list(tools) or None),
             )
         except Exception as error:  # a template is a program, and can fail in any way
@@ -211,55 +268,5 @@ def load_tokenizer(
             `{"enable_thinking": False}`. A name that the template never reads is refused.
         now: The moment that the template's `strftime_now` sees. By default, that of this call.
     """
-    name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (Path would drop a leading "./")
-    if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UserError(f"{name}: no such folder. Give a model's folder, or its Hugging Face name.")
-    transformers = _import_transformers()
-    try:
-        # AutoTokenizer imports PyTorch wherever it is installed, which takes seconds. A tokenizer that
-        # names the generic class is fully described by its own files, and has no need of it.
-        is_generic = _read_json(name, "tokenizer_config.json").get("tokenizer_class") in _GENERIC_CLASSES
-        loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
-        backend = loader.from_pretrained(name, trust_remote_code=False)
-        configs = [_read_json(name, "generation_config.json"), _read_json(name, "config.json")]
-    except Exception as error:  # missing, gated and damaged files each raise a type of their own
-        raise UserError(
-            f"{name}: cannot load the tokenizer ({str(error).strip()}). Check the name, or that the folder "
-            "has tokenizer.json and tokenizer_config.json. For a gated model, run `hf auth login`."
-        ) from None
-    # With no vocabulary file, transformers builds a tokenizer of special tokens alone and says nothing.
-    if len(backend) <= len(backend.all_special_ids):
-        raise UserError(f"{name}: the tokenizer has no vocabulary. Add the model's tokenizer.json.")
-
-    configs.append(configs[-1].get("text_config") or {})
-    declared = [backend.eos_token_id, *(config.get("eos_token_id") for config in configs)]
-    eos_ids = [i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
-    if not eos_ids:
-        raise UserError(f"{name}: no end-of-sequence token is declared. Set eos_token_id in config.json.")
+    backend, eos_ids = load_backend(name_or_folder)
     return Tokenizer(backend, eos_ids, TemplateSettings(backend, chat_template_kwargs, now))
-
-
-def _import_transformers() -> Any:
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_relevant)
-    try:
-        import transformers
-    finally:
-        logger.removeFilter(is_relevant)
-    return transformers
-
-
-def _read_json(name: str, filename: str) -> dict[str, Any]:
-    """Returns one of the model's JSON files, or {} when it has no such file."""
-    path = Path(name, filename)
-    if not Path(name).is_dir():
-        import huggingface_hub
-
-        try:
-            path = Path(huggingface_hub.hf_hub_download(name, filename))
-        except huggingface_hub.errors.EntryNotFoundError:
-            return {}
-    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gfcr_jax.rewards._reward import after_thinking
+from gfcr_jax.data._tokenizer import CALL_OPENINGS
+from gfcr_jax.environments._reasoning import end_of_untagged, outside_reasoning
 
 MAX_CALLS = 16
 """In one turn. It also bounds the time to parse one."""
@@ -21,7 +22,10 @@ _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, 
 _FORM = 'write a call as {"name": ..., "arguments": {...}}'
 _OPENING = re.compile(r"<tool_call>\s*(?!\s|<function=)|<function=([\w.-]{1,64})>\s*|\[TOOL_CALLS\]\s*")
 _CLOSING = re.compile(r"</tool_call>|</function>|(?=<tool_call>|\[TOOL_CALLS\])|\Z")
-_NAMED = re.compile(r"([A-Za-z_][\w.-]{0,63})(?:\[ARGS\])?(?=\{)")
+_NAMED = re.compile(r"([A-Za-z_][\w.-]{0,63})(?:\s?\[CALL_ID\]\s?\w{1,64})?(?:\s?\[ARGS\]\s?)?(?=\{)")
+# After these comes a call as it would stand with no tag, or else code for a tool that is not ours.
+_ANNOUNCEMENT = re.compile("|".join(re.escape(each) for each in CALL_OPENINGS if each.startswith("<|")))
+_ANNOUNCED_END = re.compile(r"<\|/?(?:python|tool_call)\w*\|>|<tool_call>|<function=|\[TOOL_CALLS\]")
 _GAP = re.compile(r"[\s;,]*")
 _FENCE = re.compile(r"```(?:json|tool_call|tool_code)?\s*")
 _CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([\w.-]{1,64})"')
@@ -49,17 +53,22 @@ def parse_calls(text: str, names: Collection[str]) -> list[Call]:
 
     Tagged calls may stand anywhere. Untagged ones must open the turn, or any JSON in an answer would be one.
     """
-    text = after_thinking(text)
-    calls = _tagged(text) if _OPENING.search(text) else _untagged(text, names)
+    text = outside_reasoning(text)
+    # A tag in the arguments of an untagged call is data.
+    after_untagged = end_of_untagged(text, 0)
+    opening, announcement = (each.search(text, after_untagged) for each in (_OPENING, _ANNOUNCEMENT))
+    if announcement and not (opening and opening.start() < announcement.start()):
+        calls = _announced(text, announcement.start(), names)
+    else:
+        calls = _tagged(text, opening.start()) if opening else _untagged(text, names)
     found = list(islice(calls, MAX_CALLS + 1))
     if len(found) > MAX_CALLS:
         found[-1] = Call(problem=f"only the first {MAX_CALLS} calls of a turn are run")
     return found
 
 
-def _tagged(text: str) -> Iterator[Call]:
+def _tagged(text: str, position: int) -> Iterator[Call]:
     """`<tool_call>` (Qwen, Hermes, SmolLM), `<function=name>` (Llama 3.1) and `[TOOL_CALLS]` (Mistral)."""
-    position = 0
     while opening := _OPENING.search(text, position):
         position = opening.end()
         # The JSON decides where a call ends, since an argument may well hold the closing tag.
@@ -76,9 +85,21 @@ def _tagged(text: str) -> Iterator[Call]:
             position = closing.end() if closing else len(text)
 
 
+def _announced(text: str, position: int, names: Collection[str]) -> Iterator[Call]:
+    """`<|python_tag|>` (Llama 3), `<|python_start|>` (Llama 4), `<|tool_call|>` (Granite, Phi)."""
+    for _ in range(MAX_CALLS + 1):
+        announcement = _ANNOUNCEMENT.search(text, position)
+        if announcement is None:
+            break
+        position = end_of_untagged(text, announcement.end())
+        following = _ANNOUNCED_END.search(text, position)
+        yield from _untagged(text[announcement.end() : following.start() if following else None], names)
+    yield from _tagged(text, position)
+
+
 def _untagged(text: str, names: Collection[str]) -> Iterator[Call]:
-    """Llama 3's bare JSON and Python lists, and Mistral's calls once decoding has dropped their tokens."""
-    text = text.strip().removeprefix("<|python_tag|>")
+    """Llama 3's bare JSON and Python lists, and Mistral's calls without their tokens."""
+    text = text.strip()
     if fence := _FENCE.match(text):
         text = text[fence.end() :].removesuffix("```").strip()
     if (python := _PYTHON_START.match(text)) and python[1] in names:

@@ -8,10 +8,15 @@ from typing import Any
 
 from gfcr_jax import data, models
 from gfcr_jax.data._tokenizer import vocabulary_of
+from gfcr_jax.data._tokenizer_digest import behaviour_digest
 
 Traits = dict[str, Any]
 
-_DIGESTS = {"vocabulary": "the tokenizer's vocabulary", "chat_template": "the chat template"}
+_DIGESTS = {
+    "vocabulary": "the tokenizer's vocabulary",
+    "tokenization": "how the tokenizer splits text into tokens or joins them again",
+    "chat_template": "the chat template",
+}
 
 
 def traits_of(config: models.DecoderConfig, tokenizer: data.Tokenizer) -> Traits:
@@ -20,12 +25,15 @@ def traits_of(config: models.DecoderConfig, tokenizer: data.Tokenizer) -> Traits
     del settings["max_positions"]
     return json.loads(json.dumps(settings)) | {  # tuples come back from a file as lists
         "vocabulary": _digest(vocabulary_of(tokenizer)),
+        "tokenization": behaviour_digest(tokenizer),
         "chat_template": _digest(tokenizer.template_source),
     }
 
 
 def changes(stored: Traits, found: Traits) -> str:
     """Names what differs, or is empty. A trait that is newer than the stored run does not count."""
+    if stored.get("vocabulary") != found.get("vocabulary"):  # which says enough
+        found = {name: trait for name, trait in found.items() if name != "tokenization"}
     return "; ".join(_differences(stored, found))
 
 

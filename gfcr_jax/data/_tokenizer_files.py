@@ -1,0 +1,84 @@
+"""Reads a model's tokenizer files through transformers."""
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from gfcr_jax._errors import UserError
+
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# The start of a class's name, or of a model type, for which transformers assumes SentencePiece's rules.
+_SENTENCEPIECE_FAMILY = re.compile(r"(code_?)?llama|gemma|mi[sx]tral|phi3", re.IGNORECASE)
+
+
+def load_backend(name_or_folder: str | os.PathLike[str]) -> tuple[Any, list[int]]:
+    """Returns transformers' tokenizer, and every EOS id that the model's files declare."""
+    name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (Path would drop a leading "./")
+    if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(f"{name}: no such folder. Give a model's folder, or its Hugging Face name.")
+    transformers = _import_transformers()
+    try:
+        config = _read_json(name, "config.json")
+        # AutoTokenizer imports PyTorch wherever it is installed, which takes seconds.
+        is_generic = _is_described_by_its_files(name, config)
+        loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
+        backend = loader.from_pretrained(name, trust_remote_code=False)
+        configs = [_read_json(name, "generation_config.json"), config, config.get("text_config") or {}]
+    except Exception as error:  # missing, gated and damaged files each raise a type of their own
+        raise UserError(
+            f"{name}: cannot load the tokenizer ({str(error).strip()}). Check the name, or that the folder "
+            "has tokenizer.json and tokenizer_config.json. For a gated model, run `hf auth login`."
+        ) from None
+    # With no vocabulary file, transformers builds a tokenizer of special tokens alone and says nothing.
+    if len(backend) <= len(backend.all_special_ids):
+        raise UserError(f"{name}: the tokenizer has no vocabulary. Add the model's tokenizer.json.")
+    # BPE dropout splits a text at random, so a resumed run would get other prompts.
+    if backend.is_fast and getattr(backend.backend_tokenizer.model, "dropout", None):
+        backend.backend_tokenizer.model.dropout = None
+
+    declared = [backend.eos_token_id, *(each.get("eos_token_id") for each in configs)]
+    eos_ids = [i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
+    if not eos_ids:
+        raise UserError(f"{name}: no end-of-sequence token is declared. Set eos_token_id in config.json.")
+    return backend, eos_ids
+
+
+def _is_described_by_its_files(name: str, config: dict[str, Any]) -> bool:
+    """Whether to use the generic class, which follows tokenizer.json and has no rules of its own."""
+    label = _read_json(name, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
+    if label in _GENERIC_CLASSES:
+        return True
+    if not _SENTENCEPIECE_FAMILY.match(label or config.get("model_type") or ""):
+        return False
+    # DeepSeek's models name Llama's class for a byte-level tokenizer. Its rules would lose all whitespace.
+    described = _read_json(name, "tokenizer.json")
+    return '"ByteLevel"' in json.dumps([described.get("pre_tokenizer"), described.get("decoder")])
+
+
+def _import_transformers() -> Any:
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        import transformers
+    finally:
+        logger.removeFilter(is_relevant)
+    return transformers
+
+
+def _read_json(name: str, filename: str) -> dict[str, Any]:
+    """Returns one of the model's JSON files, or {} when it has no such file."""
+    path = Path(name, filename)
+    if not Path(name).is_dir():
+        import huggingface_hub
+
+        try:
+            path = Path(huggingface_hub.hf_hub_download(name, filename))
+        except huggingface_hub.errors.EntryNotFoundError:
+            return {}
+    return json.loads(path.read_bytes()) if path.is_file() else {}
