@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -10,15 +11,29 @@ import jax
 import pytest
 
 from gfcr_jax import models
+from tests.compiled_steps import reuse_compiled_steps
 from tests.support import tiny_model
 from tests.toy_chat import write_ascii_tokenizer
+
+IS_PINNED_JAX = jax.__version_info__ < (0, 11)
+# Their files take longest, so the workers start with them and end on short ones.
+COSTLY_FOLDERS = ("training", "resume", "docs", "engine")
 
 
 def pytest_configure(config):
     """These flags halve a tiny model's compile time. They double a real one's, so `-m hub` runs without."""
-    if config.option.markexpr != "hub":
-        older_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1" + older_emitters)
+    if not config.option.markexpr.startswith("hub"):
+        flags = "--xla_backend_optimization_level=1"
+        if IS_PINNED_JAX:
+            flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ.setdefault("XLA_FLAGS", flags)
+    if IS_PINNED_JAX:
+        reuse_compiled_steps()
+    gc.set_threshold(50_000)  # JAX's caches hold millions of objects, and each full collection walks them all
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in COSTLY_FOLDERS)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,6 +44,9 @@ def pytest_runtest_setup(item):
     ahead of the module's fixtures, and lets go of programs that were compiled the other way.
     """
     is_short = not any(item.get_closest_marker(name) for name in ("optimised", "hub"))
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(
+        int(is_short)
+    )  # for the processes that the test starts
     if is_short != jax.config.read("jax_disable_most_optimizations"):
         jax.config.update("jax_disable_most_optimizations", is_short)
         jax.clear_caches()

@@ -61,7 +61,7 @@ class ListRows:
 
 def table(prompts):
     offsets = np.cumsum([0, *map(len, prompts)])
-    return PromptTable(jnp.array(np.concatenate(prompts), jnp.int32), jnp.array(offsets, jnp.int32))
+    return PromptTable(*jax.device_put((np.int32(np.concatenate(prompts)), np.int32(offsets))))
 
 
 def make_spec(transform=None, *, prompts=8, groups=2, size=4, tokens=8, prompt_tokens=4):
@@ -91,13 +91,14 @@ def make_context(spec, *, seed=0, step=1, decode=None, score=None, rows=None):
     )
 
 
-def running_pool(spec, prompt_ids, temperature=1.0, columns=None):
-    """A pool whose first rows have just been admitted."""
+# Pools are built under `jit`, since each of their many operations would otherwise be compiled on its own.
+@functools.partial(jax.jit, static_argnums=0)
+def _admitted(spec, prompt_ids, temperature, columns):
     pool = Pool.empty(spec, columns)
     pool = pool.with_group_status(jnp.arange(spec.rows) < len(prompt_ids), GroupStatus.RUNNING)
     return start_members(
         pool.replace(
-            prompt_id=pool.prompt_id.at[: len(prompt_ids)].set(jnp.array(prompt_ids)),
+            prompt_id=pool.prompt_id.at[: len(prompt_ids)].set(prompt_ids),
             serial=jnp.arange(spec.rows),
             admitted=pool.running,
             wanted=pool.wanted + spec.group_size,
@@ -106,18 +107,29 @@ def running_pool(spec, prompt_ids, temperature=1.0, columns=None):
     )
 
 
-def finished_pool(spec, scores=None, *, prompt_ids=None, lengths=3, columns=None):
-    """Groups that finished this round: scored if `scores[groups][members]` is given (None for no score)."""
-    prompt_ids = prompt_ids or list(range(len(scores) if scores else spec.batch_groups))
-    pool = running_pool(spec, prompt_ids, columns=columns)
+@functools.partial(jax.jit, static_argnums=0)
+def _finished(spec, prompt_ids, lengths, scores, columns):
+    pool = _admitted(spec, prompt_ids, 1.0, columns)
     pool = pool.replace(admitted=jnp.zeros_like(pool.admitted))
     members = pool.status == Status.RUNNING
-    length = jnp.zeros_like(pool.length).at[: len(prompt_ids), : spec.group_size].set(jnp.array(lengths))
+    length = jnp.zeros_like(pool.length).at[: len(prompt_ids), : spec.group_size].set(lengths)
     pool = pool.replace(status=jnp.where(members, Status.STOPPED, pool.status), length=length)
-    if scores:
-        score = pool.score.at[: len(scores), : spec.group_size].set(np.array(scores, np.float32))
+    if scores is not None:
+        score = pool.score.at[: len(scores), : spec.group_size].set(scores)
         pool = pool.replace(scored=members, score=score, outcome=score, correct=score >= 1)
     return finish_groups(pool)
+
+
+def running_pool(spec, prompt_ids, temperature=1.0, columns=None):
+    """A pool whose first rows have just been admitted."""
+    return _admitted(spec, np.array(prompt_ids, np.int32), temperature, columns)
+
+
+def finished_pool(spec, scores=None, *, prompt_ids=None, lengths=3, columns=None):
+    """Groups that finished this round: scored if `scores[groups][members]` is given (None for no score)."""
+    prompt_ids = prompt_ids or range(len(scores) if scores else spec.batch_groups)
+    scores = np.array(scores, np.float32) if scores else None
+    return _finished(spec, np.array(prompt_ids, np.int32), np.array(lengths, np.int32), scores, columns)
 
 
 def numbers(metrics):
@@ -150,7 +162,7 @@ class ScriptedRun:
         self.spec = make_spec(self.chain, **sizes)
         max_groups = max_groups or 10 * self.spec.batch_groups
         self.collector = Collector(self.chain, self.spec, temperature=1.0, max_groups=max_groups)
-        self.state, self.steps = self.collector.init(jax.random.key(seed)), 0
+        self.state, self.steps = jax.jit(self.collector.init)(jax.random.key(seed)), 0
         context = make_context(self.spec, seed=seed, rows=rows)
         self.host = context.host
 
@@ -331,7 +343,6 @@ def candidate_pool(spec, limit=None):
 
 def recipe_run(name, *, size=8, tokens=8, keys=None, **options):
     """A `ScriptedRun` of the recipe that goes by `name`."""
-    config = small_config(
-        batch__group_size=size, sampling__max_new_tokens=tokens, reward=scripted, **keys or {}
-    )
+    defaults = {"batch__group_size": size, "sampling__max_new_tokens": tokens, "reward": scripted}
+    config = small_config(**defaults | (keys or {}))
     return ScriptedRun(getattr(gfcr.recipes, name)(config).chain, size=size, tokens=tokens, **options)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SMALL = ["--config.eval.max_prompts=8", "--config.batch.groups=2"]
 
@@ -16,7 +16,7 @@ SMALL = ["--config.eval.max_prompts=8", "--config.batch.groups=2"]
 def run(name, *arguments):
     """What the benchmark prints, and the cells of its tables' rows."""
     command = [sys.executable, FOLDER / f"{name}.py", *arguments]
-    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # even for a real model
     command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]  # as a shell starts a background job
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -30,6 +30,7 @@ def assert_agree(layout, actual, expected, tolerance):
         np.testing.assert_allclose(got[rows], wanted[rows], atol=tolerance * scale, rtol=0, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_CPU)
 @pytest.mark.parametrize(
     ("tokens", "heads", "kv_heads", "window", "dtype", "tolerance"),
@@ -48,7 +49,7 @@ def test_agrees_with_numpy(name, tokens, heads, kv_heads, window, dtype, toleran
         assert_agree(layout, actual, per_rollout(layout, *inputs, window), tolerance)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["blockwise", "splash"])
 def test_large_blocks_agree_with_dense_inside_a_sharded_rematerialised_loop(name):
     layout = pack(2064, [(600, [700, 30, 500]), (0, [9, 100])])

@@ -12,7 +12,7 @@ from gfcr_jax.rewards import Scorer
 SMALL = ["--config.steps=2", "--config.batch.groups", "2", "--config.eval.max_prompts=6"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_train_eval_and_export_with_lora_in_bfloat16(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, flags = "runs/quickstart", [*SMALL, "--config.lora.rank=2", "--config.dtype=bfloat16"]

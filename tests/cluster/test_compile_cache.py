@@ -10,6 +10,7 @@ PROGRAM = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chosen", "used"), [(None, "home/gfcr_jax/compiled"), ("mine", "mine"), ("", None)])
 def test_compiled_programs_are_kept_unless_the_user_says_otherwise(chosen, used, tmp_path):
     settings = {"XDG_CACHE_HOME": str(tmp_path / "home"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -22,6 +22,7 @@ def as_kubernetes_expands(text):
     return re.sub(r"\$\$|\$\(.*?\)", lambda found: "$" if found[0] == "$$" else "EXPANDED", text)
 
 
+@pytest.mark.full
 def test_values_and_files_reach_the_pod_and_the_dry_run_is_the_manifest(site, awkward):
     site.config.write_text("import my_reward\n" + site.config.read_text())
     (site.folder / "my_reward.py").write_text("")

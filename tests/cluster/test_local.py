@@ -34,6 +34,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 def test_two_processes_sum_over_loopback_alone(site):
     command = workers_run(
         site,
@@ -56,6 +57,7 @@ def test_two_processes_sum_over_loopback_alone(site):
         assert all(re.match(r"(\[::ffff:)?127\.0\.0\.1\b", address) for address in addresses), addresses
 
 
+@pytest.mark.full
 def test_values_arrive_unchanged_and_the_dry_run_is_the_same_command(site, awkward):
     command = workers_run(site, "report([rank, sys.argv[1:], os.environ['NOTE']])")
     flags = [f"--config.data.system_prompt={awkward}", f"--env=NOTE={awkward}", "--workdir=a b"]
@@ -75,6 +77,7 @@ def test_each_process_gets_its_own_gpus(site):
     assert re.findall(r"JAX_LOCAL_DEVICE_IDS=(\S+)", lines) == ["0,1", "2,3"]
 
 
+@pytest.mark.full
 def test_a_failure_ends_the_others_and_their_children(site, monkeypatch):
     from gfcr_jax.cli import main
 
@@ -95,11 +98,13 @@ def test_a_failure_ends_the_others_and_their_children(site, monkeypatch):
     site.wait_for(lambda: not any(is_running(pid) for pids in site.calls("worker") for pid in pids))
 
 
+@pytest.mark.full
 def test_exit_42_restarts_a_bounded_number_of_times(site):
     site.launch(*workers_run(site, "report(rank); sys.exit(42)"), "--max-restarts=1", status=42)
     assert sorted(site.calls("worker")) == [0, 0, 1, 1]
 
 
+@pytest.mark.full
 def test_processes_that_do_not_save_in_time_are_killed(site):
     code = "signal.signal(signal.SIGTERM, signal.SIG_IGN); report(rank); time.sleep(60)"
     launcher = site.start(*workers_run(site, code), "--save-seconds=1")
@@ -108,6 +113,7 @@ def test_processes_that_do_not_save_in_time_are_killed(site):
     assert launcher.wait(20) == 137
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGTERM, 42), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
 )

@@ -14,6 +14,7 @@ def slices(site):
     return [path.name for path in site.root.glob("slices/*")]
 
 
+@pytest.mark.slow
 def test_every_host_gets_the_code_files_and_values_and_then_the_slice_is_deleted(site, awkward, shellcheck):
     (site.folder / "my data").mkdir()
     (site.folder / "my data/it's.jsonl").write_text('{"prompt": "1+1="}')
@@ -48,6 +49,7 @@ def test_every_host_gets_the_code_files_and_values_and_then_the_slice_is_deleted
     assert site.calls("uv")[-1]["args"][-2:] == ["--no-deps", "google-jetstream==0.2.2"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("queued", [[], ["--queued"]])
 def test_a_preempted_spot_slice_is_created_again(site, queued):
     site.launch("tpu-vm", site.config.name, *REAL, "--spot", *queued, TRAINER="preempt 0")
@@ -58,12 +60,14 @@ def test_a_preempted_spot_slice_is_created_again(site, queued):
     assert not slices(site)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("status", [42, 134])
 def test_a_save_or_a_lost_peer_restarts_on_the_same_slice_a_bounded_number_of_times(site, status):
     site.launch("tpu-vm", site.config.name, *REAL, "--max-restarts=1", TRAINER=str(status), status=status)
     assert (len(site.calls("gfcr")), len(gcloud(site, "create")), slices(site)) == (2, 1, [])
 
 
+@pytest.mark.full
 def test_a_failure_that_costs_another_host_its_peer_is_not_restarted(site):
     site.launch("tpu-vm", site.config.name, *REAL, HOSTS="2", TRAINER="abandoned,2", status=2)
     assert len(site.calls("gfcr")) == 2

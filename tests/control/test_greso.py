@@ -68,7 +68,7 @@ def test_the_refill_size_follows_the_last_rounds_losses(missing, dropped, refill
 
 @pytest.mark.parametrize("generator", [gfcr.generate.sync, gfcr.generate.april])
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_spends_its_rollouts_on_the_informative_prompts(generator, dynamic):
     parts = [generator(), gfcr.filter.reward(scripted), *[gfcr.control.drop_flat()] * dynamic]
     right = coin(lambda prompt: jnp.array([0, 1, 1, 0.5])[prompt % 4])

@@ -10,6 +10,7 @@ import gfcr_jax as gfcr
 from tests.support import applied, coin, known, make_spec, recipe_run, running_pool
 
 
+@pytest.mark.slow
 def test_ar3po_takes_a_second_stage_only_after_a_first_with_no_success():
     first_success = jnp.array([0, 3, 4, 99])
     run = recipe_run(
@@ -25,6 +26,7 @@ def test_ar3po_takes_a_second_stage_only_after_a_first_with_no_success():
     assert (metrics["rollouts/generated"], metrics["grow_groups/reopened"]) == (24, 2)
 
 
+@pytest.mark.slow
 def test_reinforce_ada_stops_at_two_of_each_and_keeps_the_whole_baseline():
     places = jnp.arange(32)
     verdicts = jnp.stack([places < 3, (places == 5) | (places == 11), places == 30, places >= 0])
@@ -53,7 +55,7 @@ def test_knapsack_equals_a_search_of_every_allocation(correct):
     assert (sizes.sum(), sizes[3], worth(sizes[:3])) == (24, 6, pytest.approx(best))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_more_groups_are_informative_under_each_allocation():
     def informative_and_cost(name):
         run = recipe_run(

@@ -52,6 +52,7 @@ def test_vcrl_bank_ages_evicts_and_limits_replays():
     assert banked == [2, 0]
 
 
+@pytest.mark.slow
 def test_vcrl_fills_batches_with_informative_prompts():
     parts = control.variance_bank(0.3), SAMPLE, control.drop_low_variance(0.3)
     run = ScriptedRun(*parts, right=ONE_IN_FOUR, prompts=256, groups=8, size=8)
@@ -75,7 +76,7 @@ def test_sec_matches_the_worked_example():
     assert (bandit.end_step(state, context).value == state.value).all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_sec_starts_even_over_categories_of_any_size_and_finds_the_informative_one():
     rows = [{"kind": "mixed" if i % 4 == 3 else "flat"} for i in range(512)]
     for rate, low, high in [(0, 0.4, 0.6), (0.1, 0.9, 1)]:
@@ -84,6 +85,7 @@ def test_sec_starts_even_over_categories_of_any_size_and_finds_the_informative_o
         assert low < np.mean([run.step()[0].prompt_id % 4 == 3 for _ in range(60)][20:]) <= high
 
 
+@pytest.mark.slow
 def test_exgrpo_draws_buckets_with_the_authors_weights_whatever_their_size():
     buckets, spec = control.success_buckets(), make_spec(prompts=12, groups=2, size=8)
     of_prompt = jnp.array([0, 1, 2, 3, 3, 3, 3, 4, 5, 6, 7, 0])
@@ -98,6 +100,7 @@ def test_exgrpo_draws_buckets_with_the_authors_weights_whatever_their_size():
     assert (pools.wanted[:, 0] == 7).all()
 
 
+@pytest.mark.slow
 def test_exgrpo_waits_for_its_success_rate_and_then_revisits_mixed_prompts():
     right = coin(lambda prompt: jnp.array([1, 1, 0, 0.5])[prompt % 4])
     run = ScriptedRun(
@@ -127,7 +130,7 @@ def test_retire_solved_can_revisit_and_does_not_take_a_warm_start_on_trust():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_vade_chooses_within_the_categories_that_sec_draws():
     rows = [{"kind": i < 32} for i in range(128)]
     parts = control.category_bandit("kind", rate=0), control.vade(), SAMPLE

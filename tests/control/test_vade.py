@@ -35,7 +35,7 @@ def test_scores_are_thompson_samples_of_the_information(successes, failures, exp
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_finds_the_informative_prompts_alone_and_stacked(stacked):
     parts = [gfcr.control.greso(), gfcr.generate.april()] if stacked else [gfcr.generate.sync()]
     right = coin(lambda prompt: jnp.array([1, 1, 1, 0.35])[prompt % 4])

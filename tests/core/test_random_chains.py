@@ -93,7 +93,11 @@ def test_the_catalogue_here_is_whole():
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))]
+    "seed",
+    [
+        0,
+        *(pytest.param(n, marks=pytest.mark.slow if n in (1, 3) else pytest.mark.full) for n in range(1, 16)),
+    ],
 )
 def test_the_invariants_hold_for_a_random_chain(seed):
     rng, judged = random.Random(seed), []

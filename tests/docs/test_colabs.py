@@ -32,7 +32,7 @@ def _kernel(monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "said"), [("quickstart", "april: held-out accuracy 0.10"), ("your_own_transform", "are at rest")]
 )
@@ -41,7 +41,7 @@ def test_an_offline_notebook(name, said, tmp_path):
     assert said in outputs and "<iframe" in outputs
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_gsm8k_notebook_resumes_and_exports(stand_in_model, tmp_path):
     for name, numbers in {"train": range(8), "test": range(8, 10)}.items():
         rows = [{"question": f"What is {i} + 1?", "answer": f"Add them.\n#### {i + 1}"} for i in numbers]

@@ -135,6 +135,7 @@ def test_after_an_update_kept_kv_is_stale_and_refreshed_kv_is_not(rig):
         assert (gap[new].max() > 0.01) == (pool is kept)
 
 
+@pytest.mark.slow
 def test_a_second_prefill_does_not_hide_that_earlier_tokens_had_stale_kv():
     rig, newer = Sampling(PROMPTS[:3], size=2, slots=6, eos=(99,)), tiny_model(seed=1)
     pool = rig.start().replace(budget=jnp.broadcast_to(jnp.array([[4], [8], [16]]), (3, 2)))
@@ -185,6 +186,7 @@ def test_members_steps_and_seeds_all_differ(endless):
     np.testing.assert_array_equal(endless.decode().tokens, first.tokens)
 
 
+@pytest.mark.slow
 def test_the_cache_is_updated_in_place():
     rig = Sampling(PROMPTS, size=8, slots=32, tokens=496)
     pool = rig.start()

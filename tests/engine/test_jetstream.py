@@ -4,12 +4,14 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from gfcr_jax.engine._core import Request
 from gfcr_jax.engine._jetstream import engine_api
 from tests.support import Sampling
 
 
+@pytest.mark.slow
 def test_a_host_loop_over_jetstreams_api_gives_the_schedulers_tokens():
     rig = Sampling([[3, 4, 5, 6, 7, 8]], size=1, tokens=5, eos=(99,))
     engine, pool = rig.engine, rig.decode()

@@ -182,7 +182,7 @@ def test_a_port_that_is_taken_is_refused_and_no_thread_is_left(server):
     assert set(threading.enumerate()) <= before
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_requests_sample_independently_and_an_engine_error_ends_them():
     servicer = build("--temperature=3")
     with serving(servicer, "127.0.0.1", 0) as address, connect(address) as stub:
@@ -197,7 +197,7 @@ def test_requests_sample_independently_and_an_engine_error_ends_them():
         servicer.driver.raise_if_failed()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_serves_a_runs_weights_and_stops_on_ctrl_c(tmp_path, tokenizer):
     gfcr.train(small_config(lora__rank=2, optimizer__learning_rate=0.1), tmp_path / "run")
     gfcr.export(tmp_path / "run", tmp_path / "model")

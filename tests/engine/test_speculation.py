@@ -44,6 +44,7 @@ def rigs():
     return Sampling(PROMPTS, tokens=15), Sampling(PROMPTS, tokens=15, draft_tokens=3, reuse_kv=True)
 
 
+@pytest.mark.slow
 def test_speculative_samples_follow_the_models_distribution():
     model, prompt, count = tiny_model(vocab_size=3), [1, 2], 4000
     rig = Sampling([prompt] * 500, model=model, size=8, tokens=3, slots=64, eos=(9,), draft_tokens=2)
@@ -62,7 +63,7 @@ def speculating(name):
     return lambda config: getattr(gfcr.recipes, name)(config).add(gfcr.replay.speculate())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_samples_the_same_answers_in_fewer_passes(tmp_path):
     keys = {"steps": 12, "optimizer__learning_rate": 0.0, "sampling__temperature": 0.5, "max_idle_steps": 0}
     plain = gfcr.train(small_config(**keys), tmp_path / "plain")
@@ -77,7 +78,7 @@ def test_a_run_samples_the_same_answers_in_fewer_passes(tmp_path):
     assert all(row["decode/occupancy"] <= 1 for row in drafting)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_composes_with_forks_and_partial_rollouts(tmp_path):
     config = small_config(steps=4, batch__group_size=4, optimizer__learning_rate=0.0)
     config.pipeline = gfcr.chain(

@@ -22,7 +22,7 @@ def run_tools(workdir, *flags):
     return history
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.optimised
 def test_the_model_learns_to_use_the_calculator(tmp_path):
     first, *steps, last = run_tools(tmp_path)
@@ -30,14 +30,14 @@ def test_the_model_learns_to_use_the_calculator(tmp_path):
     assert first["eval/accuracy"] < 0.1 and last["eval/accuracy"] > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.optimised
 def test_without_the_calculator_it_learns_nothing(tmp_path):
     history = run_tools(tmp_path, "--config.environment=None")
     assert max(row.get("eval/accuracy", 0) for row in history) < 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.optimised
 def test_the_examples_in_the_docs_run_and_learn(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "tools.md").read_text()

@@ -74,12 +74,12 @@ PAST_A_LIMIT = {
         f"row 2: .*{TOO_MANY}",
     ),
 }
-QUICK = {"long.jsonl.gz", "deep.jsonl.gz", "endless.jsonl.gz", "dictionary.parquet", "listed.parquet"}
+QUICK = {"long.jsonl.gz", "deep.jsonl.gz", "dictionary.parquet"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 @pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in PAST_A_LIMIT]
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in PAST_A_LIMIT]
 )
 def test_a_file_past_a_limit_is_refused_within_a_gigabyte(name, tmp_path, monkeypatch):
     write, message = PAST_A_LIMIT[name]

@@ -37,7 +37,7 @@ def test_adaptive_gfpo_keeps_more_of_the_harder_groups():
 
 
 @pytest.mark.parametrize("name", ["shorterbetter", "gfpo"])
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_length_methods_favour_the_shorter_correct_answers(name):
     run = recipe_run(
         name, right=coin(lambda _: 0.4), length=lambda pool: 1 + pool.id * 7919 % 101 % 8, groups=8
@@ -76,6 +76,7 @@ def test_starpo_s_keeps_the_largest_deviations_and_never_none(groups):
     assert set(np.flatnonzero(kept)) == set(np.argsort(-rewards.std(axis=1))[: max(int(0.25 * groups), 1)])
 
 
+@pytest.mark.slow
 def test_starpo_s_trains_on_the_informative_prompts_after_one_round():
     run = recipe_run(
         "starpo_s", right=coin(lambda prompt: jnp.array([0, 0.5])[prompt % 2]), prompts=64, groups=4

@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import gfcr_jax as gfcr
 from tests.support import ScriptedRun, coin, scripted
@@ -30,6 +31,7 @@ def test_april_follows_the_worked_example():
     assert metrics["groups/dropped"] == 0
 
 
+@pytest.mark.slow
 def test_april_keeps_surplus_and_trains_the_oldest_first():
     run = ScriptedRun(gfcr.generate.april(oversample=2), REWARD, right=coin(lambda _: 0.5), groups=2)
     steps = [run.step() for _ in range(3)]
@@ -37,6 +39,7 @@ def test_april_keeps_surplus_and_trains_the_oldest_first():
     assert [metrics["rollouts/generated"] for _, metrics in steps] == [16, 0, 16]
 
 
+@pytest.mark.slow
 def test_april_can_abandon_old_groups_and_counts_them():
     run = worked_example(gfcr.generate.april(oversample=2, max_age=0))
     run.step()

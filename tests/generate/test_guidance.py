@@ -9,6 +9,7 @@ from gfcr_jax.core._prompts import read_record
 from tests.support import RIGHT, ScriptedRun, applied, known, make_spec, running_pool, scripted
 
 
+@pytest.mark.slow
 def test_a_plan_is_asked_for_and_answered_with_a_turn_that_gets_no_loss():
     parts = generate.plan_first("Plan.", strength=1.0), generate.sync(), filter.reward(scripted)
     run = ScriptedRun(

@@ -56,6 +56,7 @@ def tree_run(*parts, length, **sizes):
     return ScriptedRun(*parts, right=coin(lambda prompt: 0.5), length=length, size=2, tokens=12, **sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "leaves", "tokens"), [(8, 18, 6 + 18 + 36), (5, 6, 6 + 12), (3, 2, 6)])
 def test_fork_every_makes_a_full_tree_and_decodes_each_prefix_once(length, leaves, tokens):
     batch, metrics = tree_run(generate.fork_every(3, branches=3), length=lambda pool: length).step()
@@ -93,6 +94,7 @@ def test_fork_surprising_takes_each_trees_least_likely_tokens_before_the_answer(
     assert again(ended(second)).fresh.sum() == second.fresh.sum()  # the rounds are spent
 
 
+@pytest.mark.slow
 def test_a_pruned_branch_stops_decoding_and_is_no_leaf():
     prune = control.prune_branches(3, promise=lambda pool: -1.0 * jnp.argsort(jnp.argsort(pool.id)), every=1)
     batch, metrics = tree_run(generate.fork_every(3, depth=2), prune, length=lambda pool: 10).step()
@@ -103,6 +105,7 @@ def test_a_pruned_branch_stops_decoding_and_is_no_leaf():
     assert (metrics["tree_advantage/leaves"], metrics["rewards/unscored"]) == (3, 0)
 
 
+@pytest.mark.slow
 def test_sampler_and_learner_agree_across_forks_whose_kv_is_copied():
     prompts = [[3, 4, 5], [1, 0, 0, 2, 9, 8, 0, 6, 5]]
     rig = Sampling(prompts, size=2, slots=12, eos=(99,))
@@ -119,7 +122,7 @@ def test_sampler_and_learner_agree_across_forks_whose_kv_is_copied():
     np.testing.assert_allclose(learned[pool.written], expected[pool.written], atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_both_schedulers_grow_the_same_trees(tmp_path):
     def run(scheduler):
         keys = {"tree__interval": 3, "batch__group_size": 2, "sampling__scheduler": scheduler}
@@ -131,7 +134,7 @@ def test_both_schedulers_grow_the_same_trees(tmp_path):
     assert max(row[GAP] for row in ours + drivers if GAP in row) < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.optimised
 def test_the_example_in_the_docs_learns(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "trees.md").read_text()

@@ -54,6 +54,7 @@ def test_exports_match_in_transformers_5(case, with_source, tiny, fixtures, tmp_
     np.testing.assert_allclose(logits, tiny(case)(LONG_TOKENS), atol=1e-3)
 
 
+@pytest.mark.full
 def test_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
     packages = os.environ.get("GFCR_TEST_TRANSFORMERS4")
     if not packages:
@@ -108,7 +109,13 @@ def test_lora_matches_merged_and_in_peft(name, targets, tiny, fixtures, tokens, 
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.full),
+    ],
+)
 def test_smollm2_matches_transformers_and_exports_whole(name, tmp_path):
     import transformers
 

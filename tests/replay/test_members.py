@@ -29,6 +29,7 @@ def right_at(*ids):
     return lambda pool, step: jnp.isin(pool.id, jnp.array(ids))
 
 
+@pytest.mark.slow
 def test_repo_waits_for_the_third_visit_and_matches_the_worked_example():
     run = recipe_run("repo", right=right_at(2, 7, 8), prompts=1, groups=1, size=4)
     assert [run.step()[1]["reuse_members/rollouts"] for _ in range(2)] == [0, 0]
@@ -46,6 +47,7 @@ def test_repo_waits_for_the_third_visit_and_matches_the_worked_example():
     assert (batch.id[0, 4:].tolist(), batch.reuses[0, 4:].tolist()) == ([4, 5, 7, 8], [1, 1, 2, 1])
 
 
+@pytest.mark.slow
 def test_exgrpo_adds_one_stored_success_to_a_recalled_group_that_then_fails():
     def right(pool, step):
         return (step <= 2) & (jnp.arange(5) < 2)
@@ -83,7 +85,7 @@ def replayed_from(groups, **options):
         ({"retrieve": "highest_reward", "per_prompt": 4, "evict": "lowest_reward"}, [1, 5]),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_rules(options, expected):
     assert (
         replayed_from([([2, -1, 0], [[1, 9], [2], [3]]), ([0, 1, 0.5], [[4], [5], [6]])], **options)
@@ -98,6 +100,7 @@ def test_the_most_varied_subset_equals_a_search_of_all():
         assert values[subset].var() == pytest.approx(max(map(np.var, itertools.combinations(values, 3))))
 
 
+@pytest.mark.slow
 def test_remix_replays_whole_recent_groups_with_no_new_tokens_until_its_step():
     parts = replay.reuse_groups(until_step=6), SAMPLE, gfcr.filter.group_advantage()
     run, seen, counts = ScriptedRun(*parts, right=coin(lambda _: 0.5), prompts=64, groups=5), {}, []
@@ -116,6 +119,7 @@ def test_remix_replays_whole_recent_groups_with_no_new_tokens_until_its_step():
     assert counts == [(0, 20)] + [(2, 12)] * 5 + [(0, 20)] * 2
 
 
+@pytest.mark.slow
 def test_a_replayed_group_is_shaped_under_the_budget_of_its_day():
     budget = gfcr.control.scheduled_budget(lambda _: 4)
     parts = replay.reuse_groups(0.5), budget, SAMPLE, gfcr.filter.length_target(weight=1)
@@ -125,7 +129,7 @@ def test_a_replayed_group_is_shaped_under_the_budget_of_its_day():
 
 
 @pytest.mark.parametrize(("capacity", "replayed", "warned"), [(2**22, 32 * 4, False), (900, 0, True)])
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_store_too_small_for_an_epoch_says_so(capacity, replayed, warned, caplog):
     keys = {"replay__capacity": capacity}
     run = recipe_run(

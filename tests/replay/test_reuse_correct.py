@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Origin
@@ -49,6 +50,7 @@ def test_invariant_6_statistics_see_every_fresh_result_and_no_replayed_one():
     assert (metrics["reuse_correct/groups"], metrics["reward"], metrics["accuracy"]) == (1, 0, 0)
 
 
+@pytest.mark.slow
 def test_option_one_trains_on_the_reused_rollout_rescored():
     reuse = gfcr.replay.reuse_correct(train_on_reused=True)
     spec = make_spec(reuse, size=2)
@@ -65,12 +67,14 @@ def test_option_one_trains_on_the_reused_rollout_rescored():
     assert not pool.reuses[1].any()  # nothing is stored for that prompt, so its group stays flat
 
 
+@pytest.mark.slow
 def test_a_full_ring_still_rescues_every_prompt_that_was_solved():
     parts = gfcr.generate.sync(), gfcr.filter.reward(scripted), gfcr.replay.reuse_correct(capacity=8)
     run = ScriptedRun(*parts, right=lambda pool, step: step <= 4, prompts=8)
     assert [run.step()[1]["reuse_correct/groups"] for _ in range(8)] == [0] * 4 + [2] * 4
 
 
+@pytest.mark.slow
 def test_later_shaping_is_applied_once_and_an_invalid_answer_is_not_kept():
     reuse = gfcr.replay.reuse_correct()
     penalty = gfcr.Transform(

@@ -42,6 +42,7 @@ def test_the_prefix_grows_until_the_group_has_a_gradient_and_shrinks_as_it_is_le
     assert not batches[3].judged.any()  # selectors must not take the prompt for solved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"), [({}, [11, 12, 13, 14, 15, 16]), ({"end": "15"}, [11, 12, 13])]
 )

@@ -7,7 +7,7 @@ import pytest
 import gfcr_jax as gfcr
 from tests.reporting.logs import HOSTILE, rollout, rows, write_run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")

@@ -74,7 +74,7 @@ def test_every_check_has_a_run():
     assert set().union(*FAULTS.values()) == set(CHECKS)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("spoil", FAULTS)
 def test_the_fault_is_found_in_training_and_in_the_report(spoil, tmp_path, caplog):
     with loaded_config("quickstart", ["--config.steps=10", "--config.max_idle_steps=0"]) as config:

@@ -17,7 +17,7 @@ def send(sinks, folder, rows, config=None):
             sinks.write(row)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_function_gets_every_line_and_one_step_is_traced(tmp_path):
     received = []
     config = small_config(data__eval=quickstart.problems("eval", 4), log__trace_step=2)
@@ -44,7 +44,7 @@ def test_an_unknown_sink_is_refused_before_the_folder_is_made(sinks, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_tensorboard(tmp_path):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
     send("tensorboard", tmp_path, [{"step": 1, "reward": 0.25}, {"step": 2, "eval/accuracy": 0.5}])
@@ -56,7 +56,7 @@ def test_tensorboard(tmp_path):
     assert found == [(1, "reward", 0.25), (2, "eval/accuracy", 0.5)]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_wandb_offline_keeps_its_id_on_resuming_and_gets_no_data(tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "X_DISABLE_STATS": "true"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)

@@ -19,8 +19,6 @@ from gfcr_jax.training import _loop
 from tests.resume.examples import every_stage
 from tests.resume.support import assert_same_run, files_limited_to, flip_byte, logs, saved_steps, stored_bytes
 
-pytestmark = pytest.mark.slow
-
 
 def configured(**keys):
     config = every_stage.get_config()
@@ -44,6 +42,7 @@ def _keep_compiled_programs(tmp_path_factory):
             yield
 
 
+@pytest.mark.full
 def test_a_resume_at_the_end_of_an_epoch_trains_on(tmp_path):
     keys = {"pipeline": "grpo", "data__train": quickstart.problems("train", 8)}
     gfcr.train(configured(steps=4, **keys), tmp_path / "unbroken")
@@ -53,6 +52,7 @@ def test_a_resume_at_the_end_of_an_epoch_trains_on(tmp_path):
     assert {row["prompt_id"] for row in logs(tmp_path / "broken")[1] if row["step"] > 2} == set(range(8))
 
 
+@pytest.mark.slow
 def test_restarts_a_full_disk_and_a_damaged_checkpoint_lose_nothing(tmp_path, caplog):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     gfcr.train(configured(steps=6), unbroken)
@@ -75,6 +75,7 @@ def test_restarts_a_full_disk_and_a_damaged_checkpoint_lose_nothing(tmp_path, ca
     assert len(set(fresh)) == len(fresh)
 
 
+@pytest.mark.full
 def test_signals_and_failures_in_steps_and_evaluations_lose_nothing(tmp_path, monkeypatch, ctrl_c):
     monkeypatch.setattr(_loop, "_CHEAP_COPY_BYTES", 0)
     monkeypatch.setattr(_loop, "_LONG_STEP_SECONDS", 0)
@@ -124,6 +125,7 @@ def test_signals_and_failures_in_steps_and_evaluations_lose_nothing(tmp_path, mo
     assert_same_run(broken, tmp_path / "unbroken")
 
 
+@pytest.mark.full
 def test_a_non_finite_gradient_is_skipped_and_counted_and_stops_the_run_if_it_persists(tmp_path):
     def poison(state, pool, context):
         bad = (context.step == 2) | (context.step > 3)
@@ -148,6 +150,7 @@ def test_a_non_finite_gradient_is_skipped_and_counted_and_stops_the_run_if_it_pe
             assert np.isfinite(np.frombuffer(found, np.float32)).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("signals", "status"), [("SIGTERM", 42), ("SIGINT", 130), ("SIGINT SIGINT", 130)])
 def test_the_command_does_not_wait_for_the_compiler(tmp_path, ctrl_c, signals, status):
     config = Path(__file__).parent / "examples" / "slow_compiler.py"

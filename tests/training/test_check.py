@@ -18,7 +18,7 @@ from gfcr_jax.training._target import Target
 from tests.support import skip_reuse_and_drop, small_config
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_memory_by_part_matches_the_arithmetic():
     report = check(small_config(pipeline="april", sampling__slots=5))
     weights = 4 * sum(leaf.size for leaf in jax.tree.leaves(gfcr.models.load(small_config().model)))
@@ -83,13 +83,14 @@ def test_gpus_before_ampere_compute_in_float32_and_so_without_cudnn(platform, ca
     assert (chosen == "cudnn") == (platform == "cuda" and not target.before_ampere)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "pipeline"),
     [
         ("cuda", skip_reuse_and_drop),
         ("rocm", skip_reuse_and_drop),
-        pytest.param("cuda", "gfcr", marks=pytest.mark.slow),
-        pytest.param("rocm", "gfcr", marks=pytest.mark.slow),
+        pytest.param("cuda", "gfcr", marks=pytest.mark.full),
+        pytest.param("rocm", "gfcr", marks=pytest.mark.full),
     ],
 )
 def test_with_a_jax_reward_and_portable_attention_the_step_lowers_for_gpus(platform, pipeline):
@@ -120,7 +121,7 @@ print(*notes)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "mesh"), [("qwen3_4b_april", "fsdp=8, tensor=8"), ("qwen25_math_7b_greso", "fsdp=8, tensor=4")]
 )
@@ -137,7 +138,7 @@ def test_one_layer_of_each_pod_config_lowers_for_the_slice_that_it_names(name, m
 
 def check_for_tpu(*arguments):
     """In a process of its own. GFCR_TEST_LIBTPU may name a folder that holds the TPU compiler."""
-    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     if "GFCR_TEST_LIBTPU" in env:
         env["PYTHONPATH"] = env["GFCR_TEST_LIBTPU"]
     elif not importlib.util.find_spec("libtpu"):
@@ -146,7 +147,7 @@ def check_for_tpu(*arguments):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800, check=False)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_tpu_compiler_builds_the_quickstart():
     result = check_for_tpu(
         "quickstart", "--tpu", "v5e:2x2", "--config.pipeline=gfcr", "--config.mesh.tensor=2"
@@ -157,7 +158,7 @@ def test_the_tpu_compiler_builds_the_quickstart():
     assert 0 < float(re.search(r"total +([\d.]+) GiB of 15.75", result.stdout)[1]) < 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_learner_is_compiled_for_the_chips_that_the_driver_leaves():
     flags = ["--config.sampling.scheduler=driver", "--config.driver.devices=1"]
     result = check_for_tpu("quickstart", "--tpu", "v5e:2x2", *flags)
@@ -166,7 +167,7 @@ def test_the_learner_is_compiled_for_the_chips_that_the_driver_leaves():
     assert "on each of its 1 device(s)" in result.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [

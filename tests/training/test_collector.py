@@ -1,4 +1,6 @@
 import collections
+import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +47,12 @@ CHAINS = {
 
 
 def varied(name):
+    """A run at its start, which shares its compiled step with the others of that name."""
+    return copy.copy(_varied(name))
+
+
+@functools.cache
+def _varied(name):
     right = coin(lambda prompt: jnp.array([0, 0.2, 0.5, 1])[prompt % 4])
     return ScriptedRun(
         *CHAINS[name], right=right, length=lambda pool: 1 + (pool.id * 7919 % 23) ** 2 // 30,
@@ -112,6 +120,7 @@ def test_selectors_stack_masks_scores_and_sizes():
         assert (batch.prompt_id.tolist(), batch.fresh.sum(axis=1).tolist()) == ([14, 12], [3, 3])
 
 
+@pytest.mark.slow
 def test_the_cursor_passes_only_the_furthest_prompt_admitted():
     plain = ScriptedRun(SYNC, REWARD, right=FAIR, prompts=40)
     order = np.concatenate([plain.step()[0].prompt_id for _ in range(20)])
@@ -123,6 +132,7 @@ def test_the_cursor_passes_only_the_furthest_prompt_admitted():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generator", [SYNC, APRIL])
 def test_a_filtered_batch_is_refilled_with_whole_informative_groups(generator):
     def right(pool, step):
@@ -150,6 +160,7 @@ def test_invariant_8_a_batch_that_never_fills_ends_the_step(parts, admitted):
     assert (batch.ready.sum(), metrics["groups/admitted"]) == (0, admitted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generator", [SYNC, APRIL])
 def test_a_reopened_group_is_scored_once_and_penalised_once(generator):
     calls = []
@@ -175,6 +186,7 @@ def test_a_reopened_group_is_scored_once_and_penalised_once(generator):
     )
 
 
+@pytest.mark.slow
 def test_a_declared_column_starts_blank_in_each_new_row():
     count = editing(
         "count",
@@ -201,6 +213,7 @@ def test_invariant_8_an_edit_that_would_do_nothing_where_it_stands_is_refused(pl
         ScriptedRun(*parts, right=FAIR).step()
 
 
+@pytest.mark.slow
 def test_reopening_leaves_the_spare_place_free_and_counts_the_limit():
     run = ScriptedRun(SYNC, REWARD, GROW, gfcr.replay.reuse_correct(), right=coin(lambda _: 0.0))
     batch, metrics = run.step()

@@ -95,7 +95,7 @@ def baseline():
     return traced_step()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("key", STEP_KEYS)
 def test_a_key_changes_the_step(key, baseline):
     changed = traced_step(**{key: STEP_KEYS[key]}) != baseline

@@ -78,6 +78,7 @@ def trainer(run):
         yield trainer
 
 
+@pytest.mark.slow
 def test_both_schedulers_give_the_same_batches_and_metrics(run, trainer):
     trainer.run_ahead = 0
     for found, expected in zip(run.steps(trainer, 5), run.steps(Trainer(*run.parts), 5), strict=True):
@@ -87,6 +88,7 @@ def test_both_schedulers_give_the_same_batches_and_metrics(run, trainer):
     assert (found["batch/kv_version"] < 4).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [1, 3])
 def test_run_ahead_stays_within_its_bound_and_loses_no_token(run, trainer, bound):
     trainer.run_ahead, lags, balance, ahead = bound, set(), 0, 0
@@ -102,6 +104,7 @@ def test_run_ahead_stays_within_its_bound_and_loses_no_token(run, trainer, bound
     assert ahead > 0
 
 
+@pytest.mark.slow
 def test_every_piece_compiles_once(run, trainer):
     list(run.steps(trainer, 4))
     engine = trainer.scheduler.drivers[0].engine
@@ -109,6 +112,7 @@ def test_every_piece_compiles_once(run, trainer):
     assert [piece._cache_size() for piece in (*pieces, engine._prefill, engine._generate)] == [1] * 6
 
 
+@pytest.mark.slow
 def test_an_error_in_the_driver_comes_out_of_the_step_and_shuts_it_down(run, trainer):
     steps = run.steps(trainer, 4)
     next(steps)
@@ -128,7 +132,7 @@ def test_what_cannot_work_is_refused_by_name(run, monkeypatch):
         run.driver_trainer()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_generator_may_score_and_no_other_phase_may_decode():
     def rescore(state, pool, context):
         pool = context.decode(pool)
@@ -146,7 +150,7 @@ def test_a_generator_may_score_and_no_other_phase_may_decode():
         next(run.steps(run.driver_trainer(), 1))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_synchronous_run_through_the_driver_resumes_and_matches_the_jitted_one(tmp_path):
     expected = gfcr.train(small_config(), tmp_path / "in_step")
     gfcr.train(small_config(sampling__scheduler="driver", steps=2), tmp_path / "driver")
@@ -157,7 +161,7 @@ def test_a_synchronous_run_through_the_driver_resumes_and_matches_the_jitted_one
         )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_drivers_on_their_own_devices_run_ahead_of_a_sharded_learner(tmp_path):
     keys = (
         "pipeline=april sampling.scheduler=driver driver.devices=2 driver.run_ahead=1 steps=6 data.eval=None"
@@ -180,7 +184,7 @@ def test_two_drivers_on_their_own_devices_run_ahead_of_a_sharded_learner(tmp_pat
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.optimised
 def test_april_learns_the_quickstart_through_the_driver(tmp_path):
     keys = ["--config.pipeline=april", "--config.sampling.scheduler=driver", "--config.steps=200"]

@@ -174,6 +174,7 @@ def test_stale_masking_keeps_only_the_new_tokens():
     assert (metrics["tokens/trained"], metrics["tokens/stale_fraction"]) == (3, 13 / 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["flat", "masked", "nan"])
 def test_a_batch_with_no_usable_gradient_leaves_the_optimiser_alone(fault):
     batch = sampled()
@@ -188,6 +189,7 @@ def test_a_batch_with_no_usable_gradient_leaves_the_optimiser_alone(fault):
     assert fault == "nan" or metrics["loss"] == 0
 
 
+@pytest.mark.slow
 def test_small_updates_survive_bfloat16():
     stored = jax.tree.map(lambda weight: jnp.ones_like(weight, jnp.bfloat16), tiny_model())
     policy, params = split_model(stored, dtype=jnp.bfloat16, lora=None)
@@ -215,6 +217,7 @@ def test_lora_trains_only_the_adapter_and_its_reference_is_the_base_model():
     assert abs(policy.model(trained)(tokens) - tiny_model()(tokens)).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_no_whole_logits_array_exists_even_in_the_backward_pass():
     vocab = 100_000  # so that the logits dwarf attention's temporaries
     policy, params = split_model(tiny_model(vocab_size=vocab), dtype=jnp.float32, lora=None)

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gfcr_jax as gfcr
 from gfcr_jax import models, quickstart
 from gfcr_jax.cli import main
 from gfcr_jax.cluster._processes import shell_status
 from gfcr_jax.cluster._statuses import LOST_PEER
 from tests.resume.support import logs, stored_bytes
+from tests.support import small_config
 
-pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 CONFIG = str(Path(__file__).parent / "examples" / "two_processes.py")
 GFCR = [sys.executable, "-m", "gfcr_jax"]
@@ -64,6 +65,25 @@ def metrics(workdir):
     return list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
 
 
+def assert_same_steps(found, expected):
+    for row, other in zip(found, expected, strict=True):
+        assert (row["tokens/generated"], row["reward"]) == (other["tokens/generated"], other["reward"])
+        assert row["grad_norm"] == pytest.approx(other["grad_norm"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_two_processes_stop_together_and_one_goes_on_as_if_it_had_run_alone(start, tmp_path):
+    run = tmp_path / "run"
+    statuses, errors = start(run, run, fault="sigterm", flags=[NO_EVAL])
+    assert statuses == [42, 42], errors
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["2"]
+    assert len(list((tmp_path / "scored").iterdir())) == 2
+
+    config = small_config(pipeline="april", steps=4, checkpoint__poll_every=2)
+    assert_same_steps(gfcr.train(config, run), gfcr.train(config, tmp_path / "alone"))
+
+
+@pytest.mark.full
 def test_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path):
     run = tmp_path / "run"
     statuses, errors = start(run, run, fault="sigterm")
@@ -98,14 +118,10 @@ def test_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path
 
     assert start(run, flags=[NO_EVAL])[0] == start(tmp_path / "alone", flags=[NO_EVAL])[0] == [0]
     assert [row["step"] for row in metrics(run)] == [0, 1, 2, 3, 4]
-    for found, expected in zip(metrics(run)[1:], metrics(tmp_path / "alone"), strict=True):
-        assert (found["tokens/generated"], found["reward"]) == (
-            expected["tokens/generated"],
-            expected["reward"],
-        )
-        assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
+    assert_same_steps(metrics(run)[1:], metrics(tmp_path / "alone"))
 
 
+@pytest.mark.full
 def test_a_reward_that_raises_in_one_process_stops_both(start, tmp_path):
     statuses, errors = start(tmp_path / "run", tmp_path / "run", fault="raise", flags=[NO_EVAL])
     assert all(statuses), errors
@@ -113,6 +129,7 @@ def test_a_reward_that_raises_in_one_process_stops_both(start, tmp_path):
     assert (tmp_path / "run" / "checkpoints" / "1").is_dir()
 
 
+@pytest.mark.full
 def test_a_process_whose_peer_is_killed_exits_with_a_restartable_status(start, tmp_path):
     flags = [NO_EVAL, "--config.checkpoint.every=2"]
     statuses, errors = start(tmp_path / "run", tmp_path / "run", fault="killed", flags=flags)
@@ -122,6 +139,7 @@ def test_a_process_whose_peer_is_killed_exits_with_a_restartable_status(start, t
     assert stored_bytes(tmp_path / "run")["counters.step"] == np.int32(2).tobytes()
 
 
+@pytest.mark.full
 def test_a_sigterm_to_one_process_stops_both_while_they_compile(start, tmp_path):
     config = ROOT / "tests" / "resume" / "examples" / "slow_compiler.py"
     statuses, errors = start(
@@ -130,12 +148,14 @@ def test_a_sigterm_to_one_process_stops_both_while_they_compile(start, tmp_path)
     assert statuses == [42, 42], errors
 
 
+@pytest.mark.slow
 def test_a_disagreement_a_full_disk_or_damage_in_one_process_reaches_both(start, tmp_path):
     command = [sys.executable, "-m", "tests.training.examples.two_savers"]
     statuses, errors = start(tmp_path / "run", tmp_path / "run", command=command)
     assert statuses == [0, 0], errors
 
 
+@pytest.mark.full
 def test_workdirs_that_are_not_shared_are_refused(start, tmp_path):
     statuses, errors = start(tmp_path / "here", tmp_path / "there")
     assert all(statuses)

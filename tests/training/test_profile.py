@@ -39,6 +39,7 @@ def test_a_profile_reaches_every_selector_as_one_group_a_prompt():
     assert (vade.successes.tolist(), vade.failures.tolist()) == ([8, 0, 1, 1, 0, 7], [0, 8, 1, 7, 0, 1])
 
 
+@pytest.mark.slow
 def test_skipping_pays_in_the_first_epoch():
     mixed = np.arange(400) % 4 == 3
     right = coin(lambda prompt: jnp.array([0, 1, 0, 0.5])[prompt % 4])
@@ -72,7 +73,7 @@ def test_a_profile_goes_by_content_and_names_its_bad_lines(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_profile_then_train_within_a_budget_then_list_the_store(tmp_path, capsys):
     def command(*arguments):
         assert main([*map(str, arguments)]) == 0

@@ -9,7 +9,7 @@ import gfcr_jax as gfcr
 from gfcr_jax import filter, generate, replay
 from tests import toy_chat
 
-pytestmark = [pytest.mark.slow, pytest.mark.optimised]
+pytestmark = [pytest.mark.full, pytest.mark.optimised]
 HIDDEN = dict(zip(toy_chat.FAMILIES, toy_chat.SYMBOLS, strict=True))
 
 

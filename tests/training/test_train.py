@@ -199,7 +199,7 @@ def test_a_run_exports_and_evaluates_as_it_was_trained(run, tmp_path):
         gfcr.train(full_config(model=str(tmp_path / "model")), workdir)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_failing_reward_stops_the_run_and_loses_no_step(tmp_path):
     def flaky(completions, answer, trainer_state, **columns):
         if trainer_state.global_step == 3:
@@ -214,7 +214,7 @@ def test_a_failing_reward_stops_the_run_and_loses_no_step(tmp_path):
     assert [row["step"] for row in gfcr.train(small_config(**keys), tmp_path)] == [1, 2, 3, 4]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_all_correct_warns_and_all_wrong_stops_with_a_checkpoint(tmp_path, caplog):
     def reward(completions, trainer_state, **columns):
         return [float(trainer_state.global_step <= 4)] * len(completions)

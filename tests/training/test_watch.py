@@ -71,7 +71,7 @@ def test_replay_is_not_missed_before_its_prompts_are_due(caplog):
     assert [message.partition(":")[0] for message in caplog.messages] == ["Step 249"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_names_the_parts_that_its_chain_leaves_idle(tmp_path, caplog):
     parts = (
         gfcr.control.grow_groups(by=4, max_size=8),
