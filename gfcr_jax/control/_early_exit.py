@@ -1,4 +1,7 @@
-"""Early exit: stop a rollout mid-way, and give its slot to another."""
+"""Early exit: stop a rollout mid-way, and give its slot to another.
+
+Each decides where an answer ends, and so what is scored. Evaluation therefore runs them too.
+"""
 
 import dataclasses
 import functools
@@ -13,7 +16,7 @@ from flax import struct
 
 from gfcr_jax._errors import UserError, require
 from gfcr_jax._reasoning import CLOSING
-from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform
+from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
 from gfcr_jax.rewards import Scorer
 from gfcr_jax.rewards._reward import after_thinking, without_unfinished_thinking
 
@@ -21,6 +24,7 @@ _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+\}"
 _FINISHED_ANSWER = rf"\\boxed{_BRACES}|</answer>|(?:^|\n)(?:####|(?i:(?:final )?answer):) *-?\d[\d,./]* *\n"
 
 
+@recorded
 def stop_repetition(span: int = 128, *, max_period: int = 32, every: int = 64) -> Transform:
     """Truncates a rollout whose last `span` tokens repeat one piece of at most `max_period` tokens.
 
@@ -45,6 +49,7 @@ def stop_repetition(span: int = 128, *, max_period: int = 32, every: int = 64) -
     return _early_exit("stop_repetition", repeats, Status.TRUNCATED, every, span)
 
 
+@recorded
 def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Transform:
     """Ends a rollout whose text holds a finished answer. Such a rollout has no EOS, so none is trained.
 
@@ -76,8 +81,12 @@ def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Trans
     return _early_exit("stop_at_answer", _on_host(answered), Status.STOPPED, every)
 
 
+@recorded
 def stop_when(checker: Callable[..., Any], *, every: int = 64) -> Transform:
     """Ends the rollouts for which a function of yours is true. They are then scored as they stand.
+
+    Evaluation stops in the same way. A checker that reads the gold answer would flatter it, so keep such a
+    one out, with `dataclasses.replace(stop_when(checker), in_evaluation=False)`.
 
     Args:
         checker: It is called like a reward function, on the completions so far.
@@ -139,5 +148,10 @@ def _early_exit(name: str, test: _Test, status: int, every: int, shortest: int =
         return state, pool.replace(status=jnp.where(stops, status, pool.status)), {"rollouts": stops.sum()}
 
     return Transform(
-        name=name, phase="generate", needs=lambda spec: Needs(pause_every=every), init=init, apply=apply
+        name=name,
+        phase="generate",
+        in_evaluation=True,
+        needs=lambda spec: Needs(pause_every=every),
+        init=init,
+        apply=apply,
     )

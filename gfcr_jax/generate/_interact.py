@@ -23,6 +23,7 @@ from gfcr_jax.core import (
     Spec,
     Status,
     Transform,
+    recorded,
 )
 from gfcr_jax.core._phases import Continuation
 from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
@@ -36,12 +37,13 @@ _FLAGS = ("done", "lost", "errors", "timeouts", "at_turn_limit")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Interaction(Continuation):
-    """What `interact` returns. Evaluation finds it in the chain, so that it runs the same episodes."""
+    """What `interact` returns. The job finds it in the chain, to show its tools in the prompts."""
 
     tools: Sequence[Any]
     """The schemas that every prompt shows."""
 
 
+@recorded
 def interact(
     environment: Callable[[], environments.Environment] | Sequence[Callable[..., Any]],
     *,
@@ -94,6 +96,7 @@ def interact(
             max_observation_tokens=max_observation_tokens,
             concurrency=concurrency,
             replayable=replayable,
+            read_action=host.action,
         )
 
     def episodes(host: Host) -> Episodes:
@@ -189,6 +192,7 @@ def interact(
         name="interact",
         phase="generate",
         rank=INTERACT,
+        in_evaluation=True,
         tools=declared(make, "schemas", ()),
         needs=lambda spec: Needs(pause_every=TURN_PAUSE, reuse_kv=True, own_prompts=has_openings),
         columns=columns,

@@ -1,4 +1,4 @@
-"""Samples a held-out set and judges it, with the training run's engine, environment and verifier."""
+"""Samples a held-out set and judges it, with the training run's engine, episodes and verifier."""
 
 import dataclasses
 import math
@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import GroupStatus, PromptTable, Transform, chain
+from gfcr_jax.core import GroupStatus, PromptTable, Spec, Transform, chain
 from gfcr_jax.core._host import rollout_columns
+from gfcr_jax.core._phases import Continuation
 from gfcr_jax.core._pool import start_members
 from gfcr_jax.data import PromptSet
 from gfcr_jax.engine._in_step import initial_state
@@ -23,7 +24,9 @@ from gfcr_jax.training._problems import first_rows, problem_numbers
 # Slots idle at the end of each call, so a call takes several times as many rollouts as there are slots.
 _ROLLOUTS_PER_SLOT = 8
 _DECODE = Transform(
-    name="decode", phase="generate", apply=lambda state, pool, context: (state, context.decode(pool), {})
+    name="evaluation/decode",
+    phase="generate",
+    apply=lambda state, pool, context: (state, context.decode(pool), {}),
 )
 
 
@@ -50,7 +53,7 @@ class Evaluator:
         self.prompt_ids = first_rows(problem, self.count).astype(np.int32)
         self.problem, self.seed = problem[self.prompt_ids], job.config.seed
         rows = min(self.count, max(_ROLLOUTS_PER_SLOT * job.slots // (samples or 1), 1))
-        episodes = chain(*filter(None, [job.interaction]), _DECODE)
+        episodes = _episodes(job.recipe.chain, job.spec(prompts, _DECODE.needs, groups=rows, group_size=1))
         spec = job.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
         temperature = job.config.sampling.temperature if samples else 0.0
         self.collector = Collector(episodes, spec, temperature=temperature, max_groups=rows)
@@ -103,8 +106,21 @@ class Evaluator:
         pool = finish_groups(self.collector.generate_all(opened, context).rollouts.pool)
         _, pool, _ = self.verifier.apply((), pool, context)
         reward = jnp.where(jnp.isfinite(pool.score), pool.reward, jnp.nan)
-        results = pool.failed, (pool.correct, ~pool.judged, reward, pool.length), rollout_columns(pool)
+        # A transform may have asked for further places in each group.
+        columns = (each[:, : spec.group_size] for each in (pool.correct, ~pool.judged, reward, pool.length))
+        results = pool.failed, tuple(columns), rollout_columns(pool)
         return self.sampler.forward.layout.constrain(results)
+
+
+def _episodes(pipeline: Transform, spec: Spec) -> Transform:
+    """The parts that ask to run in evaluation, in their order, with plain decoding for the generator."""
+    parts: list[Transform] = []
+    for part in pipeline.parts or ():
+        if part.phase == "generate" and not isinstance(part, Continuation) and part.needs(spec).launch:
+            parts.append(_DECODE)
+        elif part.in_evaluation:
+            parts.append(part)
+    return chain(*(parts if _DECODE in parts else [*parts, _DECODE]))
 
 
 def evaluation_metrics(by_set: dict[str, Results]) -> dict[str, float]:
