@@ -7,6 +7,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -14,9 +15,11 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from gfcr_jax.core import Transform
@@ -32,6 +35,7 @@ _SECRET_TEXT = re.compile(r"\b(?:sk-|hf_|ghp_|AIza|Bearer )[\w.-]{16,}")
 _URL_USER, _URL_QUERY = re.compile(r"(?<=://)[^/\s]+@"), re.compile(r"(\bhttps?://[^\s?#]+)[?#]\S+")
 _SHORTEST_SECRET = 8
 _MOST_ITEMS_SHOWN = 32
+_MOST_VALUES = 100_000
 _DEEPEST = 24
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -57,8 +61,15 @@ class _Describer:
     def __init__(self) -> None:
         self._open: list[int] = []
         self._functions: dict[int, Any] = {}
+        self._budget = _MOST_VALUES
+        self._secrets = [
+            text
+            for name, text in os.environ.items()
+            if len(text) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
+        ]
 
     def value(self, value: Any, name: str = "", *, shows_text: bool = False) -> Any:
+        self._budget -= 1
         if isinstance(value, np.generic | enum.Enum):
             value = value.item() if isinstance(value, np.generic) else value.value
         if value is None or isinstance(value, bool | int | float):
@@ -67,8 +78,9 @@ class _Describer:
             text = str(getattr(value, "pattern", value))
             if _SECRET_NAME.search(name) and len(text) >= _SHORTEST_SECRET:
                 return REDACTED
-            return _without_secrets(text) if shows_text else f"text {digest(_without_secrets(text))}"
-        if id(value) in self._open or len(self._open) > _DEEPEST:
+            text = self._without_secrets(text)
+            return text if shows_text else f"text {digest(text)}"
+        if id(value) in self._open or len(self._open) > _DEEPEST or self._budget < 0:
             return type(value).__name__
         self._open.append(id(value))
         try:
@@ -81,15 +93,16 @@ class _Describer:
             # A function that reads the config is described with it, and must not repeat every key.
             return self.value(value.to_dict(), shows_text=True) if shows_text else "config"
         if isinstance(value, dict | types.MappingProxyType):
-            keys = {self.value(key, shows_text=shows_text or _is_a_name(key)): key for key in list(value)}
-            items = {
-                str(k): self.value(value[key], str(key), shows_text=shows_text) for k, key in keys.items()
-            }
-            return _shortened(items)
+            items = {}
+            for key in self._within_budget(value):
+                label = str(self.value(key, shows_text=shows_text or _is_a_name(key)))
+                items[label] = self.value(value[key], str(key), shows_text=shows_text)
+            return _shortened(items, len(value))
         if isinstance(value, list | tuple | set | frozenset):
-            listed = [self.value(item, name, shows_text=shows_text) for item in list(value)]
-            return _shortened(sorted(listed, key=str) if isinstance(value, set | frozenset) else listed)
-        if hasattr(type(value), "__array__") and hasattr(value, "dtype") and not isinstance(value, type):
+            ordered = sorted(value, key=_stable_order) if isinstance(value, set | frozenset) else value
+            listed = [self.value(item, name, shows_text=shows_text) for item in self._within_budget(ordered)]
+            return _shortened(listed, len(value))
+        if isinstance(value, np.ndarray | jax.Array):
             return self._array(value)
         if isinstance(value, functools.partial):
             arguments = {"positional": list(value.args)} if value.args else {}
@@ -185,27 +198,37 @@ class _Describer:
         return f"module {digest({name: self._held(each, name) for name, each in public.items()})}"
 
     def _array(self, value: Any) -> Any:
-        if value.size > 2**20 or not isinstance(value.dtype, np.dtype) or value.dtype.hasobject:
+        is_here = isinstance(value, np.ndarray) or (value.is_fully_addressable and not value.is_deleted())
+        is_numbers = isinstance(value.dtype, np.dtype) and not value.dtype.hasobject
+        if not (is_here and is_numbers and value.size <= 2**20):
             return f"array {list(value.shape)}"
         if value.size <= _MOST_ITEMS_SHOWN:
             return self.value(np.asarray(value).tolist())
-        return f"array {list(value.shape)} {digest(np.asarray(value).tobytes().hex())}"
+        return f"array {list(value.shape)} {digest(zlib.crc32(np.asarray(value).tobytes()))}"
 
+    def _within_budget(self, items: Iterable[Any]) -> Iterator[Any]:
+        """A function may hold a whole data set, of which the start must do."""
+        return itertools.takewhile(lambda item: self._budget > 0, list(items))
 
-def _without_secrets(text: str) -> str:
-    text = _URL_QUERY.sub(rf"\1?{REDACTED}", _URL_USER.sub(f"{REDACTED}@", _SECRET_TEXT.sub(REDACTED, text)))
-    for name, secret in os.environ.items():
-        if len(secret) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+    def _without_secrets(self, text: str) -> str:
+        text = _URL_USER.sub(f"{REDACTED}@", _SECRET_TEXT.sub(REDACTED, text))
+        text = _URL_QUERY.sub(rf"\1?{REDACTED}", text)
+        for secret in self._secrets:
             text = text.replace(secret, REDACTED)
-    return text
+        return text
+
+
+def _stable_order(item: Any) -> str:
+    """A set's own order differs between processes, and so does an address in a repr."""
+    return repr(item) if isinstance(item, str | bytes | int | float | tuple) else type(item).__name__
 
 
 def _is_a_name(key: Any) -> bool:
     return isinstance(key, str) and key.isidentifier() and len(key) < 24
 
 
-def _shortened(items: Any) -> Any:
-    return items if len(items) <= _MOST_ITEMS_SHOWN else f"{len(items):,} items {digest(items)}"
+def _shortened(items: Any, count: int) -> Any:
+    return items if count <= _MOST_ITEMS_SHOWN else f"{count:,} items {digest(items)}"
 
 
 def _is_ours(module: str | None) -> bool:

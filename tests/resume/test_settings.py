@@ -2,10 +2,14 @@
 
 import functools
 import json
+import math
 import re
 import subprocess
 import sys
+from unittest import mock
 
+import jax
+import numpy as np
 import optax
 import pytest
 
@@ -117,6 +121,13 @@ def test_comments_and_a_functions_own_records_are_no_change():
     before = describe(reward)
     reward(["a"])
     assert describe(reward) == before == describe(defined("# A note.\n\n" + REWARD))
+
+
+def test_whatever_a_function_holds_can_be_written():
+    loop = {(1, 2): jax.random.key(0), None: np.ones((9, 9)), 3: {object(), "a"}, "mock": mock.MagicMock()}
+    loop |= {"itself": loop, "nan": math.nan, "rows": [{"n": str(n)} for n in range(300_000)], "b": b"\xff"}
+    text = json.dumps(describe(lambda: loop), allow_nan=False)
+    assert "300,000 items" in text and len(text) < 1000
 
 
 def test_a_function_reads_the_same_in_another_process(tmp_path):
