@@ -1,15 +1,18 @@
 """What an objective is, and the parts that all share: importance weights, KL and averaging."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from gfcr_jax._errors import require
 from gfcr_jax.core import Origin
+from gfcr_jax.core._call import Call
+from gfcr_jax.core._describe import describe, require_function
 
 Correction = Literal["truncate", "reject", "mask_stale", "none"]
 
@@ -48,8 +51,11 @@ class Objective:
     corrects: tuple[int, ...] = ()
     """The origins for which `token_loss` takes its ratio against `behaviour_logprobs`. The learner gives
     those tokens no importance weight, which would correct them twice."""
+    made_by: Call | None = dataclasses.field(default=None, compare=False, repr=False)
+    """Set by `gfcr.core.recorded`: the function that made it, and its arguments."""
 
     def __post_init__(self) -> None:
+        require_function(self.token_loss, "The objective's token_loss", ("batch",))
         require(
             self.average in ("token", "rollout", "constant"),
             f"Objective: unknown average {self.average!r}. Use 'token', 'rollout' or 'constant'.",
@@ -60,11 +66,13 @@ class Objective:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """The average of weight x importance weight x token loss + `kl_weight` x k3, and its statistics.
 
+        k3 = exp(d) - d - 1 with d = reference - logprobs. It is capped at 10, past which it has no gradient.
+
         The importance weight w = exp(old - behaviour) covers stale weights, stale KV and sampler rounding.
         "truncate" uses min(w, cap); "reject" zeroes tokens with w > cap but keeps them in the denominator.
         "mask_stale" leaves only replayed tokens to correct, and truncates those.
         """
-        losses, statistics = self.token_loss(batch)
+        losses, statistics = self._checked_token_loss(batch)
         losses *= batch.weight[:, None]
         if correction != "none":
             importance = jax.lax.stop_gradient(ratio(batch.old_logprobs, batch.behaviour_logprobs))
@@ -78,8 +86,7 @@ class Objective:
             assert batch.reference_logprobs is not None
             log_ratio = jnp.clip(batch.reference_logprobs - batch.logprobs, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
             k3 = jnp.minimum(jnp.expm1(log_ratio) - log_ratio, _MAX_KL)
-            # k3 estimates the KL only on the policy's own samples.
-            losses += kl_weight * jnp.where(batch.origin == Origin.REPLAYED, 0, k3)
+            losses += kl_weight * jnp.where(has_kl(batch.origin), k3, 0)
             statistics = statistics | {"kl": k3}
 
         sums, counts = jnp.where(batch.mask, losses, 0).sum(axis=1), batch.mask.sum(axis=1)
@@ -91,6 +98,42 @@ class Objective:
         else:
             loss = sums.sum() / (rollouts * batch.mask.shape[1])
         return loss, statistics
+
+    def _checked_token_loss(self, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        name = getattr(self.token_loss, "__name__", type(self.token_loss).__name__)
+        where, shape = f"The objective's token_loss, {name},", batch.logprobs.shape
+        result: Any = self.token_loss(batch)
+        require(
+            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping),
+            f"{where} must return (losses, statistics), where statistics is a dict, not {describe(result)}. "
+            "With no statistics, end it with `return losses, {}`.",
+        )
+        losses, statistics = result
+        require(
+            _is_per_token(losses, shape) and jnp.issubdtype(losses.dtype, jnp.floating),
+            f"{where} must return a float loss for each token, of the shape {shape}, not {describe(losses)}. "
+            "Do not sum or average: Objective(average=...) does that.",
+        )
+        for key, values in statistics.items():
+            require(
+                isinstance(key, str) and (_is_per_token(values, shape) or _is_number(values)),
+                f"{where} reports {describe(values)} as {key!r}. A statistic has a name, and is a number or "
+                f"an array of the shape {shape}. For a value a rollout, give values[:, None].",
+            )
+        return losses, dict(statistics)
+
+
+def _is_per_token(values: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(values, jax.Array | np.ndarray) and values.shape in (shape, (shape[0], 1))
+
+
+def _is_number(value: Any) -> bool:
+    return jnp.isscalar(value) and not isinstance(value, str)
+
+
+def has_kl(origin: jax.Array) -> jax.Array:
+    """The tokens in the KL term. k3 estimates the KL only on the policy's own samples."""
+    return origin != Origin.REPLAYED
 
 
 def ratio(logprobs: jax.Array, baseline: jax.Array) -> jax.Array:

@@ -11,8 +11,9 @@ from gfcr_jax._errors import require
 from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status
 from gfcr_jax.core._pool import map_rows
 from gfcr_jax.objectives import Batch, Objective
-from gfcr_jax.objectives._objective import Correction
+from gfcr_jax.objectives._objective import Correction, has_kl
 from gfcr_jax.training._collector import sampled_tokens
+from gfcr_jax.training._learning_rate import AppliedRate
 from gfcr_jax.training._logprobs import PackedForward, Tables
 from gfcr_jax.training._policy import Params, Policy
 
@@ -34,6 +35,7 @@ class Learner:
     correction: Correction = "truncate"
     correction_cap: float = 2.0
     skip_zero_advantage: bool = True
+    applied_rate: AppliedRate = lambda opt_state: None
 
     def loss_mask(self, batch: Pool, version: jax.Array) -> jax.Array:
         """[B, G, T] The tokens in the loss. It comes from lengths and origins, never from token ids."""
@@ -86,6 +88,8 @@ class Learner:
                 "updates": (wanted & finite).astype(jnp.int32),
                 "updates/non_finite": (wanted & ~finite).astype(jnp.int32),
             }
+            if (rate := self.applied_rate(carry[1])) is not None:
+                metrics["learning_rate"] = Mean.of(rate.value, where=wanted & finite & (rate.count > 0))
             return carry, (logprobs, entropy, metrics)
 
         rows = batch.replace(next_id=None, failed=None)
@@ -171,6 +175,10 @@ class Learner:
         loss, statistics = loss_of(tables[0])
         measured = computed.reshape(-1, computed.shape[-1])  # a skipped token's ratios are only placeholders
         means = {name: Mean.of(values, where=measured) for name, values in statistics.items()}
+        if self.kl_weight:
+            means["kl"] = Mean.of(
+                statistics["kl"], where=(mask & has_kl(batch.origin)).reshape(measured.shape)
+            )
         return gradients, loss, tables, {**means, "microbatches": plan.count}
 
     def _optimizer_update(

@@ -60,6 +60,19 @@ def resolve_recipe(config: ConfigDict) -> Recipe:
 
 def build_optimizer(settings: ConfigDict) -> optax.GradientTransformationExtraArgs:
     """Gradient clipping, then `optimizer.algorithm`, then a linear warm-up."""
+    # The state has one structure whatever these are, so that they can change when a run resumes.
+    clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
+    return optax.chain(clip, build_algorithm(settings), optax.scale_by_schedule(warm_up(settings)))
+
+
+def warm_up(settings: ConfigDict) -> optax.Schedule:
+    """The share of the learning rate that each update gets, counted from 0."""
+    ramp = settings.warmup_updates + 1
+    return lambda update: jnp.minimum((update + 1) / ramp, 1)
+
+
+def build_algorithm(settings: ConfigDict) -> optax.GradientTransformationExtraArgs:
+    """`optimizer.algorithm` at `optimizer.learning_rate`."""
     algorithm = settings.algorithm
     if isinstance(algorithm, str):
         names = [name for name, value in vars(optax).items() if _takes_learning_rate(value)]
@@ -80,10 +93,7 @@ def build_optimizer(settings: ConfigDict) -> optax.GradientTransformationExtraAr
         "optimizer.algorithm must be an optax optimiser, its name, or a function that makes one from "
         f"`learning_rate`. It gave {algorithm!r}.",
     )
-    # The state has one structure whatever these are, so that they can change when a run resumes.
-    clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
-    ramp = settings.warmup_updates + 1
-    return optax.chain(clip, algorithm, optax.scale_by_schedule(lambda n: jnp.minimum((n + 1) / ramp, 1)))
+    return optax.with_extra_args_support(algorithm)
 
 
 def _takes_learning_rate(function: Any) -> bool:

@@ -109,15 +109,25 @@ class _Item:
 
 
 def _optimizer(item: _Item) -> tuple[Any, list[str]]:
-    def without_counts(layout: Layout) -> Layout:
-        return {path: form for path, form in layout.items() if not (path.endswith(".count") and not form[1])}
+    def is_setting(path: str) -> bool:
+        """`optax.inject_hyperparams` keeps its arguments in the state. They come from the config."""
+        return "hyperparams" in path.split(".")
 
-    if without_counts(item.layout) != without_counts(item.stored):
+    def learned(layout: Layout) -> Layout:
+        counts = [path for path, (_, shape) in layout.items() if path.endswith(".count") and not shape]
+        return {path: form for path, form in layout.items() if path not in counts and not is_setting(path)}
+
+    if learned(item.layout) != learned(item.stored):
         return item.tree, ["the optimiser's state, since its algorithm has changed (warm-up starts again)"]
-    # A schedule in place of a fixed rate brings a count of its own. It goes on from the warm-up's, the last.
-    new, warm_up = item.layout.keys() - item.stored.keys(), list(item.layout)[-1]
-    counts = {path: item.placed(path, item.on_host(warm_up, like=warm_up)) for path in sorted(new)}
-    return item.restored([path for path in item.layout if path not in new], counts), []
+    paths, warm_up = [path for path in item.layout if not is_setting(path)], list(item.layout)[-1]
+    # A schedule in place of a fixed value brings a count of its own. It goes on from the warm-up's, the last,
+    # or inside `optax.MultiSteps` from that one's.
+    counts = {}
+    for path in sorted(set(paths) - item.stored.keys()):
+        accumulated = path.rpartition(".inner_opt_state.")[0] + ".gradient_step"
+        source = accumulated if accumulated in item.stored else warm_up
+        counts[path] = item.placed(path, item.on_host(source, like=source))
+    return item.restored([path for path in paths if path not in counts], counts), []
 
 
 def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:
