@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import math
 import os
 import re
 import threading
@@ -32,7 +33,9 @@ from gfcr_jax.training._processes import failing_together, first_message, report
 _log = logging.getLogger("gfcr_jax")
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = ".unfinished"
-_RANKED_BY = ("eval/accuracy", "reward")
+# The held-out figures or, in a run with none, the step's own. Each key breaks the ties of the one before, so
+# a graded reward that never reaches `correct_at` still ranks the checkpoints.
+_RANKINGS = (("eval/accuracy", "eval/reward"), ("reward",))
 _saves = itertools.count()  # which gives a save the same name in every process
 
 Which = int | Literal["best"] | None
@@ -254,15 +257,21 @@ class Checkpoints:
             remove_folder(self._draft(step))
 
     def _best_first(self, steps: list[int]) -> list[int]:
-        """The evaluated ones by accuracy or, if there are none, all by reward. A tie goes to the later."""
+        """Those with a figure of the first of `_RANKINGS` that any has. A tie goes to the later."""
         lines = {}
         for step in steps:
             with contextlib.suppress(Damaged):
                 lines[step] = Manifest.read(self._path(step)).notes["metrics"]
-        for key in _RANKED_BY:
-            if scores := [(line[key], step) for step, line in lines.items() if key in line]:
-                return [step for _, step in sorted(scores, reverse=True)]
+        for keys in _RANKINGS:
+            figures = {step: [_figure(line, key) for key in keys] for step, line in lines.items()}
+            if ranked := [step for step in figures if max(figures[step]) > -math.inf]:
+                return sorted(ranked, key=lambda step: (figures[step], step), reverse=True)
         return []
+
+
+def _figure(line: dict[str, float], key: str) -> float:
+    """A line lacks a mean, or has NaN, when nothing was scored. That ranks last."""
+    return line[key] if math.isfinite(line.get(key, math.nan)) else -math.inf
 
 
 def _reason(error: Exception) -> str:
