@@ -76,10 +76,19 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_settings(name_or_folder: NameOrFolder) -> dict[str, Any]:
     """The content of the model's `config.json`."""
     folder = fetch(name_or_folder, ["config.json", "adapter_config.json"])
-    if (folder / "config.json").is_file():
-        return read_json(folder / "config.json")
-    if (folder / "adapter_config.json").is_file():
+    has_config, has_adapter = ((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if has_config and has_adapter:
+        # Nothing says whether the weights already include the adapter, so either guess could be wrong.
+        download = "" if Path(name_or_folder).expanduser().is_dir() else "download it to a folder and "
+        raise UserError(
+            f"{name_or_folder} holds a PEFT adapter beside a model's own files, and the adapter would be "
+            "ignored. To use it, merge it with PEFT's `merge_and_unload()` and `save_pretrained` to a new "
+            f"folder. To use the weights as they are, {download}move adapter_config.json out."
+        )
+    if has_adapter:
         raise UserError(
             f"{name_or_folder} is a PEFT adapter, not a model. Merge it into its base model first."
         )
-    raise UserError(f"{name_or_folder} has no config.json. Pass a model in the Hugging Face format.")
+    if not has_config:
+        raise UserError(f"{name_or_folder} has no config.json. Pass a model in the Hugging Face format.")
+    return read_json(folder / "config.json")
