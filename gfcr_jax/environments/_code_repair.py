@@ -1,5 +1,6 @@
 """Generate, run, repair: the model sees why its program failed, and tries again."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -58,9 +59,13 @@ class _Repair:
             self._task = None  # As for the code reward, a few such rows do not stop a run.
 
     def step(self, action: str) -> Reply:
-        task = self._task
-        if task is None:
-            return CountedReply("", done=True, errors=1)
+        # Imports that fail show only when the tests are run.
+        with contextlib.suppress(UnusableRowError):
+            if self._task is not None:
+                return self._try(action, self._task)
+        return CountedReply("", done=True, errors=1)
+
+    def _try(self, action: str, task: AssertTask | StdioTask) -> Reply:
         program = program_in(action, task)
         if not program.strip():
             return Reply(f"There is no program in your reply. {_REQUEST}")

@@ -1,13 +1,12 @@
 """The code reward: does the completion's program pass the row's tests?"""
 
-import json
 import re
-import secrets
 import textwrap
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.rewards._code_asserts import failure, run_asserts
+from gfcr_jax.rewards._code_match import same_output
 from gfcr_jax.rewards._code_task import TEST_COLUMNS, AssertTask, StdioTask, read_task
 from gfcr_jax.rewards._fences import answer_text, fenced_blocks
 from gfcr_jax.rewards._reward import (
@@ -23,7 +22,6 @@ from gfcr_jax.rewards._reward import (
 )
 from gfcr_jax.rewards._sandbox import MIN_MEMORY_MB, Outcome, choose_isolation, run_python
 
-_HARNESS = Path(__file__).with_name("_harness.py").read_text(encoding="utf-8")
 _NOT_A_DEFINITION = re.compile(r"^(?!import |from |def |class |[@#)\s]|$)", re.MULTILINE)
 
 
@@ -91,58 +89,32 @@ class Code(Verifier):
     def run_tests(self, program: str, task: AssertTask | StdioTask) -> list[Verdict]:
         """Returns a verdict for each test that ran, or one for the program if it did not finish."""
         if isinstance(task, AssertTask):
-            return self._run_asserts(program, task)
+            return run_asserts(program, task, not self._partial_credit, self.run)
         return self._run_cases(program, task)
 
-    def run(self, source: str, stdin: str) -> Outcome:
-        isolation = choose_isolation(self._allow_unisolated)
+    def run(self, source: str, stdin: str, paired: bool = False) -> Outcome:
         return run_python(
-            source, stdin=stdin, isolation=isolation, timeout=self._timeout, memory_mb=self._memory_mb
+            source,
+            stdin=stdin,
+            isolation=choose_isolation(self._allow_unisolated),
+            timeout=self._timeout,
+            memory_mb=self._memory_mb,
+            paired=paired,
         )
-
-    def _run_asserts(self, program: str, task: AssertTask) -> list[Verdict]:
-        token = secrets.token_hex(16)
-        job = {**vars(task), "program": program, "token": token, "stop_at_failure": not self._partial_credit}
-        outcome = self.run(_HARNESS, json.dumps(job))
-        if outcome.error:
-            return [_failure(outcome)]
-        verdicts = []
-        for result, detail in re.findall(rf"\n{token} (\w+) ?(.*)", outcome.stdout):
-            if result == "passed":
-                verdicts.append(CORRECT)
-            elif result == "failed":
-                verdicts.append(
-                    Verdict(0.0, Status.WRONG, f"test {len(verdicts) + 1} failed {detail}".strip())
-                )
-            else:
-                verdicts.append(Verdict(0.0, Status.CRASH, detail))
-        stopped_at_failure = not self._partial_credit and verdicts and verdicts[-1] != CORRECT
-        if len(verdicts) != len(task.tests) and not stopped_at_failure:
-            return [Verdict(0.0, Status.CRASH, "exited before the tests had finished")]
-        return verdicts
 
     def _run_cases(self, program: str, task: StdioTask) -> list[Verdict]:
         verdicts = []
         for number, (given, expected) in enumerate(task.cases, 1):
             outcome = self.run(program, given)
             if outcome.error:
-                verdicts.append(_failure(outcome))
-            elif _tokens(outcome.stdout) == _tokens(expected):
+                verdicts.append(failure(outcome))
+            elif same_output(outcome.stdout, expected):
                 verdicts.append(CORRECT)
             else:
                 verdicts.append(Verdict(0.0, Status.WRONG, f"test {number} failed"))
             if outcome.timed_out or (verdicts[-1] != CORRECT and not self._partial_credit):
                 break
         return verdicts
-
-
-def _failure(outcome: Outcome) -> Verdict:
-    return Verdict(0.0, Status.TIMEOUT if outcome.timed_out else Status.CRASH, outcome.error)
-
-
-def _tokens(output: str) -> list[list[str]]:
-    """Words and line breaks count; other white space does not."""
-    return [line.split() for line in output.strip().split("\n")]
 
 
 def program_in(completion: str, task: AssertTask | StdioTask) -> str:
@@ -172,6 +144,8 @@ def program_in(completion: str, task: AssertTask | StdioTask) -> str:
         return "\n".join([*helpers, _dedent(candidates[defining[-1]])])
     if definition.search(unfenced):
         return _dedent(unfenced)
+    if task.starter and re.match(r"\s*?^[ \t]+\S", code := (labelled or candidates or [unfenced])[-1], re.M):
+        return f"{task.starter.rstrip()}\n{code}"
     continues_prompt = (
         task.stub and unfenced.strip() and unfenced.lstrip("\n")[0] in " \t" and "return" in unfenced
     )

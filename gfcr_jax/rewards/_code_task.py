@@ -1,7 +1,6 @@
 """Reads a row's tests, in the layouts that public code data sets use."""
 
 import ast
-import builtins
 import dataclasses
 import json
 import re
@@ -9,6 +8,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from gfcr_jax.rewards import _code_cases, _code_imports
+from gfcr_jax.rewards._code_names import bound_names, called_names, implied_imports
 from gfcr_jax.rewards._fences import fenced_blocks
 from gfcr_jax.rewards._reward import Row, UnusableRowError, last_text
 
@@ -30,9 +31,12 @@ class AssertTask:
 
     tests: list[str]
     entry_points: list[str]  # The names that the program has to define.
-    prelude: str  # Runs before the program: imports, and the prompt's helpers.
-    setup: str  # Runs after the program and before the tests.
+    names: list[str]  # Those, and any others that the tests may take from it.
+    prelude: str  # Runs in both processes, before the program: imports, and the prompt's helpers.
+    setup: str  # Runs in the tests' process only, after the program.
     stub: str  # The unfinished function that the prompt shows, if it does.
+    starter: str  # The row's starter code, if it has any.
+    usual_imports: bool  # Whether the program may use `List` or `heapq` without importing them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +53,16 @@ def read_task(row: Row) -> AssertTask | StdioTask:
         if not tests or (column == "answer" and isinstance(tests, str) and "assert" not in tests):
             continue
         if isinstance(tests, Mapping):
-            return _from_columns(row, tests)
+            return _from_columns(row, tests, _function_name(tests) or _function_name(row))
         listed = list(tests) if isinstance(tests, list | tuple) else [tests]
         if all(isinstance(test, str) for test in listed):
             return _from_asserts(row, [test for test in listed if test.strip()])
         if all(isinstance(test, Mapping) for test in listed):
             inputs = [_first(test, "input", "stdin") for test in listed]
             outputs = [_first(test, "output", "stdout", "expected_output") for test in listed]
-            return _from_columns(row, {"inputs": inputs, "outputs": outputs})
+            name = _function_name(listed[0]) or _function_name(row)
+            is_stdin = "stdin" in str(_first(listed[0], "testtype", "type"))
+            return _from_columns(row, {"inputs": inputs, "outputs": outputs}, None if is_stdin else name)
         raise UnusableRowError(f"`{column}` holds neither asserts nor input and output cases")
     raise UnusableRowError("it has no tests")
 
@@ -67,7 +73,7 @@ def _decoded(value: Any) -> Any:
         for decode in (json.loads, ast.literal_eval):
             try:
                 return decode(value)
-            except (ValueError, SyntaxError, RecursionError):
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -82,29 +88,32 @@ def _lines(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _from_columns(row: Row, tests: Mapping[str, Any]) -> AssertTask | StdioTask:
+def _function_name(holder: Mapping[str, Any]) -> str | None:
+    """APPS has `fn_name`, and LiveCodeBench a `func_name` inside `metadata`."""
+    metadata = _decoded(holder.get("metadata"))
+    names = ("fn_name", "func_name")
+    return _first(holder, *names) or (_first(metadata, *names) if isinstance(metadata, Mapping) else None)
+
+
+def _from_columns(row: Row, tests: Mapping[str, Any], name: str | None) -> AssertTask | StdioTask:
     inputs, outputs = (_decoded(_first(tests, f"{name}s", name)) for name in ("input", "output"))
     if not (isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple) and inputs):
         raise UnusableRowError("its tests need lists of `inputs` and `outputs`")
-    if len(inputs) != len(outputs) or None in outputs:
+    missing = [output is None for output in outputs]  # A function may return None, but not every time.
+    if len(inputs) != len(outputs) or (all(missing) if name else any(missing)):
         raise UnusableRowError("its tests do not have one output for each input")
     pairs = list(zip(inputs, outputs, strict=True))
-    if not (name := tests.get("fn_name")):
+    if not name:
         return StdioTask([(_lines(given), _lines(expected)) for given, expected in pairs])
-    # In APPS the function may be a method of `Solution`, and a result may be wrapped in a list.
-    function = f"(Solution().{name} if 'Solution' in globals() else {name})"
-    asserts = []
-    for given, expected in pairs:
-        wrapped = isinstance(expected, list) and len(expected) == 1
-        asserts.append(f"assert {function}(*{given!r}) in {[expected, *(expected if wrapped else [])]!r}")
-    return _from_asserts({**row, "entry_point": name}, asserts)
+    asserts = [_code_cases.case_as_assert(name, given, expected) for given, expected in pairs]
+    return _from_asserts({**row, "entry_point": name}, asserts, from_json=True)
 
 
-def _from_asserts(row: Row, tests: list[str]) -> AssertTask:
+def _from_asserts(row: Row, tests: list[str], from_json: bool = False) -> AssertTask:
     entry_point = str(row.get("entry_point") or "").strip()
     # It would find no tests in the harness, and exit.
     tests = [re.sub(r"^unittest\.main\(.*\)[ \t\r]*$", "", test, flags=re.MULTILINE) for test in tests]
-    trees = [_parse(test, "a test") for test in tests]
+    trees = [parse_python(test, "a test") for test in tests]
     if not any(_is_assertion(node) for tree in trees for node in ast.walk(tree)):
         raise UnusableRowError("its tests assert nothing")
     tests = [test + _missing_calls(tree, entry_point) for test, tree in zip(tests, trees, strict=True)]
@@ -116,15 +125,52 @@ def _from_asserts(row: Row, tests: list[str]) -> AssertTask:
             merged.append(pending)
             pending = ""
     merged[-1] += pending
-    stub = _stub(last_text(row.get("prompt")), entry_point)
+    return _with_surroundings(row, merged, trees, entry_point, from_json)
+
+
+def _with_surroundings(
+    row: Row, tests: list[str], trees: list[ast.Module], entry_point: str, from_json: bool
+) -> AssertTask:
+    """Works out where each name that the tests use comes from: the row, a library or the program."""
     imports, setup = (_lines(_decoded(row.get(column))) for column in ("test_imports", "test_setup_code"))
-    prelude = f"{stub}\n{_stub_indent(stub)}pass\n{imports}" if stub else imports
-    _parse(prelude, "the prompt's code")
-    _parse(setup, "the set-up code")
-    return AssertTask(merged, [entry_point] if entry_point else _called_names(trees), prelude, setup, stub)
+    setup = f"{_code_cases.SETUP}\n{setup}" if from_json else setup
+    nodes = [node for tree in (*trees, parse_python(setup, "the set-up code")) for node in ast.walk(tree)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and not node.id.startswith("__")}
+    unbound = used - bound_names(nodes)
+    # LeetCodeDataset's entry point is an expression, `Solution().twoSum`.
+    entry_points = re.findall(r"^\w+", entry_point) or called_names(trees)
+    libraries = implied_imports(nodes, unbound, entry_points)
+    entry_points = [name for name in entry_points if name not in libraries]
+
+    prompts = [last_text(row.get(column)) for column in ("prompt", "original_prompt")]
+    stub = _stub(prompts[0], entry_point)
+    starter = starter_code(row)
+    is_leetcode = "Solution" in entry_points or bool(re.search(r"^class Solution\b", starter, re.MULTILINE))
+    usual_imports = is_leetcode or from_json or bool(starter)
+    parts = [f"{stub}\n{_stub_indent(stub)}pass" if stub else ""]
+    if usual_imports and not stub:
+        header = _code_imports.header_in(prompts[1]) or _code_imports.header_in(prompts[0])
+        # With no entry point, the task may be to write one of these helpers.
+        helpers = unbound - {entry_point} if entry_point or is_leetcode else set()
+        entry_points = [name for name in entry_points if name not in _code_imports.HELPER_NAMES & helpers]
+        constants = _code_imports.import_lines(unbound & {"inf", "nan"})
+        parts = [header or _code_imports.node_definitions(helpers), constants, _code_imports.DEEP_RECURSION]
+    prelude = "\n".join([*parts, imports])
+    parse_python(prelude, "the prompt's code")
+    names = sorted({*entry_points, *used} - libraries.keys())
+    setup = "".join(libraries.values()) + setup
+    return AssertTask(tests, entry_points, names, prelude, setup, stub, starter, usual_imports)
 
 
-def _parse(source: str, what: str) -> ast.Module:
+def starter_code(row: Row) -> str:
+    """Returns the class or signature that the row tells the model to fill in, or ""."""
+    meta = _decoded(row.get("meta"))  # As in LeetCodeDataset's first versions.
+    code = row.get("starter_code") or (meta.get("lang_code") if isinstance(meta, Mapping) else None)
+    return code if isinstance(code, str) and code.strip() else ""
+
+
+def parse_python(source: str, what: str) -> ast.Module:
+    """Parses a row's code, or raises UnusableRowError."""
     try:
         return ast.parse(source, _FILE_NAME)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -168,16 +214,6 @@ def _missing_calls(tree: ast.Module, entry_point: str) -> str:
     return lines
 
 
-def _called_names(trees: list[ast.Module]) -> list[str]:
-    """Returns the functions that the tests call but do not define, outermost first."""
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    calls = [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    names = [name for name in dict.fromkeys(calls) if name not in defined]
-    # MBPP has a task whose function is called `sum`.
-    return [name for name in names if not hasattr(builtins, name)] or names[-1:]
-
-
 def _stub(prompt: str, entry_point: str) -> str:
     """Returns the prompt's code, if it begins the function under test."""
     if not entry_point:
@@ -185,7 +221,7 @@ def _stub(prompt: str, entry_point: str) -> str:
     for code in [block.code for block in fenced_blocks(prompt)] + [prompt]:
         if re.search(rf"^def {re.escape(entry_point)}\(", code, re.MULTILINE):
             try:
-                _parse(f"{code}\n{_stub_indent(code)}pass", "")
+                parse_python(f"{code}\n{_stub_indent(code)}pass", "")
             except UnusableRowError:
                 continue
             return code

@@ -53,6 +53,10 @@ def code_prompt(row: Row) -> Prompt:
             return f"{text}\n\n{request} {_FENCE_INSTRUCTION}"
         if task.stub == text:
             return f"Complete this function.\n\n```python\n{text.strip()}\n```\n\n{_FENCE_INSTRUCTION}"
+        # The name of a method does not say that it belongs in a class, or what it is given.
+        if re.search(r"^class ", task.starter, re.MULTILINE):
+            shown = f"\n\nComplete this code.\n\n```python\n{task.starter.strip()}\n```"
+            return f"{text}{'' if task.starter.strip() in text else shown}\n\n{_FENCE_INSTRUCTION}"
         first_test = task.tests[0].strip()
         if task.stub or first_test in text or not task.entry_points:
             return f"{text}\n\n{_FENCE_INSTRUCTION}"
@@ -64,7 +68,9 @@ def code_prompt(row: Row) -> Prompt:
             and "globals()" not in first_test
         ):
             return f"{text}\n\nYour code should pass this test:\n{first_test}\n\n{_FENCE_INSTRUCTION}"
-        names = ", ".join(f"`{name}`" for name in task.entry_points)
+        method = str(row.get("entry_point") or "")
+        defined = [method] if "." in method else task.entry_points
+        names = ", ".join(f"`{name}`" for name in defined)
         return f"{text}\n\nYour code should define {names}. {_FENCE_INSTRUCTION}"
 
     return _edit(row["prompt"], write)

@@ -8,10 +8,8 @@ import json
 import os
 import shutil
 import signal
-import site
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
@@ -19,15 +17,14 @@ from pathlib import Path
 from typing import IO
 
 from gfcr_jax._errors import UserError
+from gfcr_jax.rewards._sandbox_view import LAUNCHER, PYTHON, mounts, package_folders
 
 MAX_OUTPUT_BYTES = 16 << 20  # Also the limit for any one file.
+FLOODED = f"printed more than {MAX_OUTPUT_BYTES >> 20} MiB"
 MIN_MEMORY_MB = 64
 _REWARD_OPT_IN = "rewards.code(allow_unisolated=True) (`--allow-unisolated` for `gfcr score`)"
 _SCRATCH_BYTES = 64 << 20
 _GRACE_SECONDS = 0.5  # The launcher has this long to end a late program tidily.
-_LAUNCHER = Path(__file__).with_name("_sandbox_main.py").resolve()
-_PYTHON = Path(sys.executable).resolve()
-_SYSTEM_PATHS = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/nix/store")
 
 
 class Isolation(enum.StrEnum):
@@ -77,9 +74,20 @@ def why_unavailable(isolation: Isolation) -> str:
 
 
 def run_python(
-    source: str, *, stdin: str = "", isolation: Isolation, timeout: float, memory_mb: int
+    source: str,
+    *,
+    stdin: str = "",
+    isolation: Isolation,
+    timeout: float,
+    memory_mb: int,
+    paired: bool = False,
 ) -> Outcome:
-    """Runs `source` as the main module of a fresh interpreter, and leaves no process or file behind."""
+    """Runs `source` as the main module of a fresh interpreter, and leaves no process or file behind.
+
+    With `paired`, a second process runs it too. That one has neither `stdin` nor a share in the outcome, and
+    cannot inspect the first. Each finds the globals `descriptors`, its pipes from and to the other, and
+    `program_id`: the second's process id, or 0 in the second.
+    """
     with contextlib.ExitStack() as stack:
         # Files, not pipes: nothing can block on them, and the kernel's file size limit stops a flood.
         job_file, input_file, output_file, error_file = (
@@ -92,14 +100,15 @@ def run_python(
             "memory_bytes": int(memory_mb) << 20,
             "file_bytes": MAX_OUTPUT_BYTES,
             "scratch_bytes": _SCRATCH_BYTES,
-            "packages": _package_folders(),
+            "packages": package_folders(),
+            "paired": paired,
             "isolated": isolation is not Isolation.NONE,
-            "visible": _visible_paths() if isolation is Isolation.NAMESPACES else None,
+            "mounts": mounts() if isolation is Isolation.NAMESPACES else None,
         }
         for file, text in ((job_file, json.dumps(job)), (input_file, stdin)):
             file.write(text.encode(errors="replace"))
             file.seek(0)
-        command = [str(_PYTHON), "-SPB", "-Xutf8", str(_LAUNCHER), str(job_file.fileno())]
+        command = [str(PYTHON), "-SPB", "-Xutf8", str(LAUNCHER), str(job_file.fileno())]
         if isolation is Isolation.BUBBLEWRAP:
             command = _bubblewrap(scratch) + command
         start = time.monotonic()
@@ -119,7 +128,7 @@ def run_python(
             return Outcome(_read(output_file), True, f"no result within {timeout:g} s")
         error = ""
         if max(os.fstat(file.fileno()).st_size for file in (output_file, error_file)) >= MAX_OUTPUT_BYTES:
-            error = f"printed more than {MAX_OUTPUT_BYTES >> 20} MiB"
+            error = FLOODED
         elif process.returncode:
             last_line = _read(error_file).strip().rpartition("\n")[2][:300]
             error = last_line or f"exited with status {process.returncode}"
@@ -154,33 +163,21 @@ def _bubblewrap(scratch: str) -> list[str]:
     # Before version 0.7 a tmpfs cannot be capped, and then the disk is the lesser thing to fill.
     capped = _bubblewrap_caps_tmpfs(command[0])
     command += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"] if capped else ["--bind", scratch, "/tmp"]
-    for path in _visible_paths():
-        command += ["--ro-bind", path, path]
-    return [*command, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+    made = ["/dev", "/"]
+    for action, path in mounts():
+        if action == "link":
+            command += ["--symlink", os.path.realpath(path), path]
+        elif action == "show":
+            command += ["--ro-bind-try", path, path]
+        elif Path(path).is_dir():
+            command += ["--tmpfs", path]
+            made.append(path)
+        elif Path(path).exists():
+            command += ["--ro-bind", os.devnull, path]
+    command += ["--dev", "/dev", *(word for path in made for word in ("--remount-ro", path))]
+    return [*command, "--chdir", "/tmp"]
 
 
 @functools.cache
 def _bubblewrap_caps_tmpfs(executable: str) -> bool:
     return b"--size" in subprocess.run([executable, "--help"], capture_output=True, check=False).stdout
-
-
-@functools.cache
-def _package_folders() -> list[str]:
-    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
-    return [folder for folder in folders if os.access(folder, os.R_OK)]
-
-
-@functools.cache
-def _visible_paths() -> list[str]:
-    """The interpreter and its libraries, and nothing else: data files hold the answers."""
-    # Python finds its library from its real location, which may differ from the prefix's spelling.
-    libraries = [
-        Path(sys.base_prefix, "lib"),
-        _PYTHON.parent.parent / "lib",
-        Path(sysconfig.get_path("stdlib")),
-    ]
-    visible: list[Path] = []
-    for path in sorted([*map(Path, [*_SYSTEM_PATHS, *_package_folders()]), *libraries, _PYTHON, _LAUNCHER]):
-        if os.access(path, os.F_OK) and not any(path.is_relative_to(parent) for parent in visible):
-            visible.append(path)
-    return list(map(str, visible))

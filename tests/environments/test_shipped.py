@@ -105,6 +105,11 @@ def test_repair_shows_a_cases_input_and_both_outputs():
     assert "Input:\n3\nExpected output:\n6\nIts output:\n33" in repair(row, "print(input() * 2)").observation
 
 
+def test_repair_ends_the_episode_of_a_row_whose_imports_fail():
+    reply = repair({**ASSERTS, "test_imports": ["import not_installed"]}, "def double(n): return 2 * n")
+    assert (reply.done, reply.errors) == (True, 1)
+
+
 def test_bad_options_and_data_are_refused():
     for build, message in [
         (lambda: code_repair(shown=2), "at most 1"),

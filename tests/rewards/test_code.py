@@ -191,7 +191,9 @@ def test_early_errors():
         rewards.code(timeout=0)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "stride", [pytest.param(1, marks=pytest.mark.full, id="all"), pytest.param(100, id="sample")]
+)
 @pytest.mark.parametrize(
     ("name", "write"),
     [
@@ -205,8 +207,8 @@ def test_early_errors():
         ("sanitized-mbpp.json", lambda row: f"So:\n```python\n{row['code']}\n```\nDone."),
     ],
 )
-def test_reference_solutions(public_rows, name, write):
-    rows = public_rows(name)
+def test_reference_solutions(public_rows, name, write, stride):
+    rows = public_rows(name)[::stride]
     # MBPP's task 123 takes over 4 s on an idle core, which a busy machine stretches past the default limit.
     scorer = rewards.Scorer(code(timeout=60))
     values = scorer(rows, list(map(write, rows)), [[]] * len(rows)).values[:, 0]

@@ -1,3 +1,4 @@
+import json
 import socket
 import sys
 import time
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gfcr_jax import UserError, rewards
-from gfcr_jax.rewards import _sandbox
+from gfcr_jax.rewards import _sandbox, _sandbox_view
 from gfcr_jax.rewards._sandbox import Isolation, run_python, why_unavailable
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the limits need Linux")
@@ -52,6 +53,55 @@ def test_libraries_are_read_only(isolation):
             "import os; print([os.statvfs(p).f_flag & os.ST_RDONLY for p in ('/', '/usr', os.__file__, '.')])"
         )
         assert run(source, isolation).stdout == "[1, 1, 1, 0]\n"
+
+
+def test_the_standard_library_works_with_what_is_shown(isolation):
+    source = "import bz2, ctypes, decimal, hashlib, lzma, sqlite3, ssl, zlib; print(0)"
+    assert run(source, isolation).stdout == "0\n"
+
+
+def test_system_folders_that_hold_projects_are_not_shown(isolation):
+    if isolation is not Isolation.NONE:
+        folders = ["/usr/src", "/usr/local/src", "/usr/local/share", "/usr/share/doc", "/usr/include", "/opt"]
+        paths = [*folders, "/srv", "/var", "/proc", "/etc/passwd", "/usr/bin/env", __file__]
+        needed = [Path(path) for _, path in _sandbox_view.mounts()]
+        paths = [path for path in paths if not any(shown.is_relative_to(path) for shown in needed)]
+        assert len(paths) > 8
+        assert run(f"import os; print(list(filter(os.path.exists, {paths})))", isolation).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("libraries", [1, 40], ids=["few libraries", "many libraries"])
+def test_a_project_beside_the_interpreters_files_is_hidden(isolation, tmp_path, monkeypatch, libraries):
+    """Makes a prefix that has projects in every place that a user might put one."""
+    prefix = tmp_path / "prefix"
+    packages = "lib/app/venv/site-packages"
+    standard = f"lib/{Path(json.__file__).parents[1].name}"
+    needed = [f"lib/lib{number}.so.1" for number in range(libraries)]
+    needed += [f"{standard}/os.py", f"{packages}/mine/__init__.py", f"{packages}/theirs/table.json"]
+    secret = ["src/app/gold.json", "lib/app/gold.json", "lib/gold.json", f"{standard}/site-packages/gold.py"]
+    secret += [f"{packages}/{name}" for name in ("mine/gold.csv", "mine/data/gold", "theirs/set.jsonl.gz")]
+    secret += [f"{packages}/checkout/gold.json"]
+    for name in (*needed, *secret):
+        (prefix / name).parent.mkdir(parents=True, exist_ok=True)
+        (prefix / name).write_text("42")
+    for package in ("mine", "theirs"):
+        (metadata := prefix / packages / f"{package}-1.dist-info").mkdir()
+        files = [name.removeprefix(f"{packages}/") for name in (*needed, *secret) if f"/{package}/" in name]
+        (metadata / "RECORD").write_text("".join(f"{name},,\n" for name in files))
+    (prefix / packages / "mine-1.dist-info/direct_url.json").write_text("{}")
+    (prefix / packages / "editable.pth").write_text(str(prefix / "src/app"))
+    monkeypatch.setattr(sys, "base_exec_prefix", str(prefix))
+    monkeypatch.setattr(_sandbox_view, "package_folders", lambda: [str(prefix / packages)])
+    monkeypatch.setattr(_sandbox, "mounts", _sandbox_view.mounts.__wrapped__)
+    monkeypatch.chdir(prefix / packages / "checkout")
+    source = f"""
+import contextlib
+for name in {[*needed, *secret]}:
+    with contextlib.suppress(OSError):
+        print(name if open("{prefix}/" + name).read() else "")
+"""
+    readable = run(source, isolation).stdout.split()
+    assert readable == ([*needed, *secret] if isolation is Isolation.NONE else needed)
 
 
 def processes_named(name):
