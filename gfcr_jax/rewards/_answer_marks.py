@@ -2,7 +2,7 @@
 
 import re
 
-_USUAL = r"\\boxed|####|<answer>|</think>|(?i:answer(?: is|\W*:))"
+_USUAL = r"\\boxed|####|<answer>|</think>|(?i:answer(?: is|\W*:))|答案[是为:\uff1a]"
 
 
 def answer_marks(end: str | None) -> str:

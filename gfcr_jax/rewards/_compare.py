@@ -7,17 +7,22 @@ expressions go on to it.
 import re
 from collections.abc import Callable
 
-from gfcr_jax.rewards._latex import count_words, is_prose, split_outside_brackets, without_text_commands
+from gfcr_jax.rewards._choices import compare_choices
+from gfcr_jax.rewards._intervals import compare_sets_of_reals
+from gfcr_jax.rewards._latex import HAN, is_prose, split_outside_brackets, without_text_commands
+from gfcr_jax.rewards._names import coordinates, is_name, name_and_value, same_name
 from gfcr_jax.rewards._numbers import parse_number, same_number
 
 Symbolic = Callable[[str, str], bool]
 
-_NAME = r"(?:[a-zA-Z]{1,3}|\\(?!pi\b)[a-zA-Z]+|\\text ?\{[^{}]*\}|[a-zA-Z]{4,}|m? ?\\angle ?[A-Z]{1,3})"
-_VARIABLE = re.compile(rf"{_NAME}(?:_\w|_\{{\w+\}})?(?:\^\{{-1\}})?(?:\([\w, ]+\))?|\([a-z](?:, ?[a-z])+\)")
 _BRACKETED = re.compile(r"(\\\{|[(\[])(.*?)(\\\}|[)\]])")
-_TRAILING_UNIT = re.compile(r"(?<=[\w})]) ?(?:°|\\text ?\{[a-zA-Z. ]{2,}\}(?:\^\{?[23]\}?)?)$")
+_TRAILING_UNIT = re.compile(
+    r"(?<=[\w})]) ?(?:°|\\text ?\{[a-zA-Z. ]{2,}\}(?:\^\{?[23]\}?)?)$"
+    rf"|(?<=[a-z\d}})]) ?(?:\\text ?\{{ ?[{HAN}]+\}}|(?<!\{{)[{HAN}]+)$"
+)
 _MEMBERSHIP = re.compile(r"^[a-z] ?\\in(?![a-z]) ?")
-_TEXT_WORD = re.compile(r"\\text ?\{[^{}]*[a-zA-Z]{2}")
+_TEXT_WORD = re.compile(r"\\text ?\{[^{}]*(?:[a-zA-Z]{2}|[" + HAN + "])")
+_CONNECTIVE = re.compile(r"\\(?:lor|land)(?![a-zA-Z])")
 _CLOCK_TIME = re.compile(r"[12]?\d:[0-5]\d")
 _MAX_DEPTH = 4
 
@@ -37,8 +42,13 @@ def same_answer(gold: str, answer: str, symbolic: Symbolic, depth: int = 0) -> b
     def same(gold_part: str, answer_part: str) -> bool:
         return same_answer(gold_part, answer_part, symbolic, depth + 1)
 
-    gold, answer = _MEMBERSHIP.sub("", gold), _MEMBERSHIP.sub("", answer)
-    for rule in (_compare_words, _compare_lists, _compare_equations):
+    for rule in (compare_choices, compare_sets_of_reals):
+        if (result := rule(gold, answer, same)) is not None:
+            return result
+    if {r"\lor", r"\land"} <= set(_CONNECTIVE.findall(f"{gold} {answer}")):
+        return False
+    gold, answer = (_CONNECTIVE.sub(",", _MEMBERSHIP.sub("", text)) for text in (gold, answer))
+    for rule in (_compare_words, _compare_named_tuples, _compare_lists, _compare_equations):
         if (result := rule(gold, answer, same)) is not None:
             return result
     (gold, gold_unit), (answer, unit) = _split_unit(gold), _split_unit(answer)
@@ -62,26 +72,38 @@ def as_words(answer: str) -> str | None:
     text = without_text_commands(answer)
     if choice := re.fullmatch(r"\(?([A-E])\)?|\(([a-e])\)", text):
         return (choice[1] or choice[2]).lower()
-    if re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", text) and (text != answer or count_words(text)):
+    if re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", text) and (text != answer or is_prose(text)):
         return text.casefold()
     return None
-
-
-def without_variable(answer: str) -> str:
-    """Turns "x = 5" into "5"."""
-    sides = split_outside_brackets(answer, "=") or []
-    return sides[1] if len(sides) == 2 and _VARIABLE.fullmatch(sides[0]) else answer
 
 
 def _compare_words(gold: str, answer: str, same: Symbolic) -> bool | None:
     words = as_words(gold)
     if words is None:
         return None
-    text = without_text_commands(without_variable(answer))
-    # "(C) 12" names the choice and then quotes it.
-    if len(words) == 1 and (choice := re.fullmatch(r"\(?([A-E])[).:] (?!.*\b[A-E]\b).*", text)):
-        text = choice[1]
+    text = without_text_commands(name_and_value(answer)[1])
     return words == (as_words(text) or text.casefold())
+
+
+def _compare_named_tuples(gold: str, answer: str, same: Symbolic) -> bool | None:
+    """Matches "y = 8, x = 5" with (5, 8), where a list in any order would also match (8, 5)."""
+    (gold_kind, gold_items), (kind, items) = _items(gold), _items(answer)
+    if min(len(gold_items), len(items)) < 2 or not {gold_kind, kind} <= {"set", "()"}:
+        return None
+    gold_values, values = coordinates(gold_items), coordinates(items)
+    if gold_values and values:
+        return _compare_lists(", ".join(gold_items), ", ".join(items), same)
+    if gold_values and not any("=" in item for item in items):
+        if kind == "set" and all(re.match(r"[a-z]_\{?\d", item) for item in gold_items):
+            return None  # The roots x_1 and x_2 may be listed in any order.
+        return not answer.startswith(r"\{") and _same_in_order(gold_values, items, same)
+    if gold_kind == "()" and not gold_values and all(name_and_value(item)[0] for item in items):
+        return values is not None and _same_in_order(gold_items, values, same)
+    return None
+
+
+def _same_in_order(gold_items: list[str], items: list[str], same: Symbolic) -> bool:
+    return len(gold_items) == len(items) and all(map(same, gold_items, items))
 
 
 def _compare_lists(gold: str, answer: str, same: Symbolic) -> bool | None:
@@ -94,7 +116,7 @@ def _compare_lists(gold: str, answer: str, same: Symbolic) -> bool | None:
     if "set" in (gold_kind, kind) and gold_kind != kind:
         # "1, 2" may stand for the pair (1, 2), and an interval may be written as an inequality.
         if len(items) == 1 or len(gold_items) == 1:
-            return None if re.search(r"[<>]|\\[lg]eq?(?![a-z])|\\begin", gold + answer) else False
+            return None if re.search(r"[<>]|\\[lg]e(?![a-z])|\\begin", gold + answer) else False
         if gold_kind != "()" or answer.startswith(r"\{"):
             return False
     elif gold_kind != kind:
@@ -115,17 +137,22 @@ def _compare_lists(gold: str, answer: str, same: Symbolic) -> bool | None:
 
 def _items(answer: str) -> tuple[str, list[str]]:
     """Returns "set" or the enclosing brackets, and the members. A lone value is a set of one."""
-    if parse_number(without_variable(answer)):
+    name, value = name_and_value(answer)
+    if parse_number(value):
         return "set", [answer]
     if re.fullmatch(r"-?[\d./]+(?:(?: | ?; ?| ?\\\\ ?)-?[\d./]+)+", answer) and " -" not in answer:
         return "set", re.findall(r"-?[\d./]+", answer)  # math-verify reads "3 8" as 11.
-    kind, items = "set", split_outside_brackets(answer, ",") or [answer]
-    if len(items) == 1 and (bracketed := _BRACKETED.fullmatch(without_variable(answer))):
+    kind, items = "set", split_outside_brackets(answer.replace(";", ","), ",") or [answer]
+    # "P(1, 2)" is a point.
+    if len(items) == 1 and (bracketed := _BRACKETED.fullmatch(re.sub(r"^[ABMNOPQ] ?(?=\(.*,)", "", value))):
         opening, inside, closing = bracketed.groups()
         inner = split_outside_brackets(inside, ",")
         if inner and opening == r"\{":
             items = inner
         elif inner and len(inner) > 1:
+            names = split_outside_brackets(name[1:-1], ",") or []
+            if name.startswith("(") and len(names) == len(inner):  # As in "(x, y) = (1, 2)".
+                inner = [f"{each}={member}" for each, member in zip(names, inner, strict=True)]
             return opening + closing, inner
     expanded = []
     for item in items:
@@ -144,22 +171,23 @@ def _compare_equations(gold: str, answer: str, same: Symbolic) -> bool | None:
     exact, approximately, rounded = answer.partition(r"\approx")
     if approximately and parse_number(rounded.strip()):
         exact = exact.strip()
-        return same(gold, exact if exact and not _VARIABLE.fullmatch(exact) else rounded.strip())
+        return same(gold, exact if exact and not is_name(exact) else rounded.strip())
     sides = split_outside_brackets(answer, "=") or [answer]
     if len(gold_sides) == 1 and len(sides) > 1:
         # Every link of a chain must be the gold value, or "3 = 4 = 5" would pass for 5.
-        values = sides[1:] if _VARIABLE.fullmatch(sides[0]) else sides
-        if len(sides) == 2 and parse_number(sides[0]) and _VARIABLE.fullmatch(sides[1]):
+        values = sides[1:] if is_name(sides[0], may_be_sum=True) else sides
+        while len(values) > 1 and re.fullmatch(r"\|?[A-Z]{2}\|?", values[0]):  # As in "AB = CD = 5".
+            values = values[1:]
+        if len(sides) == 2 and parse_number(sides[0]) and is_name(sides[1]):
             values = sides[:1]
         return all(same(gold, value) for value in values)
     if len(gold_sides) == 2 and len(sides) == 1:
-        return bool(_VARIABLE.fullmatch(gold_sides[0])) and same(gold_sides[1], answer)
-    if (
-        len(gold_sides) == 2
-        and _VARIABLE.fullmatch(gold_sides[0])
-        and compact(gold_sides[0]) == compact(sides[0])
-    ):
-        return all(same(gold_sides[1], value) for value in sides[1:])
+        return is_name(gold_sides[0]) and same(gold_sides[1], answer)
+    if len(gold_sides) == 2 and is_name(gold_sides[0]):
+        if same_name(gold_sides[0], sides[0]):
+            return all(same(gold_sides[1], value) for value in sides[1:])
+        if is_name(sides[0]) and "(" in gold_sides[0] + sides[0]:
+            return False  # math-verify finds no variable in f(1) = 3 or f(2) = 3, and calls them equal.
     return False if len(sides) > len(gold_sides) else None
 
 

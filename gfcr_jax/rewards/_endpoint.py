@@ -73,7 +73,7 @@ class Endpoint:
         unusual = [part for part in path.split("/") if not _USUAL_PATH_PART.fullmatch(part)]
         query_values = [pair.partition("=")[2] or pair for pair in parts.query.split("&")]
         login = [parts.username or "", parts.password or ""]
-        self._secrets = Secrets([authorization.partition(" ")[2], *login, *unusual, *query_values])
+        self.secrets = Secrets([authorization.partition(" ")[2], *login, *unusual, *query_values])
         shown_path = "/".join(HIDDEN if part in unusual else part for part in path.split("/"))
         self._address = f"{parts.scheme}://{host}{shown_path}"
         self._model = model
@@ -122,7 +122,7 @@ class Endpoint:
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
             document = json.loads(reply.body)
             if reply.status < 300:
-                return self._secrets.hide(message_text(document["choices"][0]["message"]))
+                return message_text(document["choices"][0]["message"])
         error = document.get("error", document) if isinstance(document, dict) else None
         details = error if isinstance(error, dict) else {"message": error}
         reason = self._quoted(str(details.get("message") or reply.body)) or "no reason given"
@@ -132,7 +132,7 @@ class Endpoint:
         raise EndpointError(answered, reply.status, _retry_after(reply.headers))
 
     def _quoted(self, text: str) -> str:
-        return " ".join(self._secrets.hide(text).split())[:_MAX_REASON_CHARACTERS]
+        return " ".join(self.secrets.hide(text).split())[:_MAX_REASON_CHARACTERS]
 
 
 def _split(url: str) -> urllib.parse.SplitResult:

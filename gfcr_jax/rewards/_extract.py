@@ -5,27 +5,44 @@ import itertools
 import re
 from typing import NamedTuple
 
+from gfcr_jax._reasoning import with_opening
 from gfcr_jax.rewards._latex import closing_brace, is_prose, normalize
 from gfcr_jax.rewards._numbers import parse_number
 from gfcr_jax.rewards._reward import after_thinking, is_too_long
+from gfcr_jax.rewards._second_guess import second_guess, without_conversion
 
 # These bound the work done in the calling process on a degenerate completion.
 MAX_ANSWER_CHARS = 1000
 _MAX_MARKERS = 64
+_MAX_NEW_QUESTIONS = 8
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z]) {0,3}")
 _MARKER = re.compile(
     r"(?P<tag><answer>)"
     r"|(?P<label>(?<![^\W_])(?<![^\W_]_)answer[*_ }\"]{0,4}[:\uff1a=]"
-    r"|^[#*_ ]{0,8}(?:final )?answer[*_ ]{0,4}$)"
+    r"|^[#*_ ]{0,8}(?:final )?answer[*_ ]{0,4}$"
+    r"|(?<!解)答案?[*_ ]{0,4}[:\uff1a]|【答案】|^[#*_ ]{0,8}(?:最终)?答案[*_ ]{0,4}$)"
     r"|(?P<hashes>(?<!#)#{3,4}(?!#))"
     r"|(?P<phrase>(?:\b(?:the|my|our|final|correct) answer(?: to (?:the|this|your) \w{1,12})?|^answer)"
-    r" (?:is|(?:would|will|must|should) be)\b[*_]{0,2}:?)",
+    r" (?:is|(?:would|will|must|should) be)\b[*_]{0,2}:?"
+    r"|(?:答案(?:应该?|就)?(?:[是为选]|等于)|最终结果[是为]"
+    r"|(?:故|所以|因此|应)选(?![择取出项]))[*_]{0,2}[:\uff1a]?)",
     re.IGNORECASE | re.MULTILINE,
+)
+# A base model, or one that misses its end token, goes on to make up the next question.
+_NEXT_TURN = (
+    r"<\|(?:endoftext|im_end|im_start|eot_id|end_of_text|user)\|>|\[INST\]|You are an AI assistant"
+    r"|(?:^|(?<=[.$}。]))[#* ]{0,8}(?i:user|human|用户)\*{0,2}[:\uff1a]|^user$"
+)
+_NEW_QUESTION = re.compile(
+    rf"(?P<turn>{_NEXT_TURN})"
+    r"|(?:^|(?<=[.$}。]))[#*\[ ]{0,8}(?i:(?:new |next |another )?(?:question|problem|exercise)|"
+    r"instruction|task|(?-i:Q)|问题?|题目)(?: ?#?\d{1,3}\.?)?(?:\*{0,2}[:\uff1a\]]|\*{0,2}$|(?<=\d\.) )",
+    re.MULTILINE,
 )
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _SENTENCE_END = re.compile(
-    r"\.[*_]{0,2}\s+(?![,\d])|<\||</"
+    r"\.[*_]{0,2}\s+(?![,\d])|<\||</|。|[,\uff0c] ?(?:因为|其中|即|所以|理由|而?不是)"
     r"|[,;]? \(?(?:which|because|since|as|so|after|where|when|given)\b| \([a-z]{2,} "
     r"|, (?:found|obtained|computed|calculated|reached|using|meaning)\b"
 )
@@ -33,15 +50,12 @@ _HEADING_NUMBER = re.compile(r"\W{0,3}\d+(?:[.):][* ]+[^\W\d]|(?:\.\d+)?(?: [A-Z
 _FIRST_STEP = re.compile(r"[*_ ]*\n\s*\W{0,2}1[.)][* ]+[^\W\d]")
 _SUPPOSED = re.compile(
     r"(?:\b(?:if|whether|suppose|assume|assuming|doubt)|(?:\bnot|n't) (?:think|believe|sure))"
-    r"(?: that)?(?: the)? $",
+    r"(?: that)?(?: the)? $|(?:如果|假设|假如|若|是否|不认为|不确定)(?:最终|正确)?$",
     re.IGNORECASE,
 )
 # "5. Or maybe 6." is one hedged answer, and so is a column of numbers.
-_ALTERNATIVE = re.compile(r"\W+(?:or|maybe|perhaps)\b.{0,24}\d|(?:\n[-\d./]+(?=\n|$))+", re.IGNORECASE)
-_OR_A_NUMBER = re.compile(
-    r"(?:\\[)\]]|[\s$*.,;(])*+(?:or(?: (?:maybe|perhaps|possibly))?|maybe|perhaps|possibly) (?:\\\(|[ $*])*+"
-    r"(?P<number>-?(?:\\d?frac\{\d+\}\{\d+\}|\d(?:[\d,./]*\d)?))(?:\\\)|[ $*)])*+(?:[.?!](?!\S)|\n|$)",
-    re.IGNORECASE,
+_ALTERNATIVE = re.compile(
+    r"\W+(?:(?:or|maybe|perhaps)\b|或|还是|也?可能).{0,24}\d|(?:\n[-\d./]+(?=\n|$))+", re.IGNORECASE
 )
 _UNDECIDED = re.compile(
     r"\b(?:one|any|either) of (?:these|those|them|the above)(?: \w+)? (?:is|must|could|might|should)\b"
@@ -59,20 +73,22 @@ _NUMBER_IN_PROSE = re.compile(
 _QUALIFIER = re.compile(
     r"\b(?:not|no|never|or|than|least|most|between|over|under|above|below|maybe|perhaps|might|could|if|"
     r"negative|minus|plus|times|twice|half|root|squared|cubed|factorial|pi|wrong|incorrect|"
-    r"step|first|add|subtract|multiply|divide|let|by)\b|n't",
+    r"step|first|add|subtract|multiply|divide|let|by)\b|n't"
+    r"|[不没非或负倍半万亿]|可能|也许|大于|小于|至少|至多|最多|最少|以[上下内]|如果|先"
+    r"|[加减乘除]以?[上去]? ?0",
     re.IGNORECASE,
 )
 _HEDGE = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|might|could|alternatively|either|option|guess|candidate|"
-    r"possible answer|(?:also|another) possib\w+)\b",
+    r"possible answer|(?:also|another) possib\w+)\b|或|还是|可能|也许",
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(
     r"\b(?:final|finally|wrong|mistake|error|incorrect|correct|correction|wait|actually|no|oops|instead|"
-    r"therefore|thus|hence|so|re-?(?:count|check|comput|calculat|do)\w*)\b",
+    r"therefore|thus|hence|so|re-?(?:count|check|comput|calculat|do)\w*)\b|最终|不对|错|更正|所以|因此|重新",
     re.IGNORECASE,
 )
-_FILLER = re.compile(r"\\[a-zA-Z]+|\b(?:and|also|answer|[a-z]|\d{1,2})\b|[\W_]", re.IGNORECASE)
+_FILLER = re.compile(r"\\[a-zA-Z]+|\b(?:and|also|answer|[a-z]|\d{1,2})\b|[\W_和]|答案", re.IGNORECASE)
 
 
 class _Mark(NamedTuple):
@@ -89,7 +105,10 @@ def marked_answer(completion: str) -> str | None:
     """
     if is_too_long(completion):
         return None
-    text = after_thinking(completion)
+    return _marked(after_thinking(_before_new_question(completion)))
+
+
+def _marked(text: str) -> str | None:
     boxes = _boxes(text)
     after = boxes[-1].end if boxes else 0
     values, sentences = _worded_marks(text, after)
@@ -102,8 +121,8 @@ def marked_answer(completion: str) -> str | None:
     if not marks or marks[-1].answer is None:
         return None
     answers = [marks[-1].answer]
-    if marks is boxes:
-        answers = _second_guess(marks[-1].answer, text[after : after + 80]) + answers
+    if marks is boxes and (other := second_guess(marks[-1].answer, text[after : after + 120])):
+        answers.insert(0, other)
     undecided = _UNDECIDED.search(text, marks[-1].end, marks[-1].end + 80)
     for later, earlier in itertools.pairwise(reversed(marks)):
         gap = text[earlier.end : later.start]
@@ -121,13 +140,38 @@ def marked_answer(completion: str) -> str | None:
 
 def final_answer(completion: str) -> str | None:
     """Returns the marked answer, or the whole completion if that is nothing but a value."""
-    if (answer := marked_answer(completion)) is not None:
-        return answer
-    text = after_thinking(completion).strip()
+    if is_too_long(completion):
+        return None
+    text = after_thinking(_before_new_question(completion))
+    return _marked(text) or _bare(text.strip())
+
+
+def _before_new_question(completion: str) -> str:
+    """Cuts the completion where it has answered, and goes on to a question of its own."""
+    completion = with_opening(completion)  # A slice would forget that the prompt opened a block.
+    # Questions that the model asks itself while reasoning are part of the reasoning.
+    start = completion.find("</think>") + 1
+    if start and "<think>" in completion[:start].lstrip()[1:]:
+        start = 0  # That block may belong to a later question.
+    for match in itertools.islice(_NEW_QUESTION.finditer(completion, start), _MAX_NEW_QUESTIONS):
+        text = after_thinking(completion[: match.start()]).strip()
+        answer = _marked(text) or _bare(text)
+        # Before any answer, "Question:" only restates the task.
+        has_answered = answer and (_is_value(answer) or _BOX.search(text) or _is_marked_word(answer, text))
+        if has_answered or (match["turn"] and text):
+            return completion[: match.start()]
+    return completion
+
+
+def _is_marked_word(answer: str, text: str) -> bool:
+    return answer.isalpha() and bool(_MARKER.search(text))
+
+
+def _bare(text: str) -> str | None:
     if "\n" in text or len(text) > MAX_ANSWER_CHARS or _BOX.search(text) or _MARKER.search(text):
         return None
     answer = normalize(text)
-    return answer if _is_value(answer) or answer.isalpha() else None
+    return answer if _is_value(answer) or (answer.isalpha() and len(answer) < 30) else None
 
 
 def _boxes(text: str) -> list[_Mark]:
@@ -152,23 +196,6 @@ def _boxes(text: str) -> list[_Mark]:
     return boxes
 
 
-def _second_guess(boxed: str, following: str) -> list[str]:
-    """Returns the 5 of "\\boxed{4} or 5", unless it could be the same quantity in another form."""
-    offered = _OR_A_NUMBER.match(following)
-    if offered is None:
-        return []
-    other = normalize(offered["number"])
-    first, second = parse_number(boxed), parse_number(other)
-    if first is None or second is None or first.unit:
-        return []
-    for exact, rounded, written in ((first, second, other), (second, first, boxed)):
-        places = len(written.partition(".")[2])
-        is_rounded = places and abs(exact.value - rounded.value) * 10**places < 1
-        if is_rounded or (exact.value < 1 and exact.value * 100 == rounded.value):
-            return []
-    return [other]
-
-
 def _worded_marks(text: str, start: int) -> tuple[list[_Mark], list[_Mark]]:
     """Returns the marks that hold a value, and the weaker ones that hold words."""
     values, sentences = [], []
@@ -187,7 +214,7 @@ def _worded_marks(text: str, start: int) -> tuple[list[_Mark], list[_Mark]]:
             continue
         if '"' in match[0]:  # A key of a JSON object.
             content = re.sub(r'^"(.*?)".*|^([^,}]*).*', r"\1\2", content).replace("\\\\", "\\")
-        answer = normalize(content)
+        answer = without_conversion(normalize(content))
         if match["hashes"] and (run_on := _RUN_ON.match(answer)):
             answer = run_on[1]
         end = match.end() + length
@@ -252,7 +279,7 @@ def _only_number(sentence: str) -> str | None:
     """Reads "She has 18 eggs left" as 18, unless anything else in it could change the meaning."""
     numbers = _NUMBER_IN_PROSE.findall(sentence)
     rest = _NUMBER_IN_PROSE.sub("0", sentence)
-    if len(numbers) != 1 or _QUALIFIER.search(rest) or re.search(r"[\\^+*/<>=]|0[\w!]|\w0", rest):
+    if len(numbers) != 1 or _QUALIFIER.search(rest) or re.search(r"[\\^+*/<>=]|0[\w!]|\w0", rest, re.ASCII):
         return None
     with_unit = sentence[sentence.index(numbers[0]) :]
     return with_unit if parse_number(with_unit) else numbers[0]

@@ -173,6 +173,7 @@ class _Judge(Reward):
         # A failure is the judge's fault, not the completion's, so it gives None where a verifier gives 0.
         failure, delay = Verdict(None, Status.CRASH, "the batch was cancelled"), 0.0
         backoff = _FIRST_RETRY_SECONDS
+        secrets = self.ask.secrets if isinstance(self.ask, Endpoint) else Secrets()
         for _ in range(self.retries + 1):
             pause.wait(min(delay, _MAX_BACKOFF_SECONDS))
             if pause.cancelled.is_set():
@@ -194,11 +195,11 @@ class _Judge(Reward):
                     delay *= _RATE_LIMIT_FACTOR
             except Exception as error:
                 # The client inside a user's function may quote its own key.
-                failure = Verdict(None, Status.CRASH, Secrets().hide(f"{type(error).__name__}: {error}"))
+                failure = Verdict(None, Status.CRASH, secrets.hide(f"{type(error).__name__}: {error}"))
             else:
                 if scores := read_verdict(self.mode, reply, count):
                     return [Verdict(score, Status.SCORED) for score in scores]
-                ending = Secrets().hide(str(reply))[-80:]
+                ending = secrets.hide(str(reply))[-80:]
                 return [Verdict(None, Status.UNSCORABLE, f"cannot read the reply {ending!r}")] * count
         return [failure] * count
 

@@ -2,12 +2,24 @@
 
 import re
 
+HAN = "\u4e00-\u9fff"  # Chinese characters, as a range for a regular expression.
 _UNICODE = str.maketrans(
     {
         **dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\uff0d", "-"),
         **dict.fromkeys("\u00a0\u2009\u202f~", " "),
         **dict.fromkeys("€£¥₹`\u200b\u2705\u2713\u2714\ufe0f", ""),
-        **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
+        **{chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~"))},  # Full-width forms.
+        "、": ",",
+        "\uffe5": "",
+        "≠": r"\ne ",
+        "∈": r"\in ",
+        "\u2a7d": r"\le ",
+        "\u2a7e": r"\ge ",
+        "\u211d": r"\mathbb{R}",
+        "\u2223": "|",
+        "\u2032": "'",
+        "△": r"\triangle ",
+        "∠": r"\angle ",
         "\u00d7": r"\times ",
         "\u222a": r"\cup ",
         "\u2044": "/",
@@ -32,13 +44,30 @@ _UNICODE = str.maketrans(
         "³": "^3",
     }
 )
+_OR = r",? ?(?:\\text ?\{,? ?(?:or|或者?) ?\}|\bor\b|或者?|\\vee\b) ?"
+_AND = r",? ?(?:\\text ?\{,? ?(?:and|且) ?\}|\band\b|且|\\wedge\b) ?"
+_INEQUALITY = re.compile(r"[<>]|\\[lgn]e(?![a-zA-Z])")
+_SYSTEM = re.compile(
+    r"(?:\\\{ ?)?\\begin\{(?:cases|aligned|array\} ?\{[lcr]+)\}(.*)\\end\{(?:cases|aligned|array)\}"
+)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
         (r"(?<=\b[a-z])\*\*(?=\d)", "^"),
         (r"\*\*|__|\\?\$|(?<!\\)\\[()\[\]]", ""),
-        (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|euro|pounds|textdollar)(?![a-zA-Z])", ""),
+        (
+            r"\\(?:left|right|middle|[bB]igg?[lr]?|displaystyle|textstyle|euro|pounds|textdollar)(?![a-zA-Z])",
+            "",
+        ),
+        (r"(?<!\\)\\$", ""),
+        (r"\\leq(?:slant|q)?(?![a-zA-Z]) ?|<=", r"\\le "),
+        (r"\\geq(?:slant|q)?(?![a-zA-Z]) ?|>=", r"\\ge "),
+        (r"\\neq(?![a-zA-Z]) ?", r"\\ne "),
+        (r"\\lt(?![a-zA-Z])", "<"),
+        (r"\\gt(?![a-zA-Z])", ">"),
+        (r"\\[lr]vert(?![a-zA-Z]) ?", "|"),
+        (r"(?<![\w})])\+ ?(?=\\infty)", ""),
         (r"\\thinspace ?|\{\\,\}", r"\\,"),
         (r"^\{-\}", "-"),
         (r"(?<=\d)(?:\{,\}|,\\! ?|,?\\[, ;])(?=\d{3}(?!\d))", ","),
@@ -59,16 +88,21 @@ _REWRITES = [
         (r"\\langle ?(.*?) ?\\rangle", r"(\1)"),
         (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset"),
         (r"\\%", "%"),
+        (r"^\\textbf ?\{ ?[(\[](\d{1,3}(?:,\d{3})*)[)\]] ?\}$", r"\1"),
         (r"\\(?:mbox|textrm|textnormal|textit|textbf|textsf|texttt|mathrm)(?![a-zA-Z])", r"\\text"),
         (r"\\text ?\{\s*\}", " "),
         (r"^(?:\\text ?\{ ?(?:USD?|EUR|Rs\.?) ?\}|USD|EUR|Rs\.?) ?(?=\d)", ""),
         (r"(?i)^\\text ?\{ ?(?:the )?(?:final )?answer(?: is)?:? ?\}:?", ""),
         (r"(?<=\d)(?:\^\{?(?:\\text ?\{)?(?:st|nd|rd|th)\}{0,2}|st|nd|rd|th)$", ""),
-        (r"\\text ?\{([-+\d.,/% ]*)\}", r"\1"),
-        (r",? ?\\text ?\{,? ?(?:and|or) ?\} ?|(?<=[\d})\]]),? (?:and|or) (?=[-\d\\(\[]|[a-z] ?=)", ", "),
-        (r"\s+", " "),
+        (r"\\text ?\{([-+\d.,/%() ]*)\}", r"\1"),
     ]
 ]
+_LISTED = re.compile(
+    r",? ?\\text ?\{,? ?(?:and|or|或者?|和) ?\} ?|(?<=[\d})\]]),? (?:and|or) (?=[-\d\\(\[]|[a-z] ?=)"
+    r"|(?<=[\da-zA-Z})\]]),? ?(?:或者?|和) ?(?=[-\d\\(\[a-zA-Z])"
+)
+# Answer keys set a number as they would a choice: "(418)".
+_NUMBER_IN_BRACKETS = re.compile(r"\( ?(-?(?:[\d./]+|\\frac\{\d+\}\{\d+\})%?) ?\)")
 _STYLE = re.compile(r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|mathit|underline) ?(?=\{)")
 _TEXT = re.compile(r"\\text ?\{([^{}]*)\}")
 _NOT_WORDS = re.compile(
@@ -88,11 +122,19 @@ def normalize(answer: str) -> str:
         text = text[: style.start()] + text[style.end() + 1 : close] + text[close + 1 :]
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    text = text.strip(" *_:")
+    if _INEQUALITY.search(text):  # Here, "and" and "or" do more than list things.
+        text = re.sub(_AND, r" \\land ", re.sub(_OR, r" \\lor ", text))
+    text = " ".join(_LISTED.sub(", ", text).split()).strip(" *_:")
     if not text.endswith("..."):
         text = text.rstrip(" .,;*_")
     while text.startswith("{") and closing_brace(text, 0) == len(text) - 1:
         text = text[1:-1].strip()
+    if bracketed := _NUMBER_IN_BRACKETS.fullmatch(text):
+        text = bracketed[1]
+    if system := _SYSTEM.fullmatch(text):
+        rows = [row.replace("&=", "=").strip(" ,.;") for row in system[1].split(r"\\") if row.strip()]
+        if all(row.count("=") == 1 and "&" not in row for row in rows):
+            text = ", ".join(rows)
     # Only the escaped sign is surely money: a bare one may open a formula.
     if r"\$" in answer and re.fullmatch(r"-?[\d,.]+", text):
         return text + r"\text{ dollars}"
@@ -111,7 +153,7 @@ def count_words(answer: str) -> int:
 
 def is_prose(answer: str) -> bool:
     """Whether there are words among the mathematics."""
-    return count_words(answer) > 0
+    return count_words(answer) > 0 or bool(re.search(f"[{HAN}]", _NOT_WORDS.sub(" ", answer)))
 
 
 def closing_brace(text: str, opening: int) -> int | None:

@@ -40,7 +40,7 @@ def adapt_math_verify() -> None:
 class _AdaptOnImport(importlib.abc.MetaPathFinder):
     """Adapts math-verify before the statement that imports it returns, even in the body of a reward."""
 
-    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if name != "math_verify":
             return None
         specs = (finder.find_spec(name, *where) for finder in sys.meta_path if finder is not self)

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from gfcr_jax.rewards._latex import without_text_commands
+from gfcr_jax.rewards._latex import HAN, without_text_commands
 
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)"
 _NUMBER = re.compile(
@@ -25,34 +25,37 @@ _SCALES = {
     "million": 10**6,
     "billion": 10**9,
     "trillion": 10**12,
+    "万": 10**4,
+    "亿": 10**8,
 }
 # Each line is one unit: its canonical spelling, then the others. Plurals are handled apart.
 _UNITS = """\
 % percent pct
-° degree deg
+° degree deg 度
 rad radian
-mm millimeter millimetre
-cm centimeter centimetre
-m meter metre
-km kilometer kilometre
+mm millimeter millimetre 毫米
+cm centimeter centimetre 厘米
+dm decimeter decimetre 分米
+m meter metre 米
+km kilometer kilometre 千米 公里
 in inch inches
 ft foot feet
 yd yard
 mi mile
 mg milligram
-g gram
-kg kilogram kilo
+g gram 克
+kg kilogram kilo 千克 公斤
 lb pound
 oz ounce
-ml milliliter millilitre
-l liter litre
-s sec second
-min minute
-h hr hour
-day
-week
-month
-year yr
+ml milliliter millilitre 毫升
+l liter litre 升
+s sec second 秒
+min minute 分钟
+h hr hour 小时
+day 天
+week 周
+month 个月
+year yr 年
 dollar usd
 cent
 euro eur
@@ -67,6 +70,15 @@ _NOT_A_UNIT = re.compile(
     r"\b(?:or|and|not|no|than|maybe|perhaps|if|but|is|plus|minus|over|divided|power|factorial|least|most|root|"
     r"sqrt|sin|cos|tan|cot|log|ln|exp|pi|mod|half|halves|third|thirds|fourths|fifths|tenths|hundredths|"
     r"[eixyz]|xyz|abc|times (?:the|as|that))\b|^(?:squared|cubed)|\b(?:of|the)$"
+)
+_HAN_WORD = re.compile(
+    "|".join(
+        [*(word for word in _SPELLINGS if len(word) > 1 and word[0] >= "\u4e00"), "平方", "立方", "[^ ]"]
+    )
+)
+# The same in Chinese: or, to, not, more than, about, half, a remainder, powers, fractions and numerals.
+_NOT_A_HAN_UNIT = re.compile(
+    "[或和至到不非没多几半余的是加减乘除负吗百十]|千(?![米克瓦])|以[上下内]|左右|分之|次方|方$|可能"
 )
 
 
@@ -141,6 +153,12 @@ def _unit(rest: str) -> str | None:
     if base := re.fullmatch(r"_(?:(\d+)|\{(\d+)\})", rest):
         return f"_{base[1] or base[2]}"
     text = without_text_commands(rest).lower()
+    if bracketed := re.fullmatch(r"\((.+)\)", text):  # As in "16 (pencils)" and "9 (cm2)".
+        is_set_apart = rest[0] == " " or r"\text" in rest or not text.isascii() or len(text) > 5
+        inside = re.sub(r"(?<=[a-z])([23])$", r"^\1", bracketed[1])
+        return _unit(f" {inside}") if is_set_apart and "(" not in inside else None
+    if re.fullmatch(f"[{HAN}][{HAN}/ ]{{0,7}}", text):
+        return None if _NOT_A_HAN_UNIT.search(text) else _canonical(_HAN_WORD.findall(text))
     if len(text) > 60 or not _UNIT_SHAPE.fullmatch(text) or _NOT_A_UNIT.search(text) or text[0] in "^/.'-":
         return None
     words = re.findall(r"[a-z]+|[%°]|\d", text.replace("/", " per "))
@@ -149,14 +167,18 @@ def _unit(rest: str) -> str | None:
         known = _spelling(words[0]) in _MEASURES
         if not ((known or len(words[0]) > 2) if rest[0] == " " else (known and len(words[0]) > 1)):
             return None
-    powers = {"square": "2", "sq": "2", "squared": "2", "cubic": "3", "cubed": "3"}
-    canonical = [powers.get(word) or _spelling(word) for word in words]
+    return _canonical(words)
+
+
+def _canonical(words: list[str]) -> str:
+    powers = {"square": "2", "sq": "2", "squared": "2", "平方": "2", "cubic": "3", "cubed": "3", "立方": "3"}
+    canonical = [powers.get(word) or _spelling("per" if word in "/每" else word) for word in words]
     unit = " ".join(sorted(canonical, key=str.isdigit))
     return unit.replace("mi per h", "mph")
 
 
 def _spelling(word: str) -> str:
-    singular = word.removesuffix("s") if len(word) > 2 else word
+    singular = re.sub(r"(?<=x|h)es$|(?<=ss)es$|(?<!s)s$", "", word) if len(word) > 2 else word
     return _SPELLINGS.get(word) or _SPELLINGS.get(singular, singular)
 
 

@@ -1,17 +1,20 @@
 """Compares expressions with math-verify. Only workers import this: SymPy cannot be interrupted."""
 
+import functools
 import logging
 import re
-import sys
 from typing import Any
 
 import math_verify
 import sympy
-
-from gfcr_jax.rewards._sympy_pickle import dumps, loads
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 
 # It warns on every call that its own time limits are off.
 logging.getLogger("math_verify").setLevel(logging.CRITICAL)
+# Its parser lower-cases variables, so that T - t is 0, and it has no setting for that.
+math_verify.parser.latex2sympy = functools.partial(
+    latex2sympy, conversion_config=ConversionConfig(lowercase_symbols=False)
+)
 _CONFIG = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
 
 
@@ -24,15 +27,11 @@ def equivalent(gold: str, answer: str) -> bool:
     return bool(same) and not _values_differ(gold_value, value)
 
 
-def call_for_user(module: str, function: str, arguments: str) -> str:
-    """Runs one of math-verify's steps for a user's reward. Arguments and result are pickled."""
-    args, kwargs = loads(arguments)
-    return dumps(getattr(sys.modules[module], function)(*args, **kwargs))
-
-
 def _parse(latex: str) -> Any:
     # It would read "2(3)" as a mixed number, 5.
     latex = re.sub(r"((?<![_^\d])\d+|\)) ?\(", r"\1 \\cdot (", latex)
+    # It would drop the h of "2h" as a unit.
+    latex = re.sub(r"(?<=[\d}])([a-zA-Z])$", r"\1 \\cdot 1", latex)
     # Unboxed, it would search the text for a part that parses.
     boxed = "\\boxed{" + latex.replace("%", r"\%").replace("°", r"^\circ") + "}"
     parsed = math_verify.parse(
@@ -52,8 +51,8 @@ def _values_differ(gold: Any, answer: Any) -> bool:
         number: sympy.Rational(str(number)) for value in (gold, answer) for number in value.atoms(sympy.Float)
     }
     symbols = gold.free_symbols | answer.free_symbols
-    names = sorted({str(symbol).lower() for symbol in symbols})
-    exact |= {symbol: sympy.Rational(17 + 6 * names.index(str(symbol).lower()), 23) for symbol in symbols}
+    names = sorted({str(symbol) for symbol in symbols})
+    exact |= {symbol: sympy.Rational(17 + 6 * names.index(str(symbol)), 23) for symbol in symbols}
     gold, answer = gold.doit().xreplace(exact), answer.doit().xreplace(exact)
     if gold == answer:
         return False

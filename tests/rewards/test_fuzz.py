@@ -25,6 +25,7 @@ PIECES = [
     *'{}()[]$=,.;: \n-+/^_%°*\\"0019ex²½\u0663\uff15\ud83d',
     *("\\boxed{", "\\frac{", "}{", "\\text{", "\\overline{", "\\pm", "\\approx", "\\{", "\\}", "\\times10^"),
     *("####", "Answer:", "the answer is ", "<answer>", "</answer>", "</think>", '"answer": ', " or ", " cm"),
+    *("(A)", "B. ", "x<", "\\le ", "\\ne ", "\\cup", "|", "\\mathbb{R}", "y=", "或", "答案是", "米", "\nQ: "),
     *("e999", ",000", " million", "9" * 400),
 ]
 soup = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
@@ -52,6 +53,7 @@ def test_a_marked_number_comes_back_whatever_was_thought_before(value, mark, thi
     assert parse_number(answer) == (value, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece", [*"([{\\1 #$", "1,", "1 ", "\\text{", "\\langle ", "\\boxed{1}", "</think>"]
 )

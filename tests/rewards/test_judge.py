@@ -20,7 +20,7 @@ def quick_retries(monkeypatch):
 
 @pytest.fixture
 def server():
-    """A loopback endpoint. Its `script` holds replies, statuses, (status, error, headers), or None to hang."""
+    """A loopback endpoint. `script` holds replies, statuses, (status, error, headers), or None to hang."""
     finished = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):

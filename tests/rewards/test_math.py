@@ -23,7 +23,14 @@ def score(completion, gold, **options):
     return rewards.math(**options)(completions=[completion], answer=[gold])[0]
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] not in SEVERAL_ANSWERS], ids=lambda c: c["kind"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case["kind"], marks=[pytest.mark.slow] if case["kind"] == "blowup" else [])
+        for case in CASES
+        if case["kind"] not in SEVERAL_ANSWERS
+    ],
+)
 def test_case_file(case):
     timeout = 0.3 if case["kind"] == "blowup" else 30
     assert score(case["completion"], case["answer"], timeout=timeout) == case["correct"]
@@ -39,6 +46,7 @@ def test_the_maths_reward_works_and_keeps_its_limit_in_a_thread(grade):
         assert time.monotonic() - start < 1.3
 
 
+@pytest.mark.slow  # Each blow-up costs a worker, which takes seconds to replace.
 def test_blowups_do_not_use_up_the_workers():
     towers = [rf"\boxed{{{base}^{{9^{{9}}}}}}" for base in range(101, 102 + worker_count())]
     rows = [{"prompt": "", "answer": "2"}] * len(towers)
@@ -65,19 +73,17 @@ def test_unusable_gold_is_reported_at_load(caplog):
         rewards.Scorer("math").check(["prompt"], [])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "column", "most_missed"),
-    [
-        ("gsm8k_train.jsonl", "answer", 0),
-        ("gsm8k_test.jsonl", "answer", 0),
-        ("math500_test.jsonl", "solution", 0),
-    ],
+    "stride", [pytest.param(1, marks=pytest.mark.full, id="all"), pytest.param(25, id="sample")]
 )
-def test_reference_solutions_earn_the_reward(public_rows, name, column, most_missed):
-    rows = public_rows(name)
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [("gsm8k_train.jsonl", "answer"), ("gsm8k_test.jsonl", "answer"), ("math500_test.jsonl", "solution")],
+)
+def test_reference_solutions_earn_the_reward(public_rows, name, column, stride):
+    rows = public_rows(name)[::stride]
     solutions, golds = [row[column] for row in rows], [row["answer"] for row in rows]
-    assert sum(rewards.math()(completions=solutions, answer=golds)) >= len(rows) - most_missed
+    assert sum(rewards.math()(completions=solutions, answer=golds)) == len(rows)
     others = golds[1:] + golds[:1]
     final = [
         [gold.rpartition("####")[2].replace(",", "").split("=")[-1] for gold in g] for g in (golds, others)
@@ -140,6 +146,7 @@ def test_any_text_gets_a_verdict(completion, gold):
         assert score(f"\\boxed{{{completion}}}", gold) in (0, 1, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece", ["\\boxed{", "\\boxed{1}", "#", "Answer: ", "the answer is 1", " ", "1,", "<answer>"]
 )

@@ -3,6 +3,7 @@ import sys
 import time
 
 import math_verify
+import pytest
 
 from gfcr_jax.rewards import Scorer
 
@@ -44,6 +45,7 @@ def test_a_users_math_verify_reward_scores_as_on_the_main_thread():
     assert score(accuracy, PAIRS) == expected
 
 
+@pytest.mark.slow
 def test_a_users_math_verify_reward_keeps_its_time_limit():
     score(accuracy, PAIRS[:1])  # Starts a worker.
     start = time.monotonic()
