@@ -11,6 +11,12 @@ from gfcr_jax.rewards._reward import Row, UnusableRowError
 
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 _MAX_GOLD_WORDS = 4
+# In a run with several tasks, another task's reference solution may be in the answer's column.
+_PROGRAM = re.compile(
+    r"(?i:select\b.*\bfrom\b|select +\w+\(|with +\w+ +as *\()|(?:def|class) \w+ ?[(:]"
+    r"|(?:import|return|lambda) \S|from [\w.]+ import |print\(",
+    re.DOTALL,
+)
 _LABELLED = re.compile(r"(?P<value>[^()]+?) ?\((?P<label>[^()+=<>\\]*)\)")
 
 
@@ -29,6 +35,8 @@ def gold_answers(row: Row) -> list[str]:
     if text.lower() in ("", "nan", "null", "n/a"):
         raise UnusableRowError("the gold answer is empty")
     gold = marked_answer(text)
+    if gold is None and _PROGRAM.match(text):
+        raise UnusableRowError(f"the gold {text!r:.60} is a program or a query")
     if gold is None and len(last) <= MAX_ANSWER_CHARS and r"\boxed" not in last:
         gold = normalize(last)
     if not gold or not re.search(r"\w", gold) or closing_brace(f"{{{gold}}}", 0) != len(gold) + 1:

@@ -102,6 +102,11 @@ def test_a_vote_stands_in_only_for_rows_that_no_other_task_judges():
     np.testing.assert_equal(outcomes(verifier, [1, 3]), [1, 0])
 
 
+@pytest.mark.parametrize("gold", ["SELECT count(*) FROM singer", "def add(a, b): return a + b", "print(1)"])
+def test_maths_leaves_another_tasks_reference_solution_alone(gold):
+    assert gfcr.rewards.math()(completions=["#### 1"], answer=[gold]) == [None]
+
+
 SUMS = quickstart.problems("train", 8)
 PROGRAMS = [
     {"prompt": row["prompt"], "test_list": ["assert f() == 1"]} for row in quickstart.problems("eval", 8)
