@@ -1,7 +1,6 @@
 """Finds images, audio and video in a row. No model here can take them in, so none may be dropped unseen."""
 
 import base64
-import binascii
 import functools
 import re
 from collections.abc import Mapping
@@ -142,7 +141,7 @@ def _is_reference(text: str) -> bool:
         return True
     try:
         return bool(_kind_of_bytes(base64.b64decode(text[:16], validate=True)))
-    except (binascii.Error, ValueError):
+    except ValueError:
         return False
 
 

@@ -141,12 +141,23 @@ class _RowReader:
         return self._prompts.knows(column) or self._answers.knows(column) or fold(column) == "completion"
 
     def _records_of(self, source: Source) -> Iterator[Record]:
-        for outer in read_source(source, self.knows):
-            try:
-                check_row(outer.value)
-            except UserError as error:
-                raise UserError(f"{source_name(source)}, {outer.place}: {error}") from None
-            yield from self._unwrap(outer)
+        name, count = source_name(source), 0
+        try:
+            for outer in read_source(source, self.knows):
+                count += 1
+                try:
+                    check_row(outer.value)
+                except UserError as error:
+                    raise UserError(f"{name}, {outer.place}: {error}") from None
+                yield from self._unwrap(outer)
+        except ImportError as error:
+            # `datasets` asks for a codec before it gives us the row, and installing one would not help.
+            if "To support decoding" not in str(error):
+                raise
+            raise UserError(
+                f"{name}, row {count + 1}: a column holds an image, audio or a video, which the model would "
+                "not get. Leave out such rows, or remove the column if the text is enough to solve them."
+            ) from None
 
     def _read_ahead_until(self, is_found: Callable[[], bool]) -> bool:
         """Shows the finders the rows to come until `is_found` holds, and returns whether it ever does."""

@@ -83,7 +83,10 @@ class TurnReader:
             opening = first.lstrip().removeprefix(ending).lstrip()
             # A decoder may drop a leading space, and the model's turn may hold the ending already.
             start = rf"\s*(?:{re.escape(ending)})?\s*{re.escape(opening)}"
-            middle = "".join(f"(.*?){re.escape(piece)}" for piece in rest)
+            # Mistral writes nothing after the last result that it does not write after the others.
+            is_ambiguous = roles == ("tool",) and rest and self._between_results.startswith(rest[0])
+            not_between = f"(?!{re.escape(self._between_results)})" if is_ambiguous else ""
+            middle = "".join(f"(.*?){not_between}{re.escape(piece)}" for piece in rest)
             if len(rest) == len(roles):
                 patterns.append((roles, re.compile(f"{start}{middle}(.*)", re.DOTALL)))
         return patterns

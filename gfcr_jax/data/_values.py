@@ -32,6 +32,8 @@ def is_missing(value: Any) -> bool:
 
 def is_empty(value: Any) -> bool:
     """Like `is_missing`, and also for a list with no items."""
+    if isinstance(value, str):
+        return not value.strip()
     value = to_plain(value)
     return is_missing(value) or (isinstance(value, list | tuple) and not value)
 

@@ -1,5 +1,7 @@
 import base64
+import io
 import json
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +99,13 @@ def test_a_pillow_image_is_refused_under_any_name():
     for value in (image, [None, image], {"views": [image]}):
         with pytest.raises(UserError, match=r"row 1: the column 'scan' .* an image"):
             list(read_rows([{"prompt": "q", "scan": value}]))
+
+
+def test_a_data_set_s_audio_is_refused_with_or_without_its_codec():
+    datasets = pytest.importorskip("datasets")
+    with wave.open(content := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(1600))
+    columns = {"prompt": ["q", "q"], "audio": [None, {"bytes": content.getvalue(), "path": "a.wav"}]}
+    with pytest.raises(UserError, match=r"row 2: .*audio.* Leave out such rows"):
+        list(read_rows(datasets.Dataset.from_dict(columns).cast_column("audio", datasets.Audio())))

@@ -140,3 +140,11 @@ def test_a_special_token_marks_a_call_after_prose(make, call):
     (action,) = PromptFormat(tokenizer, tools=toolbox.schemas).messages("Q", [(True, ids)])
     assert action["content"] == f"Checking{call}"
     assert [message["content"] for message in toolbox().step(action["content"]).observation] == ["8"]
+
+
+def test_results_with_no_header_after_them_are_all_read(make):
+    template = "{% for m in messages %}<{{ 'result' if m.role == 'tool' else 'user' }}>{{ m.content }}<e>"
+    form = PromptFormat(make(template + "{% endfor %}"))
+    said = [{"role": "tool", "content": text} for text in "123"]
+    ids = form.next_turn("Q", said, form.tokenizer.eos_ids[0]) + form.tokenizer.encode("So")
+    assert form.messages("Q", [(False, ids)]) == [*said, {"role": "assistant", "content": "So"}]
