@@ -49,7 +49,7 @@ class Host:
     """Returns the evaluation sets' prompts, as their files give them."""
     interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
     """While it is set, decoding stops at its next poll and the step fails."""
-    stop: Sequence[str] = ()
+    stop: Sequence[str] = dataclasses.field(default=(), kw_only=True)
     """The strings at which the model's turn ends: `sampling.stop`."""
     errors: list[Exception] = dataclasses.field(default_factory=list)
     """What `call` caught."""
