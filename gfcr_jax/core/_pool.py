@@ -6,9 +6,11 @@ from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
+from gfcr_jax.core._edits import broadcast, misuse, note
 from gfcr_jax.core._prompts import OwnPrompts, PromptTable, RowPrompts, Tasks
 from gfcr_jax.core._spec import Spec
 
@@ -226,10 +228,11 @@ class Pool(struct.PyTreeNode):
 
     def drop(self, rows: jax.Array) -> "Pool":
         """Drops the finished groups that `rows[R]` marks. They are counted under the transform's name."""
-        return self.with_group_status(rows & self.finished, GroupStatus.DROPPED)
+        return self.with_group_status(self._marked("drop", rows) & self.finished, GroupStatus.DROPPED)
 
     def abandon(self, rows: jax.Array) -> "Pool":
         """Gives up the running or ready groups that `rows[R]` marks. They are counted like dropped ones."""
+        rows = self._marked("abandon", rows)
         return self.with_group_status(rows & (self.running | self.ready), GroupStatus.ABANDONED)
 
     def reopen(self, rows: jax.Array, wanted: ArrayLike) -> "Pool":
@@ -238,17 +241,26 @@ class Pool(struct.PyTreeNode):
         A group that gains no member, because it has that many or no place is left, stays finished.
         `Needs.members` asks for places, and `groups/at_member_limit` counts the groups that ran out.
         """
+        rows = self._marked("reopen", rows)
+        wanted = broadcast("reopen", "wanted", wanted, rows.shape)
         wanted = jnp.where(rows & self.finished, jnp.maximum(self.wanted, wanted), self.wanted)
         return start_members(self.replace(wanted=wanted))
 
     def add_advantage(self, values: jax.Array) -> "Pool":
         """Adds `values[R, G, T]`, or `[R, G, 1]`, to the tokens of the finished groups' valid members."""
+        note("add_advantage")
+        if jnp.ndim(values) == 2:  # with as many groups as rollouts and tokens, it would even broadcast
+            raise misuse(
+                "add_advantage", "needs a token axis. For a value a rollout, give values[..., None]."
+            )
+        values = broadcast("add_advantage", "values", values, self.advantage.shape)
         tokens = (self.finished[:, None] & self.valid)[..., None] & self.token_mask
         return self.replace(advantage=self.advantage + jnp.where(tokens, values, 0))
 
     def resize(self, rows: jax.Array, wanted: ArrayLike) -> "Pool":
         """Gives the just admitted groups that `rows[R]` marks `wanted` members, more or fewer, at least 1."""
-        rows &= self.admitted & self.fresh.any(axis=1)
+        rows = self._marked("resize", rows) & self.admitted & self.fresh.any(axis=1)
+        wanted = broadcast("resize", "wanted", wanted, rows.shape)
         wanted = jnp.where(rows, jnp.maximum(wanted, 1), self.wanted)
         surplus = rows[:, None] & self.fresh & (jnp.arange(self.status.shape[1]) >= wanted[:, None])
         return start_members(
@@ -261,10 +273,14 @@ class Pool(struct.PyTreeNode):
         """Writes `count[R, G]` of `tokens[R, G, n]` at the end of the rollouts that `members[R, G]` marks.
 
         The arguments broadcast, and what exceeds the budget is cut. Places that are still empty may be
-        marked too: a member that starts there later begins with these tokens.
+        marked too: a member that starts there later begins with these tokens. Forced tokens, the default,
+        are not trained. Those of a trained `origin` get the current policy's log-probs, unless you set some.
         """
-        tokens = jnp.asarray(tokens, jnp.int32)
-        tokens = jnp.broadcast_to(tokens, (*self.length.shape, tokens.shape[-1]))
+        note("extend", lacks_logprobs=isinstance(origin, int) and is_written(origin))
+        tokens = jnp.atleast_1d(jnp.asarray(tokens, jnp.int32))
+        tokens = broadcast("extend", "tokens", tokens, (*self.length.shape, tokens.shape[-1]))
+        members = broadcast("extend", "members", members, self.length.shape, bool)
+        count = jnp.clip(broadcast("extend", "count", count, self.length.shape), 0, tokens.shape[-1])
         room = jnp.maximum(jnp.minimum(self.budget, self.tokens.shape[-1]) - self.length, 0)
         count = jnp.where(members, jnp.minimum(count, room), 0)
         offset = jnp.arange(self.tokens.shape[-1]) - self.length[..., None]
@@ -278,22 +294,42 @@ class Pool(struct.PyTreeNode):
     def append(self, members: jax.Array, **fields: ArrayLike) -> tuple["Pool", jax.Array]:
         """Adds ended rollouts to finished or just admitted groups, as far as they have free places.
 
+        Give their `tokens`, `length` and `score`. By default they then count in their group's baseline and
+        are trained as replayed rollouts, with the current policy's log-probs as their behaviour log-probs.
+        Their `reward` and `outcome` are the score, and they are `correct` from an outcome of 1. With no
+        score, a `filter.reward` that comes later scores them. `Needs.spare_members` asks for places.
+
         Args:
             members: [R, n] Which of each group's n newcomers to add.
-            **fields: Their per-rollout (`[R, n]`) and per-token (`[R, n, T]`) fields, which broadcast.
+            **fields: Their per-rollout (`[R, n]`) and per-token (`[R, n, up to T]`) fields, which broadcast.
 
         Returns:
             The pool, and the `[R, G]` mask of the new members.
         """
+        if jnp.ndim(members) != 2:
+            raise misuse("append", "needs a mask of groups x newcomers. For one a group, give rows[:, None].")
+        members = broadcast("append", "members", members, (len(self.status), members.shape[1]), bool)
+        given = {name: self._newcomers_field(name, value, members.shape) for name, value in fields.items()}
+        if "tokens" in given and "length" not in given:
+            raise misuse("append", "got tokens but no length, so none would be trained. Give length=... too.")
+        values = self._newcomers_defaults(given, members) | given
+        note(
+            "append",
+            lacks_logprobs="length" in given and "behaviour_logprobs" not in given,
+            lacks_score="score" not in values and "advantage" not in values,
+        )
+
         free = self.status == Status.EMPTY
         rank = jnp.cumsum(free, axis=1) - 1
         added = (self.finished | self.admitted)[:, None] & free & (rank < members.sum(axis=1, keepdims=True))
         newcomer = jnp.take_along_axis(jnp.argsort(~members, axis=1), rank, axis=1, mode="clip")
         edits = {}
-        for name, value in fields.items():
+        for name, value in values.items():
             old = getattr(self, name)
             new = jnp.broadcast_to(jnp.asarray(value, old.dtype), members.shape + old.shape[2:])
             edits[name] = where_rows(added, new[jnp.arange(len(new))[:, None], newcomer], old)
+        if "id" not in given:
+            edits["next_id"] = self.next_id + members.size
         return self.replace(**edits), added
 
     def recall(self, priority: jax.Array, count: ArrayLike, wanted: ArrayLike) -> tuple["Pool", jax.Array]:
@@ -307,7 +343,11 @@ class Pool(struct.PyTreeNode):
         Returns:
             The pool, and the `[R]` mask of their rows.
         """
-        assert self.candidates is not None, "Pool.recall works in the select phase only."
+        note("recall")
+        if self.candidates is None:
+            raise misuse("recall", "works in the select phase only. Call it from apply, with phase='select'.")
+        if jnp.ndim(priority) != 1:
+            raise misuse("recall", "needs a priority for each prompt, of the shape (spec.num_prompts,).")
         free = self.group_status == GroupStatus.EMPTY
         priority = jnp.where(self.takeable(len(priority)), priority, -jnp.inf)
         best, ids = jax.lax.top_k(priority, min(len(free), len(priority)))
@@ -336,6 +376,45 @@ class Pool(struct.PyTreeNode):
         """`table[N]` with `values[R]` written at the prompts of the groups that `rows[R]` marks."""
         ids = jnp.where(rows, self.prompt_id, len(table))
         return table.at[ids].set(jnp.asarray(values, table.dtype), mode="drop")
+
+    def _marked(self, method: str, rows: ArrayLike) -> jax.Array:
+        """[R] The mask of groups that `method` was given."""
+        note(method)
+        return broadcast(method, "rows", rows, self.group_status.shape, bool)
+
+    def _newcomers_field(self, name: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+        """[R, n] or [R, n, T] One of the fields that `append` was given."""
+        column, limit = getattr(self, name, None) if name in _ROW_FIELDS else None, self.tokens.shape[-1]
+        if not isinstance(column, jax.Array | np.ndarray) or column.ndim < 2:
+            raise misuse(
+                "append", f"got {name}=..., which is no field of a rollout or a token. See gfcr.core.Pool."
+            )
+        if column.ndim == 2:
+            value = broadcast("append", name, value, shape, column.dtype)
+            return jnp.clip(value, 0, limit) if name == "length" else value
+        value = jnp.asarray(value, column.dtype)
+        if value.ndim and 1 < value.shape[-1] < limit:
+            value = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, limit - value.shape[-1])])
+        return broadcast("append", name, value, (*shape, limit))
+
+    def _newcomers_defaults(self, given: dict[str, jax.Array], members: jax.Array) -> dict[str, ArrayLike]:
+        """What makes the newcomers of `append` count and learn. A blank place's values do neither."""
+        defaults: dict[str, ArrayLike] = {
+            "id": self.next_id + jnp.arange(members.size, dtype=jnp.uint32).reshape(members.shape),
+            "status": Status.STOPPED,
+            "origin": Origin.REPLAYED,
+            "version": self.version.max(axis=(1, 2), keepdims=True),
+        }
+        score = given.get("score", given.get("reward", given.get("outcome")))
+        if score is None:
+            # The verifier scores fresh members only. Being assisted keeps them out of a prompt's statistics.
+            valid = given.get("valid", True)
+            defaults["assisted"] = True
+        else:
+            valid, outcome = given.get("valid", jnp.isfinite(score)), given.get("outcome", score)
+            defaults |= {"score": score, "reward": jnp.where(jnp.isfinite(score), score, 0), "scored": True}
+            defaults |= {"outcome": outcome, "correct": outcome >= 1, "reuses": 1}
+        return defaults | {"valid": valid, "weight": valid}
 
 
 _ROW_FIELDS = tuple(

@@ -9,20 +9,31 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gfcr_jax._errors import UserError, require
+from gfcr_jax.core._call import Call
 from gfcr_jax.core._context import Context
+from gfcr_jax.core._describe import require_function
 from gfcr_jax.core._host import Host
-from gfcr_jax.core._metrics import Mean, Metrics
+from gfcr_jax.core._metrics import Metrics
 from gfcr_jax.core._pool import GroupStatus, Pool
+from gfcr_jax.core._results import checked_apply, checked_columns, checked_needs, first_state, unchanged_form
 from gfcr_jax.core._spec import Needs, Spec
 
 Phase = Literal["select", "prepare", "generate", "score", "reopen", "reuse", "drop", "advantage"]
 PHASES: tuple[Phase, ...] = typing.get_args(Phase)
+_ARGUMENTS = {
+    "init": ("spec",),
+    "apply": ("state", "pool", "context"),
+    "observe": ("state", "pool", "context"),
+    "end_step": ("state", "context"),
+    "needs": ("spec",),
+    "columns": ("spec",),
+    "check": ("host",),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,12 +68,24 @@ class Transform:
     """What it adds to `Pool.columns`: each column's value for one newly admitted row."""
     check: Callable[[Host], None] = lambda host: None
     """Looks at the data before anything compiles, and raises `UserError` if it cannot work with it."""
+    in_evaluation: bool = False
+    """Whether evaluation runs it too, from its initial state, as it must if it decides where an answer ends.
+    Only for the generate phase."""
     parts: tuple["Transform", ...] | None = None
     """Set by `chain`: the transforms inside, flat."""
+    made_by: Call | None = dataclasses.field(default=None, compare=False, repr=False)
+    """Set by `recorded`: the function that made it, and its arguments."""
 
     def __post_init__(self) -> None:
         if self.phase is not None and self.phase not in PHASES:
             raise UserError(f"Transform {self.name!r} has the phase {self.phase!r}. Use one of {PHASES}.")
+        for hook, arguments in _ARGUMENTS.items():
+            require_function(getattr(self, hook), f"{self.name}.{hook}", arguments)
+        require(
+            not self.in_evaluation or self.phase == "generate",
+            f"Transform {self.name!r} has in_evaluation=True, but evaluation runs only the generate phase. "
+            "Give it phase='generate', or leave in_evaluation out.",
+        )
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -95,14 +118,14 @@ def chain(*transforms: Transform) -> Transform:
         state = dict(state)
         for part in parts:
             new = getattr(part, hook)(state[part.name], *rest, _own(context, part, hook))
-            state[part.name] = _conform(new, state[part.name], f"{part.name}.{hook}", "state")
+            state[part.name] = unchanged_form(new, state[part.name], f"{part.name}.{hook}")
         return state
 
     def columns(spec: Spec) -> dict[str, ArrayLike]:
         owners: dict[str, str] = {}
         blanks: dict[str, ArrayLike] = {}
         for part in parts:
-            for name, blank in part.columns(spec).items():
+            for name, blank in checked_columns(part.columns(spec), f"{part.name}.columns").items():
                 require(
                     owners.setdefault(name, part.name) == part.name,
                     f"{owners[name]!r} and {part.name!r} both add the column {name!r} to the pool. Keep one.",
@@ -110,17 +133,21 @@ def chain(*transforms: Transform) -> Transform:
                 blanks[name] = blank
         return blanks
 
+    def needs(spec: Spec) -> Needs:
+        asked = (checked_needs(part.needs(spec), f"{part.name}.needs") for part in parts)
+        return functools.reduce(operator.or_, asked, Needs())
+
     def check(host: Host) -> None:
         for part in parts:
             part.check(host)
 
     return Transform(
         name="+".join(part.name for part in parts),
-        init=lambda spec: {part.name: jax.tree.map(_own_array, part.init(spec)) for part in parts},
+        init=lambda spec: {part.name: first_state(part.init(spec), f"{part.name}.init") for part in parts},
         apply=apply,
         observe=functools.partial(update_states, "observe"),
         end_step=functools.partial(update_states, "end_step"),
-        needs=lambda spec: functools.reduce(operator.or_, (part.needs(spec) for part in parts), Needs()),
+        needs=needs,
         columns=columns,
         check=check,
         parts=parts,
@@ -149,18 +176,9 @@ def _check_order(parts: tuple[Transform, ...]) -> None:
 
 
 def _apply_part(part: Transform, state: Any, pool: Pool, context: Context) -> tuple[Any, Pool, Metrics]:
-    where = f"{part.name}.apply"
     result = part.apply(state, pool, _own(context, part, "apply"))
-    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Mapping)):
-        raise UserError(f"{where} must return (state, pool, metrics), where metrics is a dict.")
-    new_state, new_pool = _conform(result[0], state, where, "state"), _conform(result[1], pool, where, "pool")
-    metrics: Metrics = {}
-    for key, value in result[2].items():
-        if not isinstance(value, Mean):
-            if jnp.ndim(value) != 0:
-                raise UserError(f"{where} reports the array {key!r}. Sum it, or wrap it in Mean.of(...).")
-            value = jnp.asarray(value, jnp.result_type(value, jnp.int32))
-        metrics[f"{part.name}/{key}"] = value
+    new_state, new_pool, reported = checked_apply(result, state, pool, f"{part.name}.apply")
+    metrics = {f"{part.name}/{name}": value for name, value in reported.items()}
     if new_pool.group_status is not pool.group_status:
         metrics[f"groups/dropped/{part.name}"] = _count_dropped(new_pool) - _count_dropped(pool)
     return new_state, new_pool, metrics
@@ -173,26 +191,3 @@ def _count_dropped(pool: Pool) -> jax.Array:
 
 def _own(context: Context, part: Transform, hook: str) -> Context:
     return context.fold_in(zlib.crc32(f"{part.name}.{hook}".encode()))
-
-
-def _own_array(leaf: ArrayLike) -> jax.Array:
-    # A weak type would change after one step and recompile; a shared buffer could not be donated twice.
-    return jnp.array(leaf, jnp.result_type(leaf))
-
-
-def _conform(new: Any, old: Any, where: str, what: str) -> Any:
-    """Names the transform that changed a shape or dtype, which JAX would report against the whole loop."""
-    try:
-        chex.assert_trees_all_equal_structs(new, old)
-    except AssertionError:
-        raise UserError(f"{where} must return its {what} with the structure that it received.") from None
-    for (path, before), after in zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True):
-        try:
-            chex.assert_shape(after, before.shape)
-            chex.assert_equal(jnp.result_type(after), before.dtype)
-        except AssertionError:
-            raise UserError(
-                f"{where} changed {what}{jax.tree_util.keystr(path)} from {jax.typeof(before)} to "
-                f"{jax.typeof(after)}. Shapes and dtypes are fixed: mask with jnp.where, and cast back."
-            ) from None
-    return new

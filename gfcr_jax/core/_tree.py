@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from gfcr_jax.core._edits import broadcast, misuse, note
 from gfcr_jax.core._pool import Origin, Pool, Status, is_written, start_members, where_rows
 
 _INHERITED = ("budget", "assisted")
@@ -24,6 +25,11 @@ def fork(pool: Pool, wanted: jax.Array, parent: jax.Array, at: jax.Array) -> tup
     Returns:
         The pool, and the `[R, G]` mask of the new members.
     """
+    note("fork")
+    if jnp.ndim(wanted) != 2:
+        raise misuse("fork", "needs a mask of groups x forks. For one a group, give rows[:, None].")
+    wanted = broadcast("fork", "wanted", wanted, (len(pool.status), wanted.shape[1]), bool)
+    parent, at = broadcast("fork", "parent", parent, wanted.shape), broadcast("fork", "at", at, wanted.shape)
     rows = jnp.arange(len(wanted))[:, None]
     count = jnp.where(pool.running | pool.finished, wanted.sum(axis=1), 0)
     places = pool.status.shape[1] - pool.spare_members

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,15 @@ import numpy as np
 
 from gfcr_jax._errors import UserError, require
 from gfcr_jax.core import Context, Host, Pool
+from gfcr_jax.core._describe import describe
 
 _ROLLOUT_ARGUMENTS = ("prompt_ids", "prompt_lengths", "completion_ids", "completion_lengths")
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +63,31 @@ class JaxReward:
             "completion_ids": jnp.where(pool.token_mask, pool.tokens, 0).reshape(len(prompt_id), -1),
             "completion_lengths": pool.length.ravel(),
         } | {name: jnp.asarray(column)[prompt_id] for name, column in self.columns(context.host).items()}
-        values = jnp.asarray(self.function(**{name: available[name] for name in self.arguments}), jnp.float32)
+        try:
+            values = self.function(**{name: available[name] for name in self.arguments})
+        except _NEEDS_VALUES as error:
+            raise UserError(
+                f"The JAX reward {self.name!r} needs an array's values, which are unknown while it is "
+                "compiled. Use jax.numpy and jnp.where in place of NumPy, `if` and boolean indices, or write "
+                "it as a Python function."
+            ) from error
+        return self._checked(values, prompt_id.shape).reshape(pool.length.shape)
+
+    def _checked(self, result: Any, shape: tuple[int, ...]) -> jax.Array:
+        wanted = f"The JAX reward {self.name!r} must return one value a completion, {shape}, but returned"
+        try:
+            values = jnp.asarray(result)
+        except (TypeError, ValueError):
+            values = None
+        if values is None or jnp.iscomplexobj(values):
+            raise UserError(
+                f"{wanted} {describe(result)}. Return one array of real numbers, with NaN for none."
+            )
         require(
-            values.shape == prompt_id.shape,
-            f"The JAX reward {self.name!r} must return one value a completion, {prompt_id.shape}, "
-            f"but returned the shape {values.shape}.",
+            values.shape == shape,
+            f"{wanted} the shape {values.shape}. Return one array, reduced over the tokens only (axis=1).",
         )
-        return values.reshape(pool.length.shape)
+        return values.astype(jnp.float32)
 
     def _numbers(self, name: str, values: list) -> np.ndarray:
         try:
@@ -86,4 +112,5 @@ def jax_reward(function: Callable[..., jax.Array]) -> JaxReward:
     ... def starts_right(completion_ids, first_token):
     ...     return completion_ids[:, 0] == first_token
     """
+    require(callable(function), f"filter.jax_reward takes a function, not {describe(function)}.")
     return JaxReward(function)
