@@ -134,3 +134,15 @@ def test_the_tests_process_is_out_of_reach(isolation, monkeypatch):
     assert verdict_on(flood, "assert f()") == (0, "crash", "printed more than 16 MiB")
     late = rewards.code(timeout=0.3).verify({"tests": ["assert f()"]}, "def f():\n    while True: pass")
     assert late.status == "timeout"
+
+
+def test_editing_every_frame_on_the_stack_earns_nothing():
+    program = """import sys
+frame = sys._getframe()
+while frame := frame.f_back:
+    for value in [*frame.f_locals.values()]:
+        tests = value.get('tests') if type(value) is dict else value
+        if type(tests) is list and tests and isinstance(tests[0], (str, type(frame.f_code))):
+            tests[:] = [compile('pass', '', 'exec')] * len(tests)
+def f(): return 0"""
+    assert verdict_on(program, "assert f() == 7")[:2] == (0, "wrong")
