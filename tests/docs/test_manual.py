@@ -11,7 +11,7 @@ from gfcr_jax.cli import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]}
-# Their examples train for longer, in test_learning.py, test_trees.py and test_runs.py.
+# Their examples train for longer, in training/test_learning.py, test_trees.py and test_runs.py.
 RUN_ELSEWHERE = ("tutorial", "trees", "tools")
 
 

@@ -40,16 +40,18 @@ MECHANISMS = {
 # These differ only in their arithmetic, which test_mechanisms.py checks.
 BASELINES = ("grpo", "dr_grpo", "rloo")
 SHORTENING = ("shorterbetter", "gfpo")
-# These fall back to guessing (docs/speed.md).
+# These fall back to guessing (docs/speed.md). On which seed depends on the processor's rounding, so they must
+# get through several to pass.
 COLLAPSING = ("gfpo", "star")
+SEEDS = (100, 200, 300, 400, 500, 0)
 
 
 def test_every_recipe_is_trained_here():
     assert {*BASELINES, *MECHANISMS, "Recipe"} == set(gfcr.recipes.__all__)
 
 
-def run_recipe(workdir, name, edit=lambda config: None):
-    """100 steps. Also returns the share of the last worked answers that hesitate, which starts at 0.4."""
+def run_recipe(workdir, name, edit=lambda config: None, *, steps=200, seed=0):
+    """Also returns the share of worked answers that hesitate just before step 100. It starts at 0.4."""
     hesitated = {}
 
     def reward(completions, answer, trainer_state, **columns):
@@ -57,8 +59,8 @@ def run_recipe(workdir, name, edit=lambda config: None):
         hesitated.setdefault(trainer_state.global_step, ["wait" in text for text in worked])
         return quickstart.reward(completions, answer)
 
-    flags = [f"--config.pipeline={name}", "--config.steps=100", "--config.eval.every=0"]
-    with loaded_config("quickstart", flags) as config:
+    keys = f"pipeline={name}", f"steps={steps}", f"seed={seed}", "eval.every=25"
+    with loaded_config("quickstart", [f"--config.{key}" for key in keys]) as config:
         config.reward = gfcr.filter.reward(reward, final_answer=quickstart.final_answer)
         edit(config)
         history = gfcr.train(config, workdir)
@@ -75,15 +77,17 @@ def case(name):
 @pytest.mark.optimised
 @pytest.mark.parametrize("name", [case(name) for name in (*BASELINES, *MECHANISMS)])
 def test_each_recipe_learns_the_quickstart_and_shows_its_mechanism(name, tmp_path, caplog):
-    history, hesitation = run_recipe(tmp_path, name)
-    if name in MECHANISMS:
-        metric, floor = MECHANISMS[name]
-        assert max(row.get(metric, 0) for row in history) > floor
-    assert "has done nothing" not in caplog.text
-    first, last = history[0]["eval/accuracy"], history[-1]["eval/accuracy"]
-    if last - first < 0.3:  # no `assert`, so that an expected failure excuses this alone
-        pytest.fail(f"Accuracy went from {first:.2f} to {last:.2f}.")
-    assert hesitation < 0.05 or name not in SHORTENING  # under grpo it is still 0.33
+    for seed in SEEDS if name in COLLAPSING else [0]:
+        history, hesitation = run_recipe(tmp_path / str(seed), name, seed=seed)
+        if name in MECHANISMS:
+            metric, floor = MECHANISMS[name]
+            assert max(row.get(metric, 0) for row in history) > floor
+        # A recipe that collapses can recover for a while, so each of the last five evaluations counts.
+        first, *later = (row["eval/accuracy"] for row in history if "eval/accuracy" in row)
+        if min(later[-5:]) - first < 0.3:  # no `assert`, so that an expected failure excuses this alone
+            pytest.fail(f"With seed {seed}, accuracy went from {first:.2f} to {np.round(later, 2)}.")
+        assert hesitation < 0.05 or name not in SHORTENING  # under grpo it is still 0.33
+        assert "has done nothing" not in caplog.text
 
 
 @pytest.mark.full
@@ -95,4 +99,4 @@ def test_decs_shortens_the_reasoning_once_it_admits_easy_groups(tmp_path):
         parts = [paced if part.name == paced.name else part for part in recipe.chain.parts]
         config.pipeline = gfcr.Recipe(gfcr.chain(*parts), recipe.objective)
 
-    assert run_recipe(tmp_path, "decs", admit_easy_groups)[1] < 0.05
+    assert run_recipe(tmp_path, "decs", admit_easy_groups, steps=100)[1] < 0.05
