@@ -60,7 +60,9 @@ def updates_taken(opt_state: Any) -> jax.Array:
     return opt_state[-1].count
 
 
-def check_schedule(config: ConfigDict, minibatches: int, *, step: int = 0, updates: int = 0) -> None:
+def check_schedule(
+    config: ConfigDict, minibatches: int, *, step: int = 0, updates: int = 0, is_extended: bool = False
+) -> None:
     """Refuses a run that would idle once its learning rate has decayed to nothing.
 
     Args:
@@ -68,6 +70,7 @@ def check_schedule(config: ConfigDict, minibatches: int, *, step: int = 0, updat
         minibatches: The updates in a step.
         step: The steps that a resumed run has taken.
         updates: The updates that its optimiser has taken. A minibatch with no gradient takes none.
+        is_extended: Whether `config.steps` has just changed. At least one of the new steps must then learn.
     """
     steps_left = _least_steps(config) - step
     if steps_left <= 0:
@@ -81,9 +84,10 @@ def check_schedule(config: ConfigDict, minibatches: int, *, step: int = 0, updat
         return
     end = int(moving[-1]) + 1
     idle = total - max(end, updates)
+    allowed = 0 if is_extended and end <= updates else max(_IDLE_SHARE * total, minibatches)
     so_far = f"{updates} so far, then " if step else ""
     require(
-        idle <= max(_IDLE_SHARE * total, minibatches),
+        idle <= allowed,
         f"The learning rate's schedule runs out after about {end} updates, but the run takes {total} "
         f"({so_far}{steps_left} steps of {minibatches}), so the last {idle} would learn nothing. A schedule "
         f"counts updates, not steps: make it {total} long, give it an end value above 0, or lower "

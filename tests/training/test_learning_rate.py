@@ -155,6 +155,10 @@ def test_a_resumed_run_is_judged_by_the_updates_that_it_has_taken():
         check_schedule(config, 1, step=60, updates=60)
     check_schedule(config, 1, step=100, updates=40)  # most steps had no gradient
     check_schedule(config, 1, step=120, updates=120)  # it is only being opened
+    config.steps = 62
+    check_schedule(config, 1, step=60, updates=60)  # it was stopped just before its end
+    with pytest.raises(gfcr.UserError, match="the last 2 would learn nothing"):
+        check_schedule(config, 1, step=60, updates=60, is_extended=True)
 
 
 @pytest.mark.parametrize(
