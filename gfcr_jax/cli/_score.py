@@ -17,7 +17,7 @@ import json
 import logging
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data import read_rows
+    from gfcr_jax.data._rows import read_placed_rows
     from gfcr_jax.rewards._function import trl_extras
     from gfcr_jax.rewards._resolve import as_reward
     from gfcr_jax.rewards._reward import Batch
@@ -73,9 +73,10 @@ def run(args: argparse.Namespace) -> None:
     reward = as_reward(function)
     if args.timeout is not None:
         reward = reward.with_timeout(args.timeout)
-    rows: Iterator[dict[str, Any]] = read_rows(
-        args.file, prompt_column=args.prompt_column, answer_column=args.answer_column, require_prompt=False
+    placed = read_placed_rows(
+        args.file, args.prompt_column, args.answer_column, False, args.completion_column
     )
+    rows = (row for _, row in placed)
     statuses: collections.Counter[str] = collections.Counter()
     scores: list[float] = []
     while batch := list(itertools.islice(rows, _BATCH_ROWS)):
@@ -111,7 +112,7 @@ def _completion_column(args: argparse.Namespace, columns: list[str]) -> str:
     wanted = args.completion_column
     for column in (name for name in [wanted, *columns] if name in columns):
         if column.lower() == wanted.lower():
-            return str(column)
+            return "completion" if column == "answer" else str(column)  # `answer` now holds the gold
     raise UserError(
         f"{args.file} has no `{wanted}` column; it has: {', '.join(columns)}. "
         "Name the one to score with --completion-column."

@@ -18,6 +18,8 @@ from gfcr_jax._errors import UserError, require
 from gfcr_jax._reasoning import CLOSING
 from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
 from gfcr_jax.rewards import Scorer
+from gfcr_jax.rewards._function import FunctionReward
+from gfcr_jax.rewards._reward import Reward
 from gfcr_jax.rewards._reward import after_thinking, without_unfinished_thinking
 
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+\}"
@@ -85,8 +87,8 @@ def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Trans
 def stop_when(checker: Callable[..., Any], *, every: int = 64) -> Transform:
     """Ends the rollouts for which a function of yours is true. They are then scored as they stand.
 
-    Evaluation stops in the same way. A checker that reads the gold answer would flatter it, so keep such a
-    one out, with `dataclasses.replace(stop_when(checker), in_evaluation=False)`.
+    Evaluation stops in the same way, unless the checker names a column of the data: it might know the gold
+    answer, and flatter the model. To choose, use `dataclasses.replace(stop_when(f), in_evaluation=...)`.
 
     Args:
         checker: It is called like a reward function, on the completions so far.
@@ -106,7 +108,11 @@ def stop_when(checker: Callable[..., Any], *, every: int = 64) -> Transform:
         return scorer.rollouts(context.host, rollouts, int(step), context.spec.steps).values[:, 0] > 0
 
     transform = _early_exit("stop_when", _on_host(verdicts), Status.STOPPED, every)
-    return dataclasses.replace(transform, check=lambda host: scorer.check(host.data.column_names, ()))
+    return dataclasses.replace(
+        transform,
+        check=lambda host: scorer.check(host.data.column_names, ()),
+        in_evaluation=not (isinstance(checker, Reward) or FunctionReward(checker).names_columns),
+    )
 
 
 _Test = Callable[[Pool, jax.Array, Context], tuple[jax.Array, Pool]]

@@ -28,7 +28,7 @@ def overlap(training: PromptSet, held_out: Iterable[PromptSet]) -> list[Overlap]
             matches[text].append((index, content_digest(text, row)))
     found = []
     for contents in contents_by_set:
-        ids, prompts = [], 0
+        ids, prompts = list[int](), 0
         for text in contents.keys() & matches.keys():
             is_generic = len(contents[text]) > 1 or len(matches[text]) > max(len(training) / 2, 1)
             same = {i: content for i, content in matches[text] if not is_generic or content in contents[text]}

@@ -22,6 +22,7 @@ from gfcr_jax.data._columns import (
 from gfcr_jax.data._limits import TOO_DEEP, check_row
 from gfcr_jax.data._lookahead import Lookahead
 from gfcr_jax.data._media import media_in_cell
+from gfcr_jax.data._named_sources import listed_sources
 from gfcr_jax.data._record import Record
 from gfcr_jax.data._sources import Source, read_source, source_name
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
@@ -49,8 +50,8 @@ def read_rows(
     {'prompt': '6 x 7?', 'answer': '42', 'Question': '6 x 7?', 'Target': 42}
 
     Args:
-        source: A file (JSONL, JSON, CSV, TSV or Parquet, gzipped or not), a list of dicts or of prompts, a
-            Hugging Face data set, or the name of one as `OWNER/NAME[:SUBSET][@SPLIT]`.
+        source: A file (JSONL, JSON, CSV, TSV or Parquet, gzipped or not), a list of dicts, prompts or files,
+            a Hugging Face data set, or the name of one as `OWNER/NAME[:SUBSET][@SPLIT]`.
         prompt_column: The prompt's column, if its name is not a usual one. A dot reaches a nested field.
         answer_column: The same for the answer.
         require_prompt: False for rows that hold a `completion` to score. `prompt` may then be None.
@@ -58,16 +59,24 @@ def read_rows(
     Raises:
         UserError: The source is missing, broken or ambiguous.
     """
-    for _, row in read_placed_rows(source, prompt_column, answer_column, require_prompt):
-        yield row
+    for part in listed_sources(source):
+        for _, row in read_placed_rows(part, prompt_column, answer_column, require_prompt):
+            yield row
 
 
 def read_placed_rows(
-    source: Source, prompt_column: str | None, answer_column: str | None, require_prompt: bool
+    source: Source,
+    prompt_column: str | None,
+    answer_column: str | None,
+    require_prompt: bool,
+    completion_column: str = "completion",
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Like `read_rows`, with each row's place in the source, such as "line 7"."""
+    """Like `read_rows`, with each row's place in the source, such as "line 7".
+
+    The `completion_column` is never taken for the answer, though its name may be a usual one.
+    """
     name = source_name(source)
-    reader = _RowReader(source, prompt_column, answer_column, require_prompt)
+    reader = _RowReader(source, prompt_column, answer_column, require_prompt, completion_column)
     columns: list[str] | None = None
     has_warned = False
     for record in reader.records:
@@ -126,10 +135,17 @@ def _no_such_column(finder: ColumnFinder, columns: Iterable[str]) -> str:
 
 class _RowReader:
     def __init__(
-        self, source: Source, prompt_column: str | None, answer_column: str | None, require_prompt: bool
+        self,
+        source: Source,
+        prompt_column: str | None,
+        answer_column: str | None,
+        require_prompt: bool,
+        completion_column: str,
     ):
+        self._completion = fold(completion_column)
+        tiers = tuple(tuple(name for name in tier if name != self._completion) for tier in ANSWER_TIERS)
         self._prompts = ColumnFinder("prompt", PROMPT_TIERS, prompt_column, self._read_ahead_until)
-        self._answers = ColumnFinder("answer", ANSWER_TIERS, answer_column, self._read_ahead_until)
+        self._answers = ColumnFinder("answer", tiers, answer_column, self._read_ahead_until)
         is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113 (long names)
         self.records = Lookahead(lambda: self._records_of(source), can_read_again=is_file)
         self._has_seen_every_row = False
@@ -219,8 +235,11 @@ class _RowReader:
         own_answer = columns.get("answer")
         if not is_missing(own_answer) and not (isinstance(own_answer, str) and own_answer == answer):
             row.setdefault(ORIGINAL_ANSWER, own_answer)
-        if not self._require_prompt and "completion" not in row:
-            row.update(("completion", value) for key, value in columns.items() if fold(key) == "completion")
+        # A completion in a column named `answer` has just lost its place to the gold.
+        if not self._require_prompt and ("completion" not in row or self._completion == "answer"):
+            row.update(
+                ("completion", value) for key, value in columns.items() if fold(key) == self._completion
+            )
         return row
 
     def _has_only_empty_answers(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from gfcr_jax._reasoning import with_opening
 from gfcr_jax.data._tokenizer import CALL_OPENINGS
 from gfcr_jax.environments._reasoning import end_of_untagged, outside_reasoning
 
@@ -53,7 +54,7 @@ def parse_calls(text: str, names: Collection[str]) -> list[Call]:
 
     Tagged calls may stand anywhere. Untagged ones must open the turn, or any JSON in an answer would be one.
     """
-    text = outside_reasoning(text)
+    text = outside_reasoning(with_opening(text))
     # A tag in the arguments of an untagged call is data.
     after_untagged = end_of_untagged(text, 0)
     opening, announcement = (each.search(text, after_untagged) for each in (_OPENING, _ANNOUNCEMENT))

@@ -68,7 +68,9 @@ class Episodes:
         max_observation_tokens: int,
         concurrency: int,
         replayable: bool,
+        read_action: Callable[[str, Prompt, list[tuple[str, list[int]]]], str] = lambda message, *_: message,
     ):
+        self._read_action = read_action
         self._make = make
         self._format = format
         self._tokenizer = tokenizer
@@ -143,13 +145,14 @@ class Episodes:
         """Returns each action with the observation that it got, and then the action that awaits one."""
         exchanges: list[_Exchange] = []
         since: list[tuple[bool, list[int]]] = []
-        for kind, ids in [*episode.turns, ("environment", [])]:
+        for index, (kind, ids) in enumerate([*episode.turns, ("environment", [])]):
             if kind != "environment":
                 since.append((kind == "model", ids))
                 continue
             if since and since[-1][0]:
                 # The whole message, since guidance may have written its start.
-                action = self._format.messages(episode.prompt, since)[-1]["content"]
+                message = self._format.messages(episode.prompt, since)[-1]["content"]
+                action = self._read_action(message, episode.prompt, episode.turns[:index])
                 exchanges.append(_Exchange(action, int(since[-1][1][-1]), list(ids)))
             since = []
         return exchanges

@@ -4,7 +4,7 @@ from gfcr_jax.rewards._code import code
 from gfcr_jax.rewards._format import format_gate
 from gfcr_jax.rewards._judge import judge
 from gfcr_jax.rewards._math import answer_marked, math
-from gfcr_jax.rewards._prompts import code_prompt, math_prompt, sql_prompt
+from gfcr_jax.rewards._prompts import code_prompt, math_or_code_prompt, math_prompt, sql_prompt
 from gfcr_jax.rewards._scorer import Scorer, Scores
 from gfcr_jax.rewards._sql import sql
 
@@ -17,6 +17,7 @@ __all__ = [
     "format_gate",
     "judge",
     "math",
+    "math_or_code_prompt",
     "math_prompt",
     "sql",
     "sql_prompt",

@@ -45,6 +45,7 @@ class FunctionReward(Reward):
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._named = {p.name for p in named}
         self._required = [p.name for p in named if p.default is p.empty]
+        self.names_columns = not self._named.issubset(_SUPPLIED)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def with_timeout(self, timeout: float | None) -> Reward:

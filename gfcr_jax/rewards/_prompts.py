@@ -76,6 +76,15 @@ def code_prompt(row: Row) -> Prompt:
     return _edit(row["prompt"], write)
 
 
+def math_or_code_prompt(row: Row) -> Prompt:
+    """For data that holds both tasks: `code_prompt` for a row with tests, and otherwise `math_prompt`."""
+    try:
+        read_task(row)
+    except UnusableRowError:
+        return math_prompt(row)
+    return code_prompt(row)
+
+
 def sql_prompt(databases: str | os.PathLike[str] | None = None) -> Callable[[Row], Prompt]:
     """Returns a template that shows the row's database schema, and BIRD's `evidence` if there is any.
 

@@ -53,8 +53,8 @@ class Datasets:
         """The evaluation sets' prompts, as their files give them."""
         settings = self._config.data
         columns = {"prompt_column": settings.prompt_column, "answer_column": settings.answer_column}
-        parts = [part for source in self._evaluation_sources.values() for part in listed_sources(source)]
-        return [row["prompt"] for part in parts for row in data.read_rows(part, **columns)]
+        sources = self._evaluation_sources.values()
+        return [row["prompt"] for source in sources for row in data.read_rows(source, **columns)]
 
     def leaked(self, left_out_before: Sequence[int] | None = None) -> list[int]:
         """The training prompts to leave out, as the evaluation sets hold them. It logs how many they are.

@@ -61,7 +61,9 @@ class Evaluator:
         self.table = job.prompt_table(prompts)
 
         self.verifier = job.verifier
-        self.final_answer = job.verifier.final_answer if samples else None
+        # The first task's way to find an answer says nothing of another's, such as a program.
+        is_another_task = sum(job.verifier.functions.declared) > 1 and prompts.num_unanswered == len(prompts)
+        self.final_answer = job.verifier.final_answer if samples and not is_another_task else None
         self._sample_rows = jax.jit(self._sample)
 
     def __call__(self, params: Params, policy: Policy, step: int = 0) -> Results:

@@ -53,3 +53,14 @@ def test_a_body_can_be_scored_against_the_written_prompt(grade):
     assert grade(rewards.code(allow_unisolated=True), {**row, "prompt": written}, "    return 1") == [
         (1, "correct")
     ]
+
+
+def test_mixed_data_gets_each_tasks_own_request():
+    sums = {"prompt": "2 + 2?", "answer": "4", "test_list": None}
+    program = {
+        "prompt": "Add.",
+        "answer": None,
+        "test_list": ["assert add(1, 1) == 2", "assert add(1, 2) == 3"],
+    }
+    assert "boxed" in rewards.math_or_code_prompt(sums)
+    assert rewards.math_or_code_prompt(program) == rewards.code_prompt(program) != program["prompt"]

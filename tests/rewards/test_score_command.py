@@ -36,6 +36,13 @@ def test_no_row_is_dropped(score):
     assert "Mean reward 0.4000" in err
 
 
+@pytest.mark.parametrize("column", ["output", "answer"])
+def test_a_completion_is_never_its_own_gold(score, column):
+    rows = [{column: "#### 4", "label": gold} for gold in ("4", "5", None)]
+    _, lines, _ = score(rows, "--reward", "math", "--completion-column", column)
+    assert [line["reward"] for line in lines] == [1, 0, None]
+
+
 def test_options_reach_the_built_in(score):
     rows = [{"Completion": "x = 1", "test_list": ["assert x == 1", "assert x == 2"]}]
     _, lines, _ = score(rows, "--reward", "code", "--partial-credit", "--allow-unisolated")

@@ -78,6 +78,8 @@ def test_evaluation_runs_the_transforms_that_ask_for_it(tmp_path, pipeline, stop
 
 def test_every_early_exit_asks_for_it_and_pruning_does_not():
     assert gfcr.control.stop_when(lambda completions: []).in_evaluation
+    for knows_the_gold in (lambda completions, answer: [], gfcr.rewards.math()):
+        assert not gfcr.control.stop_when(knows_the_gold).in_evaluation
     assert gfcr.control.stop_repetition().in_evaluation
     assert not gfcr.control.prune_branches(1).in_evaluation
 
