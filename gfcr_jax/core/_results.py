@@ -59,7 +59,8 @@ def checked_apply(result: Any, state: Any, pool: Pool, where: str) -> tuple[Any,
 
 def unchanged_form(new: Any, old: Any, where: str, what: str = "state") -> Any:
     """`new`, once it is certain that it has the structure, shapes and dtypes of `old`."""
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    structure: object = jax.tree.structure(new)
+    if structure != jax.tree.structure(old):
         fix = "Return one state, and create all of it in init."
         if what == "pool":
             fix = "Give pool.replace an array for each field, and keep the other columns: pool.columns | new."

@@ -138,7 +138,7 @@ def _trial(algorithm: optax.GradientTransformationExtraArgs, count: int) -> jax.
         moves, state = algorithm.update(gradients, state, _STAND_IN_WEIGHTS, value=loss)
         return state, (moves["kernel"] != 0).any()
 
-    return jax.lax.scan(update, algorithm.init(_STAND_IN_WEIGHTS), np.geomspace(1e15, 1, count))[1]
+    return jax.lax.scan(update, algorithm.init(_STAND_IN_WEIGHTS), jnp.geomspace(1e15, 1, count))[1]
 
 
 def _configured_schedule(settings: ConfigDict) -> optax.Schedule | None:
@@ -147,7 +147,7 @@ def _configured_schedule(settings: ConfigDict) -> optax.Schedule | None:
     A finished optimiser ignores it, and a user's function may scale it or build a schedule from it. So the
     algorithm is traced with a schedule that counts its calls, on which any arithmetic fails.
     """
-    calls = []
+    calls: list[None] = []
 
     def counting(count: jax.Array) -> float:
         calls.append(None)
