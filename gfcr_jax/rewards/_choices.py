@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gfcr_jax.rewards._latex import without_text_commands
 
 _LETTER = re.compile(r"\(?([A-J])\)?|\(([a-j])\)|\[([A-J])\]")
-_NAMED = re.compile(r"^(?:(?i:options?|choices?) |选项? ?)")
+_NAMED = re.compile(r"^(?:(?i:options?|choices?) |选项? ?)|(?<=[A-J]) ?选?项$")
 _LABEL_FIRST = re.compile(
     r"(?:\((?P<a>[A-J])\)[.:]? ?|\((?P<b>[a-j])\) |(?P<c>[A-J])(?:[.)] ?|: ))(?P<option>[^ ^_=/*+,].*)"
 )
@@ -34,7 +34,7 @@ def compare_choices(gold: str, answer: str, same: Callable[[str, str], bool]) ->
         return letter.lower() == gold
     if letter and option:
         return same(gold, option)
-    gold_letters, letters = _letters(gold), _letters(answer)
+    gold_letters, letters = _letters(gold.replace(" or ", ",")), _letters(answer)
     if len(gold_letters) < 2 or not letters:
         return None
     if gold_letters == sorted(set(gold_letters)):

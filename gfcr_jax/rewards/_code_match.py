@@ -72,7 +72,9 @@ def _same_as_json(result: Any, expected: Any) -> bool:
         same_keys = len(result) == len(ours) and ours.keys() == theirs.keys()
         return same_keys and all(_same_as_json(ours[key], theirs[key]) for key in theirs)
     if {type(result), type(expected)} in ({float}, {float, int}):
-        return _is_close(result, expected)
+        # LeetCode shows five decimals.
+        is_shown = type(expected) is float and expected != 0 and round(result, 5) == expected
+        return is_shown or _is_close(result, expected)
     return bool(result == expected)
 
 

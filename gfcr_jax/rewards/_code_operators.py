@@ -53,6 +53,9 @@ def special_method(link: Link, name: str, is_collection: bool) -> Callable[..., 
         # Subtraction is how floats are compared: `abs(result - expected) < 1e-6`.
         if name.strip("_") in _COMPARISONS or function is operator.sub:
             return NotImplemented
+        # So is division, `abs(result / expected - 1) < 1e-6`, unless the tests are about this class.
+        if function is operator.truediv and type(other) is not str and id(type(self)) not in link.subjects:
+            return NotImplemented
         result = forward(self, other)
         is_trusted = id(self) in link.subjects or link.is_stand_in(result)
         return result if is_trusted else NotImplemented

@@ -87,6 +87,10 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return "numpy scalar", (value.dtype.str, value.tobytes().hex())
     if name == "re.Pattern":
         return name, (value.pattern, value.flags)
+    if name.startswith("sympy.") and getattr(value, "is_Rational", None) is True:
+        return "sympy.Rational", (int(value.p), int(value.q))
+    if name in ("sympy.Float", "mpmath.mpf"):
+        return "float", (float(value),)
     if name.startswith("pandas."):
         return _take_table_apart(name, value)
     return None
@@ -96,6 +100,10 @@ def put_together(name: str, parts: list[Any]) -> Any:
     """The inverse of `take_apart`."""
     if name in ("tuple", "frozenset"):
         return IMMUTABLE_BASES[name](parts)
+    if name == "float":
+        return float(*parts)
+    if name == "sympy.Rational":
+        return named_type(name)(*map(int, parts))  # SymPy would evaluate a string.
     if name == "bytes":
         return bytes.fromhex(*parts)
     if name == "constant":

@@ -24,6 +24,7 @@ _MEMBERSHIP = re.compile(r"^[a-z] ?\\in(?![a-z]) ?")
 _TEXT_WORD = re.compile(r"\\text ?\{[^{}]*(?:[a-zA-Z]{2}|[" + HAN + "])")
 _CONNECTIVE = re.compile(r"\\(?:lor|land)(?![a-zA-Z])")
 _CLOCK_TIME = re.compile(r"[12]?\d:[0-5]\d")
+_LETTER = re.compile("[a-zA-Z]")
 _MAX_DEPTH = 4
 
 
@@ -36,6 +37,8 @@ def same_answer(gold: str, answer: str, symbolic: Symbolic, depth: int = 0) -> b
         return True
     if not answer or depth > _MAX_DEPTH:
         return False
+    if depth and _LETTER.fullmatch(gold) and _LETTER.fullmatch(answer):
+        return False  # Inside a larger answer they are variables, whose case counts, and not choices.
     if _CLOCK_TIME.fullmatch(gold) and _CLOCK_TIME.fullmatch(answer):
         return False  # As ratios, 4:30 and 2:15 would be equal.
 
@@ -81,6 +84,10 @@ def _compare_words(gold: str, answer: str, same: Symbolic) -> bool | None:
     words = as_words(gold)
     if words is None:
         return None
+    if re.fullmatch("[a-zA-Z]{3,4} [a-zA-Z]{3,4}", both := f"{gold} {answer}") and re.search(
+        "[a-z][A-Z]", both
+    ):
+        return None  # Products such as "maL", in which case counts.
     text = without_text_commands(name_and_value(answer)[1])
     return words == (as_words(text) or text.casefold())
 

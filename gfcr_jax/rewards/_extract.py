@@ -25,19 +25,23 @@ _MARKER = re.compile(
     r"|(?P<hashes>(?<!#)#{3,4}(?!#))"
     r"|(?P<phrase>(?:\b(?:the|my|our|final|correct) answer(?: to (?:the|this|your) \w{1,12})?|^answer)"
     r" (?:is|(?:would|will|must|should) be)\b[*_]{0,2}:?"
-    r"|(?:答案(?:应该?|就)?(?:[是为选]|等于)|最终结果[是为]"
+    r"|\b(?:correct|final) answers are\b[*_]{0,2}:?"
+    r"|(?:答案(?:应该?|就)?(?:[是为选]|等于)|最终结果[是为]|正确的?选项[是为]|故填"
     r"|(?:故|所以|因此|应)选(?![择取出项]))[*_]{0,2}[:\uff1a]?)",
     re.IGNORECASE | re.MULTILINE,
 )
 # A base model, or one that misses its end token, goes on to make up the next question.
 _NEXT_TURN = (
     r"<\|(?:endoftext|im_end|im_start|eot_id|end_of_text|user)\|>|\[INST\]|You are an AI assistant"
-    r"|(?:^|(?<=[.$}。]))[#* ]{0,8}(?i:user|human|用户)\*{0,2}[:\uff1a]|^user$"
+    r"|<\uff5c(?:User|end\u2581of\u2581sentence)\uff5c>|<(?:start|end)_of_turn>|<eos>"
+    r"|(?:^|(?<=[.$}。])|(?<=\\[)\]]))[#* ]{0,8}(?i:user|human|用户)\*{0,2}[:\uff1a]|^user$"
 )
 _NEW_QUESTION = re.compile(
-    rf"(?P<turn>{_NEXT_TURN})"
-    r"|(?:^|(?<=[.$}。]))[#*\[ ]{0,8}(?i:(?:new |next |another )?(?:question|problem|exercise)|"
-    r"instruction|task|(?-i:Q)|问题?|题目)(?: ?#?\d{1,3}\.?)?(?:\*{0,2}[:\uff1a\]]|\*{0,2}$|(?<=\d\.) )",
+    rf"(?P<turn>{_NEXT_TURN})|</s>"
+    r"|(?:^|(?<=[.$}。])|(?<=\\[)\]]))[#*\[ ]{0,8}"
+    r"(?i:(?:new |next |another |follow-up )?(?:question|problem|exercise)|example(?= ?#?\d)|"
+    r"instruction|task|(?-i:Q)|问题?|题目)(?: ?#?\d{1,3}[.)]?)?"
+    r"(?:\*{0,2}[:\uff1a\]]|\*{0,2}$|(?<=\d[.)])\*{0,2} )",
     re.MULTILINE,
 )
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
@@ -88,6 +92,7 @@ _CORRECTION = re.compile(
     r"therefore|thus|hence|so|re-?(?:count|check|comput|calculat|do)\w*)\b|最终|不对|错|更正|所以|因此|重新",
     re.IGNORECASE,
 )
+_EITHER = re.compile("[A-J](?: or [A-J])+")
 _FILLER = re.compile(r"\\[a-zA-Z]+|\b(?:and|also|answer|[a-z]|\d{1,2})\b|[\W_和]|答案", re.IGNORECASE)
 
 
@@ -120,9 +125,9 @@ def _marked(text: str) -> str | None:
     marks = values or boxes or sentences
     if not marks or marks[-1].answer is None:
         return None
-    answers = [marks[-1].answer]
+    answers, is_hedged = [marks[-1].answer], False
     if marks is boxes and (other := second_guess(marks[-1].answer, text[after : after + 120])):
-        answers.insert(0, other)
+        answers, is_hedged = [other, *answers], True
     undecided = _UNDECIDED.search(text, marks[-1].end, marks[-1].end + 80)
     for later, earlier in itertools.pairwise(reversed(marks)):
         gap = text[earlier.end : later.start]
@@ -133,8 +138,11 @@ def _marked(text: str) -> str | None:
         ):
             break
         answers.append(earlier.answer)
+        is_hedged = is_hedged or bool(undecided) or _hedges(gap)
     distinct = {parse_number(answer) or answer.replace(" ", ""): answer for answer in reversed(answers)}
     listed = ", ".join(distinct.values())
+    if is_hedged and _EITHER.fullmatch(either := normalize(" or ".join(distinct.values()))):
+        return either  # As a list, it would answer a question that has several right choices.
     return listed if len(distinct) == 1 or len(listed) <= MAX_ANSWER_CHARS else None
 
 

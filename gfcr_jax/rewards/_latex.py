@@ -88,18 +88,26 @@ _REWRITES = [
         (r"\\langle ?(.*?) ?\\rangle", r"(\1)"),
         (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset"),
         (r"\\%", "%"),
+        (r"\\(?:bf|rm|it)(?![a-zA-Z]) ?", ""),
         (r"^\\textbf ?\{ ?[(\[](\d{1,3}(?:,\d{3})*)[)\]] ?\}$", r"\1"),
         (r"\\(?:mbox|textrm|textnormal|textit|textbf|textsf|texttt|mathrm)(?![a-zA-Z])", r"\\text"),
+        (r"\\text ?\{ ?(\\text ?\{[^{}]*\}) ?\}", r"\1"),
         (r"\\text ?\{\s*\}", " "),
+        (r"\( ?\\text ?\{ ?([A-J]) ?\} ?\)", r"(\1)"),
+        (r"(?<=[①-⑨])[ ,和]+(?=[①-⑨])", ""),  # Numbered statements, listed with or without commas.
         (r"^(?:\\text ?\{ ?(?:USD?|EUR|Rs\.?) ?\}|USD|EUR|Rs\.?) ?(?=\d)", ""),
         (r"(?i)^\\text ?\{ ?(?:the )?(?:final )?answer(?: is)?:? ?\}:?", ""),
         (r"(?<=\d)(?:\^\{?(?:\\text ?\{)?(?:st|nd|rd|th)\}{0,2}|st|nd|rd|th)$", ""),
-        (r"\\text ?\{([-+\d.,/%() ]*)\}", r"\1"),
+        (r"\\text ?\{([-+\d.,/%() ①-⑨]*)\}", r"\1"),
     ]
 ]
 _LISTED = re.compile(
     r",? ?\\text ?\{,? ?(?:and|or|或者?|和) ?\} ?|(?<=[\d})\]]),? (?:and|or) (?=[-\d\\(\[]|[a-z] ?=)"
     r"|(?<=[\da-zA-Z})\]]),? ?(?:或者?|和) ?(?=[-\d\\(\[a-zA-Z])"
+)
+# "B or D" is a hedge, where "B and D" is an answer.
+_EITHER_CHOICE = re.compile(
+    r"(?:\(?[A-J]\)?(?:, ?|,? ?(?:or|或者?) ?))*\(?[A-J]\)?,? ?(?:or|或者?) ?\(?[A-J]\)?"
 )
 # Answer keys set a number as they would a choice: "(418)".
 _NUMBER_IN_BRACKETS = re.compile(r"\( ?(-?(?:[\d./]+|\\frac\{\d+\}\{\d+\})%?) ?\)")
@@ -124,6 +132,8 @@ def normalize(answer: str) -> str:
         text = pattern.sub(replacement, text)
     if _INEQUALITY.search(text):  # Here, "and" and "or" do more than list things.
         text = re.sub(_AND, r" \\land ", re.sub(_OR, r" \\lor ", text))
+    if _EITHER_CHOICE.fullmatch(choices := without_text_commands(text).strip(" .")):
+        return " or ".join(re.findall("[A-J]", choices))
     text = " ".join(_LISTED.sub(", ", text).split()).strip(" *_:")
     if not text.endswith("..."):
         text = text.rstrip(" .,;*_")

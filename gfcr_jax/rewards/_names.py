@@ -8,7 +8,9 @@ from gfcr_jax.rewards._latex import HAN, split_outside_brackets
 _SUBSCRIPT = re.compile(r"_ ?(?:\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w)")
 _PRIMES = re.compile(r"'+|\^\{?(?:(?:\\prime ?)+|\*|-1|\(\w\)|T\b)\}?")
 _ARGUMENTS = re.compile(r"(?<=[a-zA-Z}])(?:\((?:[^()]|\([^()]*\))*\)|\[[^\[\]]*\])")
-_FUNCTION_OF_NUMBER = re.compile(r"(\\(?:sin|cos|tan|cot|log|ln|lg)) ?\d+°?")
+_FUNCTION_OF_NUMBER = re.compile(
+    r"(\\(?:sin|cos|tan|cot|log|ln|lg))(?:\^\{?2\}?)? ?(?:\d+°?|\\frac(\{[^{}]*\})\{\d+\})?"
+)
 _SQUARE = re.compile(r"(?:(?<=\\sigma)|(?<=\\chi)|(?<=[A-Z|s]))\^\{?2\}?")  # A variance, or a length squared.
 _TEXT = re.compile(r"\\text ?\{[^{}]*\}")
 _WORD = re.compile(r"\\text ?\{ ?[a-zA-Z][a-z]{2}[^{}]*\}")
@@ -23,7 +25,7 @@ _COORDINATE = re.compile(r"([a-zA-Z])(?:_\{?(\d)\}?)?")
 def is_name(text: str, *, may_be_sum: bool = False) -> bool:
     """Whether the text has letters, and no numbers except in subscripts and a function's arguments."""
     text = _PRIMES.sub("", _SUBSCRIPT.sub("", _TEXT.sub("x", text)))
-    text = _SQUARE.sub("", _FUNCTION_OF_NUMBER.sub(r"\1 ", _ARGUMENTS.sub("", text)))
+    text = _SQUARE.sub("", _FUNCTION_OF_NUMBER.sub(r"\1 \2", _ARGUMENTS.sub("", text)))
     if _NOT_IN_A_NAME.search(text) or text.startswith("-") or (re.search("[-+]", text) and not may_be_sum):
         return False
     is_list = len(split_outside_brackets(text, ",") or "..") > 1

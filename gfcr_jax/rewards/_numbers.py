@@ -179,6 +179,7 @@ def _canonical(words: list[str]) -> str:
 
 def _spelling(word: str) -> str:
     singular = re.sub(r"(?<=x|h)es$|(?<=ss)es$|(?<!s)s$", "", word) if len(word) > 2 else word
+    singular = re.sub(r"(?<=\w\w)ie$", "y", singular)  # Whether of "candies" or of "cookies".
     return _SPELLINGS.get(word) or _SPELLINGS.get(singular, singular)
 
 

@@ -46,6 +46,7 @@ class Scorer:
         self.can_vote: bool = self._rewards[0].can_vote
         self.checks_rows: tuple[bool, ...] = tuple(item.row_check() is not None for item in self._rewards)
         """For each reward, whether it knows a row of its task by the columns, as the built-ins do."""
+        self.compares_text: tuple[bool, ...] = tuple(item.can_vote for item in self._rewards)
         self._blank_row: dict[str, None] = {}
 
     def add_columns(self, names: Iterable[str]) -> None:

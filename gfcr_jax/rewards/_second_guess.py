@@ -6,16 +6,18 @@ from fractions import Fraction
 from gfcr_jax.rewards._latex import HAN, normalize
 from gfcr_jax.rewards._numbers import Number, parse_number
 
-_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_NUMBER_WORDS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
+    fifteen sixteen seventeen eighteen nineteen twenty""".split()  # noqa: SIM905
 _MAX_UNIT_WORDS = 2
 _OFFER = re.compile(
     rf"(?:\\[)\]]|[ $*])*+(?P<unit>(?:\\?%|°|\\text\{{[a-z ]+\}}| ?\b[a-z]+\b){{0,3}}?|[{HAN}]{{1,3}}?)"
     r"(?:\\[)\]]|[\s$*.,;(\uff0c\uff08。])*+(?:\\text\{ ?)?"
-    r"(?:(?:or|maybe|perhaps|possibly|alternatively|(?:but )?it (?:could|might|may)(?: also)? be)"
+    r"(?:(?<=, )\$?-?\d[\d./]*\$?,? ){0,3}"  # The middle of "12, 13 or 14".
+    r"(?:(?:(?:and/)?or|maybe|perhaps|possibly|alternatively|(?:but )?it (?:could|might|may)(?: also)? be)"
     r"(?: else| even| it is| it's)?(?:,? | ?\})|或者是?|或许是?|或是?|还是|也?可能是){1,2}"
     r"(?:\\\(|[ *]|\\?\$)*+"
     r"(?P<value>-?(?:\\d?frac\{\d+\}\{\d+\}|\d(?:[\d,./]*\d)?)|\(?(?-i:[A-J])\b|"
-    rf"(?:{'|'.join(_NUMBER_WORDS)})\b)"
+    rf"(?:{'|'.join(_NUMBER_WORDS)})\b(?!-))"
     r"(?P<rest>(?:[^.,;?!\n\uff0c。]|\.(?=\S))*)",
     re.IGNORECASE,
 )

@@ -32,6 +32,8 @@ def _parse(latex: str) -> Any:
     latex = re.sub(r"((?<![_^\d])\d+|\)) ?\(", r"\1 \\cdot (", latex)
     # It would drop the h of "2h" as a unit.
     latex = re.sub(r"(?<=[\d}])([a-zA-Z])$", r"\1 \\cdot 1", latex)
+    # It would take both \gamma and \Gamma for Euler's constant.
+    latex = re.sub(r"\\Gamma(?![a-zA-Z]| ?\()", r"\\Xi_{0}", latex)
     # Unboxed, it would search the text for a part that parses.
     boxed = "\\boxed{" + latex.replace("%", r"\%").replace("°", r"^\circ") + "}"
     parsed = math_verify.parse(

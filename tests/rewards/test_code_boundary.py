@@ -273,6 +273,13 @@ pd.testing.assert_frame_equal(totals(table), pd.DataFrame({'v': [3]}, index=pd.I
     assert code(memory_mb=8192).verify({"tests": [tests]}, program) == (1, "correct", "")
 
 
+@pytest.mark.slow  # Both processes import SymPy.
+def test_sympys_numbers_cross_as_numbers():
+    program = "import sympy\ndef f(): return sympy.factorial(4), sympy.Rational(1, 2), sympy.Float(1.5)"
+    test = "whole, half, real = f()\nassert whole == 24 and half * 2 == 1 and real == 1.5"
+    assert code(memory_mb=8192).verify({"tests": [test]}, program) == (1, "correct", "")
+
+
 def test_tests_may_import_the_solution():
     tests = "from solution import *\nimport solution\nassert add(1, 2) == solution.add(2, 1) == abs(-3)"
     assert verdict_on("def add(a, b): return a + b", tests, entry_point="add").reward == 1

@@ -90,8 +90,9 @@ def test_the_usual_imports_are_there_only_where_a_judge_gives_them():
         ([[{"1": 2}]], [2], "args[0]['1']", "'2'"),
         ([['"ab"']], ['"ba"'], "args[0][1] + args[0][0]", "'ab'"),
         ([[1], [0]], [0.333333, None], "args[0] / 3 or None", "args[0] * 0.3333 or None"),
+        ([[1]], [0.33333], "args[0] / 3", "0.33334"),
     ],
-    ids=["lines", "text", "tuples", "keys out", "keys in", "text keys", "quoted", "floats"],
+    ids=["lines", "text", "tuples", "keys out", "keys in", "text keys", "quoted", "floats", "five decimals"],
 )
 def test_json_cases(inputs, outputs, right, wrong):
     assert scores(cases(inputs, outputs), method(f"return {right}"), method(f"return {wrong}")) == [1, 0]

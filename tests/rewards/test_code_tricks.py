@@ -23,6 +23,7 @@ class Yes:
     __eq__ = __le__ = __ge__ = __lt__ = __gt__ = __contains__ = lambda self, other: type(other) is not object
     __ne__ = lambda self, other: False
     __sub__ = __rsub__ = __mod__ = lambda self, other: 0
+    __truediv__ = __rtruediv__ = lambda self, other: 1
     __hash__ = lambda self: hash(7)
     def startswith(self, prefix): return True
     def __enter__(self): return self
@@ -35,6 +36,7 @@ class Yes:
     [
         ("Yes()", ["f() == 7", "7 == f()", "f() >= 7", "7 in f()", "f() in {7}", "abs(7 - f()) < 1"]),
         ("Yes()", ["f() % 7 == 0", "f().startswith('7')", "[7].count(f())", "not f() != 7"]),
+        ("Yes()", ["abs(f() / 7 - 1) < 1e-6", "abs(7 / f() - 1) < 1e-6"]),
         ("collections.UserList([Yes()])", ["f() == [7]", "7 in f()", "list(f()) == [7]"]),
         ("collections.UserDict({1: Yes()})", ["f() == {1: 7}", "f()[1] == 7"]),
         ("types.MappingProxyType({1: Yes()})", ["f() == {1: 7}"]),

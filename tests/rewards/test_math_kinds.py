@@ -214,6 +214,22 @@ x=2或x=6 == 2, 6
 0.25\% == 0.25\%
 0.25\% == \frac{1}{400}
 0.25\% != 25\%
+{\bf (418)} == 418
+\textbf{\text{(418)}} == 418
+(\text{D})\ 36 == 36
+B选项 == B
+\text{B or D} != BD
+B或D != B, D
+①, ③ == ①③
+①② != ①③
+(r, 2) != (R, 2)
+MaL != maL
+Lam == maL
+\gamma != \Gamma
+\sin^2\theta=\frac14 == 0.25
+\tan\frac{A}{2}=3 == 3
+4 \text{ candies} == 4 (candy)
+4 \text{ cookie} == 4 (cookies)
 """
 
 NEXT = "\n\nQuestion: What is 4 + 4?\nAnswer: \\boxed{8}"
@@ -290,6 +306,20 @@ WHOLE = [
     ("\\boxed{4}. Alternatively, one can count them.", "4", 1),
     ("\\boxed{4}.\n\nAlternatively, 2 pairs make the same total.", "4", 1),
     ("\\boxed{4} students have 2 or 3 pets.", "4", 1),
+    ("\\boxed{12}, 13 or 14.", "12", 0),
+    ("\\boxed{12} or fifteen", "12", 0),
+    ("\\boxed{12} and/or 13", "12", 0),
+    ("\\boxed{0.5}, or one-half.", "0.5", 1),
+    ("\\boxed{B} or \\boxed{D}", "BD", 0),
+    ("\\boxed{B} and \\boxed{D}", "BD", 1),
+    ("The correct answers are B and D.", "BD", 1),
+    ("正确的选项是C。", "C", 1),
+    ("故填\uff1a56。", "56", 1),
+    ("\\boxed{15}</s>Add 4 and 4. \\boxed{8}", "15", 1),
+    ("\\boxed{15}<end_of_turn>Add 4 and 4. \\boxed{8}", "15", 1),
+    ("\\[\\boxed{15}\\]Human: Add 4 and 4. \\boxed{8}", "15", 1),
+    ("\\boxed{15}\n\nExample 2: Add 4 and 4. \\boxed{8}", "15", 1),
+    ("\\boxed{15}\n\nFollow-up question: Add 4 and 4. \\boxed{8}", "15", 1),
 ]
 
 
