@@ -153,6 +153,9 @@ def reward(
         given = jnp.isfinite(values)
         total = jnp.where(given, values * jnp.array(weights), 0).sum(axis=-1)
         decides = given & tasks
+        for index in listed.maths if listed.executed else ():  # a row with tests or a database is theirs
+            is_executed = given[..., np.array(listed.executed)].any(axis=-1)
+            decides = decides.at[..., index].set(decides[..., index] & ~is_executed)
         first = jnp.take_along_axis(values, decides.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
         outcome = jnp.where(decides.any(axis=-1), first, jnp.nan)
         unscored = due & ~given.any(axis=-1)
@@ -223,7 +226,7 @@ def _score_on_host(
             host.logged.setdefault(f"rewards/logged/{name}", []).append(value)
         values[places[0][:, None], places[1][:, None], on_host[last]] = scores.values
         failures[last] += scores.failures
-    found = functions.finder.tasks(np.isfinite(values[due[0]])) if functions.finder else False
+    found = functions.tasks(np.isfinite(values[due[0]]))
     # The processes' results are added up, so each gives 0 for the others' rollouts.
     own_values = np.where(due.any(axis=0)[..., None], values[..., on_host], 0)
     return own_values, failures, own_rows[:, None, None] & found

@@ -1,6 +1,7 @@
 """A run's list of reward functions: where each runs, what data it needs, and which judge tasks."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gfcr_jax.filter._jax_reward import JaxReward
 from gfcr_jax.filter._tasks import TaskFinder, sample_rows
 from gfcr_jax.rewards import Scorer
 
+_log = logging.getLogger("gfcr_jax")
 _STAND_IN_COMPLETION = r"The answer is \boxed{1}."
 
 
@@ -21,7 +23,8 @@ class RewardFunctions:
     Attributes:
         scorer: Of the functions `on_host`, if there are any.
         declared: For each function, whether it is known beforehand to judge a task.
-        finder: Learns that of the others. None if there is nothing to learn.
+        maths, executed: The built-ins among those: `math`, and `code` and `sql`.
+        finder: Learns which of the others judge tasks. None if there is nothing to learn.
     """
 
     def __init__(self, functions: Sequence[Any], num_tasks: int | None, timeout: float | None):
@@ -38,29 +41,46 @@ class RewardFunctions:
         checks_rows = dict(zip(self.on_host, self.scorer.checks_rows if self.scorer else (), strict=True))
         self._built_in = [checks_rows.get(index, False) for index in indices]
         self.declared = [i < num_tasks if num_tasks else i == 0 or self._built_in[i] for i in indices]
+        # The maths reward takes any row with a short answer, which one of another task may well have.
+        as_text = dict(zip(self.on_host, self.scorer.compares_text if self.scorer else (), strict=True))
+        tasks = [index for index in indices if self._built_in[index] and self.declared[index]]
+        self.maths = [index for index in tasks if as_text[index]]
+        self.executed = [index for index in tasks if not as_text[index]]
+        self._seen_beside_maths = np.zeros((2, len(functions)), bool)  # [gave a value, gave none]
         self.finder = None
         if num_tasks is None and not all(self.declared):
-            self.finder = TaskFinder(self.names, self.declared, self._score_stand_ins)
+            self.finder = TaskFinder(self.names, self.declared, self.executed, self._score_stand_ins)
         self._sets: Callable[[], Sequence[Any]] = tuple
 
     def expect(self, sets: Callable[[], Sequence[Any]]) -> None:
-        """Takes a function that gives all of a run's prompt sets. It is called only to tell tasks apart."""
+        """Takes a function that gives all of a run's prompt sets. Only several rewards need it."""
         self._sets = sets
         if self.finder:
             self.finder.expect(lambda: [row for each in sets() for row in sample_rows(each)])
+
+    def tasks(self, given: np.ndarray) -> np.ndarray:
+        """[K] The functions that judge tasks. `given[n, K]` says which scored each of some new rollouts."""
+        if not self.finder:
+            return np.array(self.declared)
+        tasks = self.finder.tasks(given)
+        if self.maths:
+            self._warn_of_a_hidden_task(given[given[:, self.maths[0]]], tasks)
+        return tasks
 
     def check(self, host: Host, *, only_with_gold: bool = False) -> None:
         if self.scorer:
             sample = sample_rows(host.data) if len(self.names) > 1 else []
             rows = (row for row in host.all_rows() if not only_with_gold or row["answer"] is not None)
             self.scorer.check(host.data.column_names, rows, sample)
-            # A column that only some rows fill is one task's, and another task's evaluation set may lack it.
-            self.scorer.add_columns(name for row in sample for name, value in row.items() if value is None)
+            self.scorer.add_columns(_columns_of_one_task(sample))
         for function in self.on_device.values():
             function.columns(host)
 
     def check_held_out(self, host: Host) -> None:
         """`check`, for an evaluation set, which need hold only one of several tasks."""
+        if self.scorer and len(self.names) > 1 and not all(self._built_in):
+            for each in self._sets():
+                self.scorer.add_columns(_columns_of_one_task(sample_rows(each)))
         try:
             self.check(host)
         except UserError:
@@ -73,9 +93,26 @@ class RewardFunctions:
             for function in self.on_device.values():
                 function.columns(host)
 
+    def _warn_of_a_hidden_task(self, given: np.ndarray, tasks: np.ndarray) -> None:
+        """Nothing tells a task whose answers `math` can read from a length reward that skips some rows."""
+        was_known = self._seen_beside_maths.all(axis=0)
+        self._seen_beside_maths |= np.stack([given.any(axis=0), (~given).any(axis=0)])
+        for index in np.flatnonzero(self._seen_beside_maths.all(axis=0) & ~was_known & ~tasks):
+            _log.warning(
+                "The reward %s scores only some rows, but math scores those too, and decides what is "
+                "correct. If it judges a task of its own, list it before math. If not, say so with "
+                "gfcr.filter.reward([...], num_tasks=N).",
+                self.names[index],
+            )
+
     def _score_stand_ins(self, rows: list[Row]) -> np.ndarray:
         values = np.full((len(rows), len(self.names)), np.nan)
         if self.scorer:
             scores = self.scorer(rows, [_STAND_IN_COMPLETION] * len(rows), [[0]] * len(rows))
             values[:, self.on_host] = scores.values
         return values
+
+
+def _columns_of_one_task(rows: list[Row]) -> Iterator[str]:
+    """Those that only some rows fill. Another task's evaluation set may lack them."""
+    return (name for row in rows for name, value in row.items() if value is None)

@@ -26,14 +26,19 @@ def together(given: Any) -> Any:
     return (given[:, :, None] & given[:, None]).any(axis=0)
 
 
-def judge_tasks(seen_together: Any, declared: Sequence[bool]) -> list[Any]:
-    """For each function, whether it is known to judge a task."""
+def judge_tasks(seen_together: Any, declared: Sequence[bool], certain: Sequence[int] = ()) -> list[Any]:
+    """For each function, whether it is known to judge a task.
+
+    The `certain` ones take only their own task's rows, wherever they stand in the list.
+    """
     tasks: list[Any] = []
-    for later, is_declared in enumerate(declared):
+    for index, is_declared in enumerate(declared):
         compared, overlaps = np.False_, np.False_
         for earlier, is_task in enumerate(tasks):
             compared |= is_task & seen_together[earlier, earlier]
-            overlaps |= is_task & seen_together[earlier, later]
+            overlaps |= is_task & seen_together[earlier, index]
+        for other in certain:
+            overlaps |= seen_together[other, index]
         tasks.append(is_declared | (compared & ~overlaps))
     return tasks
 
@@ -55,12 +60,18 @@ class TaskFinder:
     Args:
         names: Of the K functions.
         declared: Those known to judge a task.
+        certain: As for `judge_tasks`.
         score: Returns the `[n, K]` values of a stand-in completion for each row.
     """
 
     def __init__(
-        self, names: Sequence[str], declared: Sequence[bool], score: Callable[[list[Row]], np.ndarray]
+        self,
+        names: Sequence[str],
+        declared: Sequence[bool],
+        certain: Sequence[int],
+        score: Callable[[list[Row]], np.ndarray],
     ):
+        self._certain = certain
         self._names, self._declared, self._score = names, declared, score
         self._together = np.zeros((len(names), len(names)), bool)
         self._untried: Callable[[], Iterable[Row]] | None = None
@@ -74,8 +85,8 @@ class TaskFinder:
         """[K] The functions that judge tasks, once it has seen which of them scored some rollouts."""
         with self._lock:
             self._together |= together(given)
-            certain = self._known() & ~self._in_doubt()
-            if given[~given[:, certain].any(axis=1)][:, self._in_doubt()].any():
+            settled = self._known() & ~self._in_doubt()
+            if given[~given[:, settled].any(axis=1)][:, self._in_doubt()].any():
                 self._try_other_rows()
             return self._known()
 
@@ -86,7 +97,7 @@ class TaskFinder:
             return self._known().tolist()
 
     def _known(self) -> np.ndarray:
-        return np.array(judge_tasks(self._together, self._declared))
+        return np.array(judge_tasks(self._together, self._declared, self._certain))
 
     def _in_doubt(self) -> np.ndarray:
         """The functions that overlap no earlier task's, of which one has yet to score anything."""

@@ -8,6 +8,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import UserError, quickstart
+from gfcr_jax.rewards._reward import Status, Verdict
 from gfcr_jax.training._job import Job
 from tests.support import ListRows, applied, finished_pool, make_spec, small_config
 
@@ -33,9 +34,9 @@ def well_formed(completions, **columns):
     return [1.0] * len(completions)
 
 
-def outcomes(verifier, prompt_ids):
-    spec = make_spec(prompts=len(ROWS), groups=len(prompt_ids), size=2)
-    _, pool, _ = applied(verifier, finished_pool(spec, prompt_ids=prompt_ids), spec, rows=ROWS)
+def outcomes(verifier, prompt_ids, rows=ROWS):
+    spec = make_spec(prompts=len(rows), groups=len(prompt_ids), size=2)
+    _, pool, _ = applied(verifier, finished_pool(spec, prompt_ids=prompt_ids), spec, rows=rows)
     assert not pool.failed
     assert (pool.correct == (pool.outcome >= 1)).all()
     return pool.outcome[:, 0]
@@ -96,6 +97,38 @@ def test_rewards_on_the_device_judge_tasks_too(shaping):
     np.testing.assert_equal(outcomes(verifier, [0, 1, 2, 3, 4]), OUTCOMES)
 
 
+class Programs(gfcr.rewards.code().__class__):
+    """The code reward's choice of rows, with no sandbox."""
+
+    def __init__(self):
+        self.__name__ = "code"
+
+    def grade(self, batch):
+        return [Verdict(row["passes"], Status.SCORED) for row in batch.rows]
+
+
+def test_a_row_with_tests_is_judged_by_them_and_not_by_its_answer_or_its_format():
+    rows = [
+        {"prompt": "p0", "answer": "7", "passes": None},
+        {"prompt": "p1", "answer": "7", "passes": 1.0},
+        {"prompt": "p2", "answer": None, "passes": 0.0},
+    ]
+
+    def fenced(completions, passes, **columns):
+        return [None if each is None else 1.0 for each in passes]
+
+    assert outcomes(gfcr.filter.reward(["math", fenced, Programs()]), [0, 1, 2], rows).tolist() == [0, 1, 0]
+    assert outcomes(gfcr.filter.reward(["math", fenced, Programs()]), [0, 2], rows).tolist() == [0, 0]
+
+
+def test_a_task_whose_answers_maths_can_read_must_come_first_and_is_told_so(caplog):
+    rows = [row | {"answer": "7"} for row in ROWS]
+    assert outcomes(gfcr.filter.reward([only("programs"), "math"]), [0, 2], rows).tolist() == [0, 1]
+    assert not caplog.text
+    outcomes(gfcr.filter.reward(["math", only("programs")]), [0, 2], rows)
+    assert "list it before math" in caplog.text
+
+
 def test_a_vote_stands_in_only_for_rows_that_no_other_task_judges():
     options = {"num_tasks": 2, "without_gold": gfcr.filter.majority_vote(), "final_answer": lambda text: text}
     verifier = gfcr.filter.reward([only("sums"), only("programs")], **options)
@@ -132,6 +165,15 @@ def test_an_evaluation_set_may_lack_the_column_that_another_tasks_function_names
         return [tests and 1.0 for tests in test_list]
 
     assert checked(["math", programs], SUMS[:4] + PROGRAMS[:4], {"a": SUMS[4:], "b": PROGRAMS[4:]})
+
+
+def test_an_evaluation_alone_gives_none_in_the_other_tasks_columns():
+    def programs(completions, **columns):
+        return [tests and 1.0 for tests in columns["test_list"]]
+
+    job = Job(small_config(reward=["math", programs], data__train=SUMS[:4] + PROGRAMS, data__eval=SUMS[4:]))
+    rows = job.evaluation_sets()["eval"].rows([0])
+    assert np.isnan(job.verifier.functions.scorer(rows, ["#### 1"], [[0]]).values).tolist() == [[False, True]]
 
 
 @pytest.mark.parametrize(
