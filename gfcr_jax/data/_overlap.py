@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 from gfcr_jax.data._duplicates import content_digest
 from gfcr_jax.data._prompt_set import PromptSet
 
+Row = dict[str, Any]
+# One problem may come with a few solutions. A prompt with more rows than this stands for many tasks.
+_MOST_ROWS_OF_A_PROBLEM = 3
+
 
 class Overlap(NamedTuple):
     training_ids: list[int]
@@ -17,35 +21,47 @@ def overlap(training: PromptSet, held_out: Iterable[PromptSet]) -> list[Overlap]
     """For each held-out set, what it shares with the training prompts.
 
     The prompt decides, since two files often write one answer in two ways. But a prompt such as "Play the
-    game" is shared by many tasks, which their other columns tell apart. There the whole row must match.
+    game" is shared by many tasks. There the columns that tell those apart must match too.
     """
-    contents_by_set = [_contents_by_prompt(each) for each in held_out]
-    if not contents_by_set:
+    sets = [_by_prompt(each) for each in held_out]
+    if not sets:
         return []
-    matches = collections.defaultdict(list)
-    for index, (text, row) in enumerate(_texts(training)):
-        if any(text in contents for contents in contents_by_set):
-            matches[text].append((index, content_digest(text, row)))
+    trained = _by_prompt(training, only={text for each in sets for text in each})
     found = []
-    for contents in contents_by_set:
-        ids, prompts = list[int](), 0
-        for text in contents.keys() & matches.keys():
-            is_generic = len(contents[text]) > 1 or len(matches[text]) > max(len(training) / 2, 1)
-            same = {i: content for i, content in matches[text] if not is_generic or content in contents[text]}
-            ids += same
-            prompts += len(set(same.values())) if is_generic else 1
+    for held in sets:
+        ids, prompts = set[int](), 0
+        for text in held.keys() & trained.keys():
+            rows = trained[text]
+            is_shared = len(rows) > _MOST_ROWS_OF_A_PROBLEM or len(rows) == len(training)
+            columns = _telling_columns(rows.values(), held[text].values()) if is_shared else []
+            keys = {index: _key(row, columns) for index, row in rows.items()}
+            same = {_key(row, columns) for row in held[text].values()} & set(keys.values())
+            ids.update(index for index, key in keys.items() if key in same)
+            prompts += len(same)
         found.append(Overlap(sorted(ids), prompts))
     return found
 
 
-def _contents_by_prompt(prompts: PromptSet) -> dict[str, set[bytes]]:
-    contents = collections.defaultdict(set)
-    for text, row in _texts(prompts):
-        contents[text].add(content_digest(text, row))
-    return dict(contents)
+def _telling_columns(trained: Iterable[Row], held_out: Iterable[Row]) -> list[str]:
+    """Those that differ among the training rows, and that the held-out rows fill too."""
+    filled = {column for row in held_out for column, value in row.items() if value is not None}
+    trained = list(trained)
+    return [column for column in filled if len({_key(row, [column]) for row in trained}) > 1]
 
 
-def _texts(prompts: PromptSet) -> Iterator[tuple[str, dict[str, Any]]]:
+def _key(row: Row, columns: list[str]) -> bytes:
+    return content_digest("", {column: row.get(column) for column in columns})
+
+
+def _by_prompt(prompts: PromptSet, only: set[str] | None = None) -> dict[str, dict[int, Row]]:
+    rows = collections.defaultdict[str, dict[int, Row]](dict)
+    for index, (text, row) in enumerate(_texts(prompts)):
+        if only is None or text in only:
+            rows[text][index] = row
+    return rows
+
+
+def _texts(prompts: PromptSet) -> Iterator[tuple[str, Row]]:
     """Each row, and its prompt's words: the same whatever the spacing, as text or as a user's message."""
     for index in range(len(prompts)):
         (row,) = prompts.rows([index])

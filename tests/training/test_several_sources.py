@@ -153,6 +153,20 @@ def test_tasks_that_share_one_prompt_are_told_apart_by_their_rows():
         assert len(trained_on(data__train=games[:10], data__eval=held_out)) == left
 
 
+def test_a_shared_prompt_among_others_costs_only_the_task_that_is_held_out():
+    games = [{"prompt": ROWS[0]["prompt"], "seed": seed} for seed in range(12)]
+    for held_out, left in ((games[11:], 30), (games[9:], 29)):
+        assert len(trained_on(data__train=games[:10] + ROWS[1:21], data__eval=held_out)) == left
+
+
+def test_copies_that_differ_in_a_column_of_their_own_are_still_found():
+    def copies(rows, count):
+        return [row | {"repeat": copy} for row in rows for copy in range(count)]
+
+    assert len(trained_on(data__train=ROWS, data__eval=copies(ROWS[:3], 4))) == 37
+    assert len(trained_on(data__train=copies(ROWS[:10], 5), data__eval=ROWS[:3])) == 35
+
+
 def test_a_resumed_run_keeps_the_prompts_that_it_began_with(caplog):
     prompts = trained_on([0], data__train=ROWS, data__eval=ROWS[5:7])
     assert texts(prompts) == [row["prompt"] for row in ROWS[1:]]
@@ -160,5 +174,5 @@ def test_a_resumed_run_keeps_the_prompts_that_it_began_with(caplog):
 
 
 def test_too_few_prompts_without_the_evaluation_sets_says_why():
-    with pytest.raises(UserError, match="only 2 usable prompts once 8 that data.eval holds are left out"):
+    with pytest.raises(UserError, match=r"only 2 usable prompts once 8 that data\.eval holds are left out"):
         trained_on(data__train=ROWS[:10], data__eval=ROWS[:8])
