@@ -19,8 +19,7 @@ from gfcr_jax._reasoning import CLOSING
 from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
 from gfcr_jax.rewards import Scorer
 from gfcr_jax.rewards._function import FunctionReward
-from gfcr_jax.rewards._reward import Reward
-from gfcr_jax.rewards._reward import after_thinking, without_unfinished_thinking
+from gfcr_jax.rewards._reward import Reward, after_thinking, without_unfinished_thinking
 
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+\}"
 _FINISHED_ANSWER = rf"\\boxed{_BRACES}|</answer>|(?:^|\n)(?:####|(?i:(?:final )?answer):) *-?\d[\d,./]* *\n"

@@ -20,7 +20,7 @@ class Call(NamedTuple):
 def recorded(factory: Callable[_P, _T]) -> Callable[_P, _T]:
     """Makes a function that returns a `Transform` or an `Objective` note its arguments in the result.
 
-    A run's `config.json` then shows them by name. Without it, a part is known by its code and what that reads.
+    A run's `config.json` then shows them by name. Without it, a part is known by its code and its inputs.
 
     >>> from gfcr_jax.core import Transform
     >>> @recorded

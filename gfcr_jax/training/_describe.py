@@ -1,5 +1,7 @@
 """Writes a config's values as JSON that is the same in every process, and holds no secret."""
 
+import argparse
+import bisect
 import contextlib
 import dataclasses
 import dis
@@ -14,6 +16,8 @@ import os
 import re
 import sys
 import sysconfig
+import tempfile
+import time
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,16 +31,25 @@ from gfcr_jax.objectives import Objective
 
 REDACTED = "<redacted>"
 _SECRET_NAME = re.compile(
-    r"(?:^|[_\W])(?:api_?key|key|token|secret|password|passwd|credentials?|auth|authorization)(?:$|[_\W])"
-    r"|[a-z](?-i:Key|Token|Secret|Password)",
-    re.IGNORECASE,
+    r"api_?key|secret|passw(?:or)?d|credential|authorization|(?:access|hf|auth)_?token", re.I
+)
+# These also name harmless things, such as an answer's key or a special token.
+_DOUBTFUL_NAME = re.compile(r"(?:^|[_\W])(?:key|token|auth)s?(?:$|[_\W])|[a-z](?-i:Key|Token)", re.I)
+_COULD_BE_A_KEY = re.compile(r"[\w.+/=:-]{8,}\s*")
+# What a file computes anew at each start: a UUID, a time, a date, a temporary path.
+_VOLATILE_TEXT = re.compile(
+    r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
+    r"|(?<!\d)(?:1[7-9]\d{8}|20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T ]?\d\d(?:[-_:]?\d\d){1,2})?)(?:\.\d+)?"
+    rf"|{re.escape(tempfile.gettempdir())}/tmp\w{{8}}"
 )
 _SECRET_TEXT = re.compile(r"\b(?:sk-|hf_|ghp_|AIza|Bearer )[\w.-]{16,}")
 _URL_USER, _URL_QUERY = re.compile(r"(?<=://)[^/\s]+@"), re.compile(r"(\bhttps?://[^\s?#]+)[?#]\S+")
 _SHORTEST_SECRET = 8
 _MOST_ITEMS_SHOWN = 32
+_SECONDS_OF_A_START = 86_400
 _MOST_VALUES = 100_000
 _DEEPEST = 24
+_PLAIN = int, float, str, tuple, list, dict, set, frozenset, re.Pattern
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 # By id, with the object so that the id is not reused.
@@ -62,24 +75,35 @@ class _Describer:
         self._open: list[int] = []
         self._functions: dict[int, Any] = {}
         self._budget = _MOST_VALUES
+        self._assigned: set[str] = set()  # attributes that are an object's state, and no part of its settings
         self._secrets = [
             text
             for name, text in os.environ.items()
-            if len(text) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
+            if len(text) >= _SHORTEST_SECRET and (_SECRET_NAME.search(name) or _DOUBTFUL_NAME.search(name))
         ]
 
     def value(self, value: Any, name: str = "", *, shows_text: bool = False) -> Any:
         self._budget -= 1
         if isinstance(value, np.generic | enum.Enum):
             value = value.item() if isinstance(value, np.generic) else value.value
+        if (
+            not shows_text
+            and isinstance(value, int | float)
+            and abs(value - time.time()) < _SECONDS_OF_A_START
+        ):
+            return "the time"
         if value is None or isinstance(value, bool | int | float):
             return value if not isinstance(value, float) or math.isfinite(value) else str(value)
+        if _SECRET_NAME.search(name) and not callable(value):
+            return REDACTED
         if isinstance(value, str | bytes | os.PathLike | re.Pattern):
-            text = str(getattr(value, "pattern", value))
-            if _SECRET_NAME.search(name) and len(text) >= _SHORTEST_SECRET:
+            text = (
+                f"{value.pattern} with flags {value.flags}" if isinstance(value, re.Pattern) else str(value)
+            )
+            if _DOUBTFUL_NAME.search(name) and _COULD_BE_A_KEY.fullmatch(text):
                 return REDACTED
             text = self._without_secrets(text)
-            return text if shows_text else f"text {digest(text)}"
+            return text if shows_text else f"text {digest(_VOLATILE_TEXT.sub('', text))}"
         if id(value) in self._open or len(self._open) > _DEEPEST or self._budget < 0:
             return type(value).__name__
         self._open.append(id(value))
@@ -91,12 +115,14 @@ class _Describer:
     def _compound(self, value: Any, name: str, shows_text: bool) -> Any:
         if hasattr(type(value), "lock") and hasattr(value, "to_dict"):  # a ConfigDict
             # A function that reads the config is described with it, and must not repeat every key.
-            return self.value(value.to_dict(), shows_text=True) if shows_text else "config"
+            return self.value(value.to_dict(), name, shows_text=True) if shows_text else "config"
         if isinstance(value, dict | types.MappingProxyType):
             items = {}
             for key in self._within_budget(value):
                 label = str(self.value(key, shows_text=shows_text or _is_a_name(key)))
-                items[label] = self.value(value[key], str(key), shows_text=shows_text)
+                items[label] = self.value(
+                    value[key], name if _DOUBTFUL_NAME.search(name) else str(key), shows_text=shows_text
+                )
             return _shortened(items, len(value))
         if isinstance(value, list | tuple | set | frozenset):
             ordered = sorted(value, key=_stable_order) if isinstance(value, set | frozenset) else value
@@ -132,6 +158,7 @@ class _Describer:
                 reads[name] = cell.cell_contents
         if _is_the_users(function.__module__):
             described["code"] = digest(_instructions(code))
+            self._assigned |= set() if "init" in code.co_name else _names(code, "STORE_ATTR")
             named = _names(code, "LOAD_GLOBAL")
             reads |= {name: value for name, value in function.__globals__.items() if name in named}
             parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
@@ -164,7 +191,8 @@ class _Describer:
                 "function": call.function,
                 "arguments": self.value(call.arguments, shows_text=True),
             } | edited
-        if not (_is_ours(kind.__module__) or _is_the_users(kind.__module__)):
+        is_namespace = isinstance(value, argparse.Namespace | types.SimpleNamespace)
+        if not (is_namespace or _is_ours(kind.__module__) or _is_the_users(kind.__module__)):
             return getattr(value, "__name__", None) or kind.__qualname__  # a client, a model, a lock
         if dataclasses.is_dataclass(value):
             fields = [
@@ -173,20 +201,17 @@ class _Describer:
             attributes: Mapping[str, Any] = {each.name: getattr(value, each.name) for each in fields}
         else:
             attributes = getattr(value, "__dict__", {})
-        # Attributes that a user's methods assign to are the object's state, and no part of its settings.
-        later = [each for name, each in _users_methods(kind) if name not in ("__init__", "__post_init__")]
-        changing = set().union(*(_names(each.__code__, "STORE_ATTR") for each in later))
-        held = {
-            n.strip("_"): self._held(each, n) for n, each in list(attributes.items()) if n not in changing
-        }
-        return {"class": kind.__qualname__} | self._methods(kind) | held
+        methods = self._methods(kind)  # first, to learn which attributes they assign to
+        settings = {name: each for name, each in list(attributes.items()) if name not in self._assigned}
+        held = {name.strip("_"): self._held(each, name) for name, each in settings.items()}
+        return {"class": kind.__qualname__} | methods | held
 
     def _methods(self, kind: type) -> dict[str, str]:
         methods = [self.value(method) for _, method in _users_methods(kind)]
         settings = [
-            self.value(each, name)
+            self._held(each, name)
             for name, each in vars(kind).items()
-            if isinstance(each, int | float | str | tuple) and not name.startswith("__")
+            if isinstance(each, _PLAIN) and not name.startswith("_") and name not in self._assigned
         ]
         return {"code": digest([methods, settings])} if methods else {}
 
@@ -267,15 +292,15 @@ def _names(code: types.CodeType, operation: str) -> set[str]:
 
 def _instructions(code: types.CodeType) -> list[str]:
     """What the code does, whatever its comments, layout and place in the file."""
-
-    def operand(value: Any) -> str:
-        if isinstance(value, frozenset):  # whose order differs between processes
-            return repr(sorted(map(repr, value)))
-        return "" if isinstance(value, types.CodeType) else repr(value)
-
-    steps = (op for each in _codes(code) for op in dis.get_instructions(each))
-    return [
-        f"{op.opname} {'' if 'JUMP' in op.opname or op.opname == 'FOR_ITER' else operand(op.argval)}"
-        for op in steps
-        if op.opname not in ("NOP", "EXTENDED_ARG")
-    ]
+    listing = []
+    for each in _codes(code):
+        steps = [op for op in dis.get_instructions(each) if op.opname not in ("NOP", "EXTENDED_ARG")]
+        offsets = [op.offset for op in steps]
+        for op in steps:
+            operand = op.argval
+            if op.opcode in dis.hasjrel:
+                operand = bisect.bisect_left(offsets, operand)
+            elif isinstance(operand, frozenset):  # whose order differs between processes
+                operand = sorted(map(repr, operand))
+            listing.append(op.opname if isinstance(operand, types.CodeType) else f"{op.opname} {operand!r}")
+    return listing

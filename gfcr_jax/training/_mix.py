@@ -50,7 +50,7 @@ def checked_weights(weights: Any, names: list[str], is_ordered: bool) -> dict[st
     )
     weights = {str(name): weight for name, weight in weights.items()}
     require(
-        all(isinstance(weight, numbers.Real) and 0 <= weight < math.inf for weight in weights.values())
+        all(isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in weights.values())
         and any(weights.values()),
         f"data.weights is {weights}, but each must be a number from 0 up, and one must be above 0.",
     )

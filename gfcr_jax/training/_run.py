@@ -105,8 +105,7 @@ class Run:
         if saved:
             self.folder.check_same_run(identity)
             self._resume(len(prompts), may_change)
-            updates = int(updates_taken(self.state.opt_state))
-            check_schedule(config, job.recipe.minibatches, step=self.step, updates=updates)
+            self._check_schedule(job.recipe.minibatches)
         # Restored arrays are committed to their devices and new ones may not be. The step would compile
         # anew for each mixture, and a restart would miss the compilation cache.
         self.state = jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), self.state)
@@ -221,6 +220,14 @@ class Run:
             self.settings.review(path, self.step, is_finished=finished, may_change=may_change)
         else:
             _log.warning("%s has no config.json, so the settings of its steps so far are not known.", path)
+
+    def _check_schedule(self, minibatches: int) -> None:
+        updates = int(updates_taken(self.state.opt_state))
+        # Only the first process has read the changes.
+        is_extended = any_process(
+            any(each["key"] == "steps" and each["from_step"] > self.step for each in self.settings.changes)
+        )
+        check_schedule(self.config, minibatches, step=self.step, updates=updates, is_extended=is_extended)
 
     def _notes(self) -> dict[str, Any]:
         return {

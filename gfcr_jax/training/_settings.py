@@ -64,6 +64,8 @@ class Settings:
             # A recipe may stretch its own schedule over the run, and that is no further change.
             as_long = ConfigDict(config.to_dict() | {"steps": before["steps"]})
             same |= {"chain"} if _resolved(resolve_recipe(as_long))["chain"] == before["chain"] else set()
+        if same >= {"chain", "recipe"}:  # however it is spelled
+            same.add("pipeline")
         new = [
             {"from_step": step + 1, "key": key, "before": before.get(key), "after": value}
             for key, value in self.values.items()

@@ -28,9 +28,9 @@ def refusal(tmp_path, monkeypatch, capsys, caplog):
         fetched.update(set(allow_patterns) - {"adapter_config.json"})
         return str(quickstart.MODEL)
 
-    def load_tokenizer(name, load=data.load_tokenizer):
+    def load_tokenizer(name, load=data.load_tokenizer, **options):
         fetched.add("tokenizer")
-        return load(quickstart.MODEL)
+        return load(quickstart.MODEL, **options)
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

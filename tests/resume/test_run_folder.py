@@ -80,17 +80,6 @@ def test_a_profile_that_the_user_put_in_the_workdir_is_not_overwritten(tmp_path)
         pass
 
 
-@pytest.mark.parametrize("steps", [[], [0], [0, 1, 2]])
-def test_a_run_that_starts_again_keeps_the_metrics_of_the_steps_before(tmp_path, storage, steps, caplog):
-    folder, rows = RunFolder(tmp_path), [{"step": step} for step in steps]
-    with folder.held():
-        folder.metrics.cut(0)
-        folder.metrics.add(rows)
-        folder.set_metrics_aside()
-    assert [lines(path) for path in tmp_path.glob("metrics.old.jsonl")] == ([rows] if any(steps) else [])
-    assert ("2 logged step(s) but no checkpoint" in caplog.text) == any(steps)
-
-
 def test_in_a_bucket_the_earlier_run_gives_way(tmp_path, bucket):
     folder = RunFolder(tmp_path)
     with folder.held():

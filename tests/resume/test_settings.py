@@ -1,9 +1,12 @@
 """`config.json`: what it holds, what counts as a change, and what a changed config may do to a run."""
 
+import copy
+import datetime
 import functools
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -19,6 +22,7 @@ from gfcr_jax.cli import main
 from gfcr_jax.reporting._changes import in_words
 from gfcr_jax.training._describe import describe
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._run_folder import Identity, RunFolder
 from gfcr_jax.training._settings import Settings
 from tests.resume.support import lines
 from tests.support import small_config
@@ -39,7 +43,7 @@ def continued(record, step, **keys):
 
 
 def defined(source, name="reward"):
-    scope = {"__name__": "a_users_config"}
+    scope = {"__name__": "__main__"}
     exec(source, scope)
     return scope[name]
 
@@ -86,6 +90,8 @@ def test_no_secret_is_written(monkeypatch):
     )
     with config.unlocked():
         config.wandb_api_key, config.mine = other, {"hfToken": other, "level": "hard"}
+        config.api_keys, config.secrets = [other], {"judge": other}
+        config.keys_by_host = {"a": {"b": other}}
         config.note = f"{SECRET} https://me:{other}@localhost/a?sig={other} sk-{other}"
     text = json.dumps(Settings.of(Job(config)).record())
     assert SECRET not in text and other not in text and '"hard"' in text
@@ -114,6 +120,45 @@ def reward(completions, scale=1.0):
 @pytest.mark.parametrize("edit", [("= 5", "= 6"), ("<", ">"), ("scale=1.0", "scale=2.0"), ('"c"', '"d"')])
 def test_an_edit_to_a_function_or_to_what_it_reads_is_a_change(edit):
     assert describe(defined(REWARD)) != describe(defined(REWARD.replace(*edit)))
+
+
+ORDINARY = """
+import argparse, dataclasses, re, tempfile, time, uuid
+ARGS, MARK, ANSWER_TOKEN = argparse.Namespace(p=1.0), re.compile("a.b"), "<answer>"
+BEGAN, LOG = time.time(), f"{tempfile.mktemp()}/{time.time()}-{uuid.uuid4()}-{time.strftime('%Y%m%d-%H%M%S')}"
+@dataclasses.dataclass
+class Stats:
+    WEIGHTS = {"a": 1}
+    calls: int = 0
+    def weight(self):
+        return self.WEIGHTS["a"]
+stats = Stats()
+def reward(completions):
+    stats.calls += 1
+    value = stats.weight()
+    if MARK.search(completions[0] + ANSWER_TOKEN + LOG + str(BEGAN)):
+        value += ARGS.p
+        value -= 0.5
+    return [value]
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("p=1.0", "p=0.25"),
+        ('"a.b"', '"a.b", re.S'),
+        ("<answer>", "<solution>"),
+        ('"a": 1', '"a": 2'),
+        ("        value -= 0.5", "    value -= 0.5"),
+    ],
+)
+def test_settings_count_wherever_they_are_kept_but_clocks_and_counters_do_not(edit):
+    reward = defined(ORDINARY)
+    before = describe(reward)
+    reward(["a"])
+    assert describe(reward) == before == describe(defined(ORDINARY))
+    assert before != describe(defined(ORDINARY.replace(*edit)))
 
 
 def test_comments_and_a_functions_own_records_are_no_change():
@@ -167,6 +212,10 @@ def test_a_longer_run_and_other_housekeeping_go_on(pipeline):
     assert "steps: 3 -> 9" in map(in_words, later.changes)
 
 
+def test_another_spelling_of_a_pipeline_is_no_change():
+    assert continued(stored(settings(pipeline="Dr. GRPO")), 1, pipeline="dr_grpo").changes == []
+
+
 def test_a_change_that_no_checkpoint_holds_is_forgotten():
     second = stored(continued(stored(settings()), 1, sampling__top_k=5))
     third = stored(continued(second, 2, sampling__top_k=9))
@@ -218,3 +267,24 @@ def test_a_run_never_answers_for_another_config(tmp_path, monkeypatch, capsys):
     report = gfcr.report(run)
     assert "From step 2, optimizer.learning_rate: 0.001 -&gt; 0.0001" in report.html
     assert "From step 2, optimizer.learning_rate: 0.001 -> 0.0001" in str(report)
+
+
+def test_a_resumed_run_gives_its_template_the_date_on_which_it_began(stand_in_model, tmp_path):
+    model = shutil.copytree(stand_in_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}{{ mark }}"
+    )
+    config = small_config(model=str(model), data__train=list("abcd"), reward=lambda completions: [])
+    began = datetime.datetime(2001, 2, 3)
+    folder = RunFolder(tmp_path / "run")
+    with folder.held():
+        folder.begin(Identity("", "", {}, "", lora=None, seed=0, began=began))
+    assert folder.saved_identity() is None
+    (tmp_path / "run" / "checkpoints" / "1").mkdir(parents=True)
+    plain = Job(config, began=folder.saved_identity().began)
+    config = copy.deepcopy(config)
+    config.data.chat_template_kwargs = {"mark": "!"}
+    marked = Job(config, began=began)
+    assert plain.tokenizer.spell(plain.training_set().tokens).startswith("03 Feb 2001 a03")
+    assert marked.tokenizer.spell(marked.training_set().tokens).startswith("03 Feb 2001 a!")
+    assert plain.data_fingerprint != marked.data_fingerprint

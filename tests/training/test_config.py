@@ -71,6 +71,9 @@ ELSEWHERE = {
     "test_sinks.py": "log.sinks log.trace_step",
     "test_checkpoints.py": "checkpoint.keep_best",
     "test_check.py": "check.model check.prompts",
+    "test_several_sources.py": "data.weights",
+    "test_template_settings.py": "data.chat_template_kwargs",
+    "test_where_answers_end.py": "sampling.stop",
 }
 
 

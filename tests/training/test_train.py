@@ -171,7 +171,7 @@ def test_a_run_exports_from_a_base_model_with_no_tokenizer(run, tmp_path, caplog
 def test_a_model_may_move_and_get_a_longer_context_and_another_eos(run, tmp_path, caplog):
     edits = {"config.json": {"max_position_embeddings": 256}, "generation_config.json": {"eos_token_id": 19}}
     model, workdir = edited_model(tmp_path / "moved", edits), shutil.copytree(run[0], tmp_path / "run")
-    assert gfcr.train(full_config(model=model), workdir) == run[1]
+    assert gfcr.train(full_config(model=model, reward=run[3]), workdir) == run[1]
     gfcr.export(workdir, tmp_path / "export")
     assert "has changed" not in caplog.text
 
