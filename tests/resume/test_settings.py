@@ -278,7 +278,8 @@ def test_a_resumed_run_gives_its_template_the_date_on_which_it_began(stand_in_mo
     began = datetime.datetime(2001, 2, 3)
     folder = RunFolder(tmp_path / "run")
     with folder.held():
-        folder.begin(Identity("", "", {}, "", lora=None, seed=0, began=began))
+        unknown = dict.fromkeys(("model", "model_fingerprint", "data_fingerprint"), "")
+        folder.begin(Identity(**unknown, model_traits={}, lora=None, seed=0, began=began))
     assert folder.saved_identity() is None
     (tmp_path / "run" / "checkpoints" / "1").mkdir(parents=True)
     plain = Job(config, began=folder.saved_identity().began)
