@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Needs, Pool, Status, Transform, group_mean, recorded, top_members
-from gfcr_jax.core._pool import is_written_or_shared
+from gfcr_jax.core._status import is_written_or_shared
 
 
 def _mean_logprob(pool: Pool) -> jax.Array:

@@ -9,9 +9,10 @@ from gfcr_jax._errors import require
 from gfcr_jax.core._context import Context
 from gfcr_jax.core._edits import Edits, recording
 from gfcr_jax.core._metrics import Metrics
-from gfcr_jax.core._pool import Pool, Status
+from gfcr_jax.core._pool import Pool
 from gfcr_jax.core._results import checked_apply
 from gfcr_jax.core._spec import Spec
+from gfcr_jax.core._status import Status
 from gfcr_jax.core._transform import PHASES, Phase, Transform
 
 Placed = list[tuple[Transform, Phase]]

@@ -2,60 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
 from gfcr_jax.core._edits import broadcast, misuse, note
+from gfcr_jax.core._newcomers import newcomers_defaults, newcomers_field
 from gfcr_jax.core._prompts import OwnPrompts, PromptTable, RowPrompts, Tasks
 from gfcr_jax.core._spec import Spec
-
-
-# Plain ints, not enums: JAX types an IntEnum as int32, which would widen the int8 columns.
-class GroupStatus:
-    """The values of `Pool.group_status`."""
-
-    EMPTY: Final = 0
-    RUNNING: Final = 1  # some member has yet to end
-    FINISHED: Final = 2  # its last member ended this round
-    READY: Final = 3  # waits for an update; frozen
-    DROPPED: Final = 4  # finished this round, then dropped; `observe` still sees it
-    ABANDONED: Final = 5  # given up while running or ready; `observe` does not see it
-
-
-class Status:
-    """The values of `Pool.status`."""
-
-    EMPTY: Final = 0
-    RUNNING: Final = 1  # waiting for a slot, decoding or paused
-    STOPPED: Final = 2  # ended by itself
-    TRUNCATED: Final = 3  # used up its budget
-
-
-class Origin:
-    """The values of `Pool.origin`. Only sampled, replayed and steered tokens are trained."""
-
-    SAMPLED: Final = 0
-    FORCED: Final = 1  # put in the model's mouth: part of its turn
-    ENVIRONMENT: Final = 2  # a turn of an environment or a tool
-    REPLAYED: Final = 3
-    STEERED: Final = 4  # chosen by a transform, whose chance of choosing it is the behaviour log-prob
-    SHARED: Final = 5  # a fork's copy of what an ancestor sampled, which is trained there
-    GUIDANCE: Final = 6  # a turn that a transform speaks
-
-
-def is_written(origin: Any) -> Any:
-    """Whether a rollout answers for its tokens of this origin. For NumPy and JAX arrays."""
-    return (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
-
-
-def is_written_or_shared(origin: jax.Array) -> jax.Array:
-    """Like `is_written`, with the tokens that a fork has from its ancestors."""
-    return is_written(origin) | (origin == Origin.SHARED)
+from gfcr_jax.core._status import GroupStatus, Origin, Status, is_written
 
 
 class Candidates(struct.PyTreeNode):
@@ -309,10 +267,10 @@ class Pool(struct.PyTreeNode):
         if jnp.ndim(members) != 2:
             raise misuse("append", "needs a mask of groups x newcomers. For one a group, give rows[:, None].")
         members = broadcast("append", "members", members, (len(self.status), members.shape[1]), bool)
-        given = {name: self._newcomers_field(name, value, members.shape) for name, value in fields.items()}
+        given = {name: newcomers_field(self, name, value, members.shape) for name, value in fields.items()}
         if "tokens" in given and "length" not in given:
             raise misuse("append", "got tokens but no length, so none would be trained. Give length=... too.")
-        values = self._newcomers_defaults(given, members) | given
+        values = newcomers_defaults(self, given, members) | given
         note(
             "append",
             lacks_logprobs="length" in given and "behaviour_logprobs" not in given,
@@ -381,40 +339,6 @@ class Pool(struct.PyTreeNode):
         """[R] The mask of groups that `method` was given."""
         note(method)
         return broadcast(method, "rows", rows, self.group_status.shape, bool)
-
-    def _newcomers_field(self, name: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
-        """[R, n] or [R, n, T] One of the fields that `append` was given."""
-        column, limit = getattr(self, name, None) if name in _ROW_FIELDS else None, self.tokens.shape[-1]
-        if not isinstance(column, jax.Array | np.ndarray) or column.ndim < 2:
-            raise misuse(
-                "append", f"got {name}=..., which is no field of a rollout or a token. See gfcr.core.Pool."
-            )
-        if column.ndim == 2:
-            value = broadcast("append", name, value, shape, column.dtype)
-            return jnp.clip(value, 0, limit) if name == "length" else value
-        value = jnp.asarray(value, column.dtype)
-        if value.ndim and 1 < value.shape[-1] < limit:
-            value = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, limit - value.shape[-1])])
-        return broadcast("append", name, value, (*shape, limit))
-
-    def _newcomers_defaults(self, given: dict[str, jax.Array], members: jax.Array) -> dict[str, ArrayLike]:
-        """What makes the newcomers of `append` count and learn. A blank place's values do neither."""
-        defaults: dict[str, ArrayLike] = {
-            "id": self.next_id + jnp.arange(members.size, dtype=jnp.uint32).reshape(members.shape),
-            "status": Status.STOPPED,
-            "origin": Origin.REPLAYED,
-            "version": self.version.max(axis=(1, 2), keepdims=True),
-        }
-        score = given.get("score", given.get("reward", given.get("outcome")))
-        if score is None:
-            # The verifier scores fresh members only. Being assisted keeps them out of a prompt's statistics.
-            valid = given.get("valid", True)
-            defaults["assisted"] = True
-        else:
-            valid, outcome = given.get("valid", jnp.isfinite(score)), given.get("outcome", score)
-            defaults |= {"score": score, "reward": jnp.where(jnp.isfinite(score), score, 0), "scored": True}
-            defaults |= {"outcome": outcome, "correct": outcome >= 1, "reuses": 1}
-        return defaults | {"valid": valid, "weight": valid}
 
 
 _ROW_FIELDS = tuple(

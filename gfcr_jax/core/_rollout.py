@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
-from gfcr_jax.core._pool import Origin
+from gfcr_jax.core._status import Origin
 
 ENVIRONMENT_REWARD = "environment_reward"
 """The `[R, G, T]` column that holds each turn's reward from the environment, at the turn's last token."""

@@ -19,9 +19,10 @@ from gfcr_jax.core._context import Context
 from gfcr_jax.core._describe import require_function
 from gfcr_jax.core._host import Host
 from gfcr_jax.core._metrics import Metrics
-from gfcr_jax.core._pool import GroupStatus, Pool
+from gfcr_jax.core._pool import Pool
 from gfcr_jax.core._results import checked_apply, checked_columns, checked_needs, first_state, unchanged_form
 from gfcr_jax.core._spec import Needs, Spec
+from gfcr_jax.core._status import GroupStatus
 
 Phase = Literal["select", "prepare", "generate", "score", "reopen", "reuse", "drop", "advantage"]
 PHASES: tuple[Phase, ...] = typing.get_args(Phase)

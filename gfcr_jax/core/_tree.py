@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax.core._edits import broadcast, misuse, note
-from gfcr_jax.core._pool import Origin, Pool, Status, is_written, start_members, where_rows
+from gfcr_jax.core._pool import Pool, start_members, where_rows
+from gfcr_jax.core._status import Origin, Status, is_written
 
 _INHERITED = ("budget", "assisted")
 _SHARED = ("tokens", "behaviour_logprobs", "version", "origin")

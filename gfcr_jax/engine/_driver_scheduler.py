@@ -17,7 +17,7 @@ import numpy as np
 
 from gfcr_jax._errors import Interrupted
 from gfcr_jax.core import Host, Origin, Pool, PromptTable, Status
-from gfcr_jax.core._pool import is_written_or_shared
+from gfcr_jax.core._status import is_written_or_shared
 from gfcr_jax.engine._driver import Sequence, Token, host_request
 from gfcr_jax.engine._driver_engine import DriverEngine
 from gfcr_jax.engine._driver_paced import PacedDriver

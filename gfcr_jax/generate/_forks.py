@@ -19,7 +19,7 @@ from gfcr_jax.core import (
     recorded,
 )
 from gfcr_jax.core._phases import Continuation
-from gfcr_jax.core._pool import is_written_or_shared
+from gfcr_jax.core._status import is_written_or_shared
 from gfcr_jax.core._tree import has_fork_at, roots
 from gfcr_jax.generate._ranks import FORK
 from gfcr_jax.rewards._answer_marks import answer_marks

@@ -8,7 +8,7 @@ from flax import struct
 
 from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Needs, Origin, Pool, Spec, Status
-from gfcr_jax.core._pool import is_written_or_shared
+from gfcr_jax.core._status import is_written_or_shared
 
 DEFAULT_CAPACITY = 2**22
 _LAPS = 8

@@ -12,8 +12,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from gfcr_jax._errors import require
-from gfcr_jax.core._pool import is_written
 from gfcr_jax.core._prompts import read_record
+from gfcr_jax.core._status import is_written
 from gfcr_jax.replay._propose import ProposerState, Provenance
 from gfcr_jax.replay._skills import Skills
 from gfcr_jax.replay._store import Store

@@ -1,0 +1,48 @@
+"""The values in the pool's status and origin columns."""
+
+from typing import Any, Final
+
+import jax
+
+
+# Plain ints, not enums: JAX types an IntEnum as int32, which would widen the int8 columns.
+class GroupStatus:
+    """The values of `Pool.group_status`."""
+
+    EMPTY: Final = 0
+    RUNNING: Final = 1  # some member has yet to end
+    FINISHED: Final = 2  # its last member ended this round
+    READY: Final = 3  # waits for an update; frozen
+    DROPPED: Final = 4  # finished this round, then dropped; `observe` still sees it
+    ABANDONED: Final = 5  # given up while running or ready; `observe` does not see it
+
+
+class Status:
+    """The values of `Pool.status`."""
+
+    EMPTY: Final = 0
+    RUNNING: Final = 1  # waiting for a slot, decoding or paused
+    STOPPED: Final = 2  # ended by itself
+    TRUNCATED: Final = 3  # used up its budget
+
+
+class Origin:
+    """The values of `Pool.origin`. Only sampled, replayed and steered tokens are trained."""
+
+    SAMPLED: Final = 0
+    FORCED: Final = 1  # put in the model's mouth: part of its turn
+    ENVIRONMENT: Final = 2  # a turn of an environment or a tool
+    REPLAYED: Final = 3
+    STEERED: Final = 4  # chosen by a transform, whose chance of choosing it is the behaviour log-prob
+    SHARED: Final = 5  # a fork's copy of what an ancestor sampled, which is trained there
+    GUIDANCE: Final = 6  # a turn that a transform speaks
+
+
+def is_written(origin: Any) -> Any:
+    """Whether a rollout answers for its tokens of this origin. For NumPy and JAX arrays."""
+    return (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
+
+
+def is_written_or_shared(origin: jax.Array) -> jax.Array:
+    """Like `is_written`, with the tokens that a fork has from its ancestors."""
+    return is_written(origin) | (origin == Origin.SHARED)
