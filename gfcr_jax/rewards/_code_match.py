@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 # No leading zeros: "007" is a string of digits.
 _NUMBER = r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
 _WHOLE = r"-?[0-9]+"
+# LeetCode's solutions often end in `return groups.values()`. A view arrives as a stand-in of that name.
+_LIKE_LISTS = ("deque", "dict_values", "dict_keys")
 
 
 def same_output(printed: str, expected: str) -> bool:
@@ -62,7 +64,7 @@ def _same_as_json(result: Any, expected: Any) -> bool:
     if type(result).__module__ == "numpy":
         result = result.tolist()
     if isinstance(expected, list | tuple):
-        is_sequence = isinstance(result, list | tuple)
+        is_sequence = isinstance(result, list | tuple) or type(result).__name__ in _LIKE_LISTS
         items = list(result) if is_sequence else []
         return is_sequence and len(items) == len(expected) and all(map(_same_as_json, items, expected))
     if isinstance(expected, dict):

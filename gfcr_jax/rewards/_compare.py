@@ -100,6 +100,9 @@ def _compare_named_tuples(gold: str, answer: str, same: Symbolic) -> bool | None
     gold_values, values = coordinates(gold_items), coordinates(items)
     if gold_values and values:
         return _compare_lists(", ".join(gold_items), ", ".join(items), same)
+    if _are_roots(gold_items, items) or _are_roots(items, gold_items):
+        gold, answer = (", ".join(name_and_value(item)[1] for item in side) for side in (gold_items, items))
+        return _compare_lists(gold, answer, same)
     if gold_values and not any("=" in item for item in items):
         if kind == "set" and all(re.match(r"[a-z]_\{?\d", item) for item in gold_items):
             return None  # The roots x_1 and x_2 may be listed in any order.
@@ -107,6 +110,14 @@ def _compare_named_tuples(gold: str, answer: str, same: Symbolic) -> bool | None
     if gold_kind == "()" and not gold_values and all(name_and_value(item)[0] for item in items):
         return values is not None and _same_in_order(gold_items, values, same)
     return None
+
+
+def _are_roots(numbered: list[str], plain: list[str]) -> bool:
+    """Whether they name the values of one unknown, as "x_1 = 2, x_2 = 3" and "x = 3, x = 2" do."""
+    unknown = plain[0][:1]
+    return all(name_and_value(item)[0] == unknown for item in plain) and all(
+        re.fullmatch(rf"{re.escape(unknown)}_\{{?\d\}}?", name_and_value(item)[0]) for item in numbered
+    )
 
 
 def _same_in_order(gold_items: list[str], items: list[str], same: Symbolic) -> bool:

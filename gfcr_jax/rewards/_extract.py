@@ -9,7 +9,7 @@ from gfcr_jax._reasoning import with_opening
 from gfcr_jax.rewards._latex import closing_brace, is_prose, normalize
 from gfcr_jax.rewards._numbers import parse_number
 from gfcr_jax.rewards._reward import after_thinking, is_too_long
-from gfcr_jax.rewards._second_guess import second_guess, without_conversion
+from gfcr_jax.rewards._second_guess import first_guess, second_guess, without_conversion
 
 # These bound the work done in the calling process on a degenerate completion.
 MAX_ANSWER_CHARS = 1000
@@ -25,7 +25,8 @@ _MARKER = re.compile(
     r"|(?P<hashes>(?<!#)#{3,4}(?!#))"
     r"|(?P<phrase>(?:\b(?:the|my|our|final|correct) answer(?: to (?:the|this|your) \w{1,12})?|^answer)"
     r" (?:is|(?:would|will|must|should) be)\b[*_]{0,2}:?"
-    r"|\b(?:correct|final) answers are\b[*_]{0,2}:?"
+    r"|\b(?:(?:correct|final) answers are|correct (?:option|choice) is|correct (?:options|choices) are)\b"
+    r"[*_]{0,2}:?"
     r"|(?:答案(?:应该?|就)?(?:[是为选]|等于)|最终结果[是为]|正确的?选项[是为]|故填"
     r"|(?:故|所以|因此|应)选(?![择取出项]))[*_]{0,2}[:\uff1a]?)",
     re.IGNORECASE | re.MULTILINE,
@@ -40,7 +41,7 @@ _NEW_QUESTION = re.compile(
     rf"(?P<turn>{_NEXT_TURN})|</s>"
     r"|(?:^|(?<=[.$}。])|(?<=\\[)\]]))[#*\[ ]{0,8}"
     r"(?i:(?:new |next |another |follow-up )?(?:question|problem|exercise)|example(?= ?#?\d)|"
-    r"instruction|task|(?-i:Q)|问题?|题目)(?: ?#?\d{1,3}[.)]?)?"
+    r"instruction|input|task|(?-i:Q)|问题?|题目)(?: ?#?\d{1,3}[.)]?)?"
     r"(?:\*{0,2}[:\uff1a\]]|\*{0,2}$|(?<=\d[.)])\*{0,2} )",
     re.MULTILINE,
 )
@@ -92,6 +93,7 @@ _CORRECTION = re.compile(
     r"therefore|thus|hence|so|re-?(?:count|check|comput|calculat|do)\w*)\b|最终|不对|错|更正|所以|因此|重新",
     re.IGNORECASE,
 )
+_NAME_BEFORE = re.compile(r"(?<![\w\\])([a-zA-Z]) ?= ?(?:\$|\\\()? ?\Z")
 _EITHER = re.compile("[A-J](?: or [A-J])+")
 _FILLER = re.compile(r"\\[a-zA-Z]+|\b(?:and|also|answer|[a-z]|\d{1,2})\b|[\W_和]|答案", re.IGNORECASE)
 
@@ -126,7 +128,7 @@ def _marked(text: str) -> str | None:
     if not marks or marks[-1].answer is None:
         return None
     answers, is_hedged = [marks[-1].answer], False
-    if marks is boxes and (other := second_guess(marks[-1].answer, text[after : after + 120])):
+    if marks is boxes and (other := _other_guess(text, marks[-1].start, after, marks[-1].answer)):
         answers, is_hedged = [other, *answers], True
     undecided = _UNDECIDED.search(text, marks[-1].end, marks[-1].end + 80)
     for later, earlier in itertools.pairwise(reversed(marks)):
@@ -139,11 +141,27 @@ def _marked(text: str) -> str | None:
             break
         answers.append(earlier.answer)
         is_hedged = is_hedged or bool(undecided) or _hedges(gap)
+    if marks is boxes and not is_hedged:
+        answers = _with_names(text, boxes[::-1], answers)
     distinct = {parse_number(answer) or answer.replace(" ", ""): answer for answer in reversed(answers)}
     listed = ", ".join(distinct.values())
     if is_hedged and _EITHER.fullmatch(either := normalize(" or ".join(distinct.values()))):
         return either  # As a list, it would answer a question that has several right choices.
     return listed if len(distinct) == 1 or len(listed) <= MAX_ANSWER_CHARS else None
+
+
+def _other_guess(text: str, start: int, end: int, boxed: str) -> str | None:
+    following = text[end : end + 120]
+    return second_guess(boxed, following) or first_guess(text[:start], boxed, following)
+
+
+def _with_names(text: str, boxes: list[_Mark], answers: list[str]) -> list[str]:
+    """Keeps the names in "y = [8] and x = [5]", since the order of the boxes need not be the tuple's."""
+    found = [_NAME_BEFORE.search(text, max(box.start - 16, 0), box.start) for box in boxes[: len(answers)]]
+    names = [match[1] for match in found if match]
+    if len(answers) < 2 or len(set(names)) < len(answers):
+        return answers
+    return [f"{name}={answer}" for name, answer in zip(names, answers, strict=True)]
 
 
 def final_answer(completion: str) -> str | None:
@@ -206,11 +224,13 @@ def _boxes(text: str) -> list[_Mark]:
 
 def _worded_marks(text: str, start: int) -> tuple[list[_Mark], list[_Mark]]:
     """Returns the marks that hold a value, and the weaker ones that hold words."""
-    values, sentences = [], []
+    values, sentences = list[_Mark](), list[_Mark]()
     for match in collections.deque(_MARKER.finditer(text, start), _MAX_MARKERS):
         window = text[match.end() : match.end() + MAX_ANSWER_CHARS]
         if _FIRST_STEP.match(window) or _SUPPOSED.search(text[max(match.start() - 32, 0) : match.start()]):
             continue
+        if re.search("option|choice", match[0]) and values and parse_number(values[-1].answer or ""):
+            continue  # "The answer is 36. So the correct option is D" does not take the 36 back.
         if match["tag"]:
             content, closed, _ = window.partition("</answer>")
             if not closed or _MARKER.search(content):

@@ -25,7 +25,6 @@ _STREAMS = ("sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins
 
 def main(program_id: int, descriptors: list[int]) -> None:
     """Runs in both processes. `program_id` is 0 in the program's, as after `fork`."""
-    sys.set_int_max_str_digits(0)
     if program_id:
         _run_tests(program_id, descriptors)
     else:

@@ -91,7 +91,10 @@ _REWRITES = [
         (r"\\(?:bf|rm|it)(?![a-zA-Z]) ?", ""),
         (r"^\\textbf ?\{ ?[(\[](\d{1,3}(?:,\d{3})*)[)\]] ?\}$", r"\1"),
         (r"\\(?:mbox|textrm|textnormal|textit|textbf|textsf|texttt|mathrm)(?![a-zA-Z])", r"\\text"),
-        (r"\\text ?\{ ?(\\text ?\{[^{}]*\}) ?\}", r"\1"),
+        (r"\\text ?\{([^{}]*)\\text ?\{([^{}]*)\}([^{}]*)\}", r"\\text{\1\2\3}"),
+        (r"(?i)^(?:\\text ?\{ ?all real numbers ?\}|all real numbers)\.?$", r"\\mathbb{R}"),
+        (r"^(?:\\text ?\{)?(\d\d?:\d\d) ?(?:\\text ?\{ ?)?[aA]\.? ?[mM]\.?\}?$", r"\1\\text{ am}"),
+        (r"^(?:\\text ?\{)?(\d\d?:\d\d) ?(?:\\text ?\{ ?)?[pP]\.? ?[mM]\.?\}?$", r"\1\\text{ pm}"),
         (r"\\text ?\{\s*\}", " "),
         (r"\( ?\\text ?\{ ?([A-J]) ?\} ?\)", r"(\1)"),
         (r"(?<=[①-⑨])[ ,和]+(?=[①-⑨])", ""),  # Numbered statements, listed with or without commas.

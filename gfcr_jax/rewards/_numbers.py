@@ -64,6 +64,7 @@ am
 pm"""
 _SPELLINGS = {word: line.split()[0] for line in _UNITS.splitlines() for word in line.split()}
 _MEASURES = frozenset(_SPELLINGS.values())
+_SPELLINGS |= {"celsius": "c", "centigrade": "c", "fahrenheit": "f"}  # Not measures: "2 c" is a product.
 _UNIT_SHAPE = re.compile(r"(?:[a-z]{1,30}\b|[%°/ .'-]|\^\{?[23]\}?)+")
 # Words after a number that change its value, or take back the claim.
 _NOT_A_UNIT = re.compile(

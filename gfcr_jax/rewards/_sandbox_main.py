@@ -198,6 +198,7 @@ def _main() -> None:
     # Seen by C libraries only. NumPy otherwise maps a buffer for each core and hits the memory limit.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     sys.path += job["packages"]
+    sys.set_int_max_str_digits(0)  # Contest answers may have more digits than Python prints by default.
     sys.argv[:] = ["main.py"]
     site.setquit()  # `exit()` comes from `site`, which was skipped for speed.
     main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -1,4 +1,4 @@
-"""Tells a hedge after a box, "4 or 5 apples", from the same quantity in another form, "120, or 2 hours"."""
+"""Tells a hedge by a box, "4 or 5 apples", from the same quantity in another form, "120, or 2 hours"."""
 
 import re
 from fractions import Fraction
@@ -15,10 +15,17 @@ _OFFER = re.compile(
     r"(?:(?<=, )\$?-?\d[\d./]*\$?,? ){0,3}"  # The middle of "12, 13 or 14".
     r"(?:(?:(?:and/)?or|maybe|perhaps|possibly|alternatively|(?:but )?it (?:could|might|may)(?: also)? be)"
     r"(?: else| even| it is| it's)?(?:,? | ?\})|或者是?|或许是?|或是?|还是|也?可能是){1,2}"
-    r"(?:\\\(|[ *]|\\?\$)*+"
+    r"(?P<rough>about|around|roughly|approximately|nearly|almost)?"
+    r"(?:\\\(|[ *]|\\?\$)*+(?:(?-i:x) ?= ?)?"
     r"(?P<value>-?(?:\\d?frac\{\d+\}\{\d+\}|\d(?:[\d,./]*\d)?)|\(?(?-i:[A-J])\b|"
     rf"(?:{'|'.join(_NUMBER_WORDS)})\b(?!-))"
     r"(?P<rest>(?:[^.,;?!\n\uff0c。]|\.(?=\S))*)",
+    re.IGNORECASE,
+)
+# The number must stand alone: "2 + 2 or" and "= 48, or" lead up to a box that restates them.
+_OFFER_BEFORE = re.compile(
+    r"(?:\A|\b(?:is|are|be|has|have|either|maybe|perhaps) )\$?(?P<value>-?\d+(?:\.\d+)?)\$?"
+    r"(?P<unit> [a-z]+)? or (?:maybe |perhaps )?(?:\$|\\\()? ?\Z",
     re.IGNORECASE,
 )
 # "Or 3 \times 4" and "or 1 hour 30 minutes" break the answer down.
@@ -66,6 +73,8 @@ def second_guess(boxed: str, following: str) -> str | None:
         return None
     if _WORKS_IT_OUT.search(rest) or _converts(first, boxed, second, written):
         return None
+    if offer["rough"] and _is_roughly(first, second, written):
+        return None
     smaller, larger = sorted((abs(first.value), abs(second.value)))
     if smaller and larger % smaller == 0 and _SHARES_IT_OUT.search(rest):
         return None
@@ -73,6 +82,20 @@ def second_guess(boxed: str, following: str) -> str | None:
     if first.unit and second.unit and not _same_unit(first, second) and not _conversions(first, second):
         return None
     return written
+
+
+def first_guess(preceding: str, boxed: str, following: str) -> str | None:
+    """Returns the other answer that the text before a box offers, as in "either 4 or"."""
+    offer = _OFFER_BEFORE.search(preceding, max(len(preceding) - 80, 0))
+    if offer is None:
+        return None
+    first = parse_number(offer["value"] + (offer["unit"] or ""))
+    second = _with_unit(boxed, re.sub(r"\\\)|[$*]|[.,;].*", "", following, flags=re.DOTALL))
+    if first is None or second is None or _converts(second, boxed, first, offer["value"]):
+        return None
+    if first.unit and not _same_unit(first, second):
+        return None  # "4 boxes or 48"
+    return offer["value"]
 
 
 def without_conversion(answer: str) -> str:
@@ -92,6 +115,13 @@ def _converts(first: Number, first_text: str, second: Number, second_text: str) 
         or _rounds_to(second.value / factor, first.value, first_text)
         for factor in _conversions(first, second)
     )
+
+
+def _is_roughly(exact: Number, rough: Number, written: str) -> bool:
+    """Whether they agree to the last digit that is not a trailing zero, as 118 and 120 do."""
+    zeros = len(written) - len(written.rstrip("0")) if written.isdigit() else 0
+    step = 10**zeros if written.isdigit() else abs(rough.value) / 10
+    return any(abs(exact.value * factor - rough.value) < step for factor in _conversions(exact, rough))
 
 
 def _with_unit(number: str, following: str) -> Number | None:

@@ -101,7 +101,7 @@ class Result(NamedTuple):
     digest: int
     digest_in_any_order: int  # The same however the rows, and the cells within each, are ordered.
     is_empty: bool  # No rows, or the one row of NULLs that an aggregate of no rows gives.
-    is_blind_zero: bool  # One row of zeros, from a query that reads no table.
+    zeros_from: list[tuple[str, str]] | None  # If it is one row of zeros, the tables and columns read.
 
 
 class _Sql(Verifier):
@@ -150,7 +150,8 @@ class _Sql(Verifier):
         if expected.is_empty and result.is_empty:
             # `SELECT 1 WHERE 0` finds nothing too, and so do most wrong queries.
             return CORRECT if tokens(query) == tokens(gold) else _CANNOT_TELL
-        if result.is_blind_zero and not expected.is_blind_zero:
+        reads, gold_reads = result.zeros_from, expected.zeros_from
+        if gold_reads and reads is not None and not _reads_some(reads, gold_reads):
             return WRONG
         if result.digest == expected.digest:
             return CORRECT
@@ -174,6 +175,14 @@ class _Sql(Verifier):
 
     def _run(self, database: str, query: str, comparison: str) -> Result:
         return Result(**run_in_worker("fingerprint", database, query, comparison, timeout=self._timeout))
+
+
+def _reads_some(reads: list[tuple[str, str]], gold_reads: list[tuple[str, str]]) -> bool:
+    """Whether a query reads one of the gold's columns, or one of its tables if the gold names no column."""
+    columns = {(table, column) for table, column in gold_reads if column}
+    if columns:
+        return any((table, column) in columns for table, column in reads)
+    return bool({table for table, _ in reads} & {table for table, _ in gold_reads})
 
 
 def run_in_worker(function: str, *arguments: Any, timeout: float) -> Any:

@@ -14,15 +14,17 @@ _MAX_CELL_CHARACTERS = 2000  # Room for a CREATE TABLE statement.
 
 
 @contextlib.contextmanager
-def read_only(database: str, on_read: Callable[[], object] = lambda: None) -> Iterator[sqlite3.Connection]:
+def read_only(
+    database: str, on_read: Callable[[str, str], object] = lambda *_: None
+) -> Iterator[sqlite3.Connection]:
     """Opens a database so that no statement can write to it, or to any other file.
 
-    `on_read` is called when a statement reads a table.
+    `on_read` gets each table and column that a statement reads. The column of `count(*)` is "".
     """
 
-    def authorize(action: int, *_: Any) -> int:
+    def authorize(action: int, table: Any, column: Any, *_: Any) -> int:
         if action == sqlite3.SQLITE_READ:
-            on_read()
+            on_read(table.lower(), column)
         # mode=ro still allows ATTACH and VACUUM INTO to create files.
         refused = action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
         return sqlite3.SQLITE_DENY if refused else sqlite3.SQLITE_OK
@@ -43,7 +45,7 @@ def fingerprint(database: str, query: str, comparison: str, timeout: float) -> d
     The summary has the fields of `_sql.Result`. Hashing as rows arrive means that a result of any size can
     be compared as a "list", "bag" or "set" of rows.
     """
-    reads: list[bool] = []
+    reads: set[tuple[str, str]] = set()
 
     def summarize(cursor: sqlite3.Cursor) -> dict[str, Any]:
         digest = any_order = count = 0
@@ -66,10 +68,10 @@ def fingerprint(database: str, query: str, comparison: str, timeout: float) -> d
             "digest": digest,
             "digest_in_any_order": any_order,
             "is_empty": count <= 1 and not has_value,
-            "is_blind_zero": count == 1 and not has_nonzero and not reads,
+            "zeros_from": sorted(reads) if count == 1 and not has_nonzero else None,
         }
 
-    return _run(database, query, timeout, summarize, lambda: reads.append(True))
+    return _run(database, query, timeout, summarize, lambda table, column: reads.add((table, column)))
 
 
 def same_rearranged(
@@ -123,7 +125,7 @@ def _run(
     query: str,
     timeout: float,
     read: Callable[[sqlite3.Cursor], Any],
-    on_read: Callable[[], object] = lambda: None,
+    on_read: Callable[[str, str], object] = lambda *_: None,
 ) -> dict[str, Any]:
     deadline = time.monotonic() + timeout
     try:

@@ -147,3 +147,13 @@ def test_the_prompt_shows_starter_code_once():
     written = rewards.code_prompt({**LEETCODE, "prompt": "Prepend -1."})
     assert STARTER.strip() in written
     assert rewards.code_prompt({**LEETCODE, "prompt": written}).count("class Solution") == 1
+
+
+def test_a_deque_or_the_values_of_a_dict_count_as_a_json_list():
+    bodies = ["deque([[1], [2]])", "defaultdict(list, a=[1], b=[2]).values()", "deque([[2], [1]])"]
+    assert scores(cases([[0]], [[[1], [2]]]), *(method(f"return {body}") for body in bodies)) == [1, 1, 0]
+
+
+def test_a_program_may_print_a_number_of_any_length():
+    row = {"tests": [{"input": "5000", "output": "1" + "0" * 5000}]}
+    assert scores(row, "print(10 ** int(input()))") == [1]

@@ -146,6 +146,21 @@ def test_finding_nothing_earns_nothing_unless_by_the_gold_query(grade, database,
     ]
 
 
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("SELECT count(*) FROM pets WHERE 0", 0),
+        ("SELECT 0 FROM pets LIMIT 1", 0),
+        ("SELECT count(name) FROM pets WHERE 0", 0),
+        ("SELECT count(*) FROM sqlite_master WHERE 0", 0),
+        ("SELECT sum(p.AGE >= 10) FROM PETS AS p", 1),
+    ],
+)
+def test_a_count_of_zero_must_come_from_the_golds_columns(grade, database, query, expected):
+    row = {"answer": "SELECT count(*) FROM pets WHERE age > 9"}
+    assert grade(rewards.sql(databases=database), row, query)[0][0] == expected
+
+
 def test_query_is_found_among_prose(grade, database):
     completions = [
         f"First:\n```sql\nSELECT 1\n```\nBetter:\n```sql\n{NAMES};\n```\nIt gives:\n```\nBo\n```",
