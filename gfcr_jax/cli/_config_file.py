@@ -5,6 +5,8 @@ import ast
 import contextlib
 import difflib
 import importlib.util
+import json
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Sequence
@@ -197,4 +199,14 @@ def _parse(flag: str, text: str, kind: type) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
-        return text
+        pass
+    if text.startswith(("{", "[")):  # JSON spells true, false and null otherwise
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+    # Any text is a valid stop string, so nothing later could tell what the shell did to this one.
+    require(
+        flag != "--config.sampling.stop" or not re.search(r"\A\[.*\]\Z|\\[nrt]", text, re.DOTALL),
+        f"{flag} got {text}, and would wait for exactly those characters. Give a list whose quotes reach "
+        f'the program, as in {flag}=\'["</answer>", "\\n\\n"]\'.',
+    )
+    return text

@@ -20,6 +20,11 @@ def checked_stop(value: Any, setting: str = "sampling.stop") -> tuple[str, ...]:
             string.encode(errors="replace").decode() == string,
             f"{setting} holds {string!a}, which has half of a surrogate pair. Write the character itself.",
         )
+        require(
+            "\b" not in string and "\f" not in string,
+            f"{setting} holds {string!r}, in which \\b or \\f became a control character. Double the "
+            "backslash, as in '\\\\boxed'.",
+        )
     return tuple(dict.fromkeys(strings))
 
 

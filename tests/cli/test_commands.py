@@ -87,6 +87,30 @@ def test_flags_take_each_keys_type_and_can_replace_objects():
         assert (config.sampling.slots, config.learner.remat, config.data.prompt_column) == (4, True, "007")
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("sampling.stop", "</answer>", "</answer>"),
+        ("sampling.stop", r'["[END]", "\nQ:"]', ["[END]", "\nQ:"]),
+        ("data.chat_template_kwargs", "{'enable_thinking': False}", {"enable_thinking": False}),
+        ("data.chat_template_kwargs", '{"enable_thinking": false}', {"enable_thinking": False}),
+    ],
+)
+def test_a_flag_takes_python_json_or_plain_text(key, text, expected):
+    with loaded_config("math", [f"--config.{key}={text}"]) as config:
+        value = config[key]
+        assert (dict(value) if isinstance(expected, dict) else value) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[</answer>]", "quotes"), (r"\n\nQuestion:", "quotes"), (r'["\boxed"]', "Double the backslash")],
+)
+def test_a_stop_string_that_lost_its_quotes_or_escapes_is_refused(text, message, tmp_path, capsys):
+    assert main(["train", "quickstart", "--workdir", str(tmp_path), f"--config.sampling.stop={text}"]) == 2
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", _shipped_names())
 def test_every_shipped_config_is_valid(name):
     from gfcr_jax._config import check_config
