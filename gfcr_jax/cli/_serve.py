@@ -85,7 +85,8 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     identity = RunFolder(args.model).read_identity()
     require(identity or not args.base_model, f"{args.model} is not a run's workdir. Leave --base-model out.")
     name = (args.base_model or identity.model) if identity else args.model
-    config, tokenizer = models.read_config(name), data.load_tokenizer(name)
+    config, arguments = models.read_config(name), identity.chat_template_kwargs if identity else None
+    tokenizer = data.load_tokenizer(name, chat_template_kwargs=arguments)
     max_prompt_tokens, max_new_tokens = _lengths(args, config.max_positions)
     defaults = Target.local().defaults
     core = DecodeCore(

@@ -76,6 +76,7 @@ class Run:
             lora=job.lora,
             seed=config.seed,
             began=job.began,
+            chat_template_kwargs=job.chat_template_kwargs,
             left_out=left_out,
         )
         self.settings = Settings.of(job)

@@ -50,6 +50,8 @@ class Identity:
     seed: int
     began: datetime.datetime | None = None
     """The date and time that its chat template writes."""
+    chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What else that template is told, so that the run can be served as it was trained."""
     left_out: list[int] = dataclasses.field(default_factory=list)
     """The prompts that it does not train on, because an evaluation set held them when it began."""
 
