@@ -11,7 +11,10 @@ _KINDS = {
     "audio": "audio|speech|sound|wav|waveform",
     "a video": "video",
 }
-_NAMES = {kind: re.compile(rf"(.*[_.])?({words})s?(_.*|\d+)?") for kind, words in _KINDS.items()}
+_NAMES = {
+    kind: re.compile(rf"(.*[_.])?({words})(path|file|name|url)?s?(_.*|\d+)?")
+    for kind, words in _KINDS.items()
+}
 _SUFFIXES = {
     "an image": "png|jpe?g|gif|webp|bmp|tiff?|svg|heic|avif",
     "audio": "wav|mp3|flac|ogg|opus|m4a|aac",
@@ -26,6 +29,8 @@ _SIGNATURES = {
 # By name, since these libraries need not be installed.
 _CLASSES = {"PIL.Image.Image": "an image", "AudioDecoder": "audio", "VideoDecoder": "a video"}
 _REFERENCE = re.compile(r"((https?|file|gs|s3|hf)://\S+|data:(image|audio|video)/.*|<PIL\..*)\Z", re.DOTALL)
+_DATA_URL = re.compile(r"data:(image|audio|video)/[\w.+-]+;base64,")
+_FILE_COLUMNS = ("file_name", "media", "frames")  # the first as in Hugging Face's image folders
 _LONGEST_PATH = 4096
 _MOST_SPACES_IN_A_FILE_NAME = 3
 _FEWEST_SAMPLES = 64
@@ -35,14 +40,16 @@ _ITEMS_LOOKED_AT = 32  # of a list. Its items are alike, and a list of tests can
 def media_in_cell(name: str, value: Any, depth: int = 0) -> str | None:
     """Returns "an image", "audio" or "a video" if a column's value holds one.
 
-    Objects and bytes count under any name. Paths, URLs, base64 and arrays count only under a name such as
-    `images`, since a task about files may well have "cat.png" for its answer.
+    Objects, bytes and data URLs count under any name. Paths, URLs, base64 and arrays count only under a name
+    such as `images`, since a task about files may well have "cat.png" for its answer.
     """
     named = kind_named(name)
     if named and _refers_to_media(value, with_numbers=depth == 0):
         return named
     if isinstance(value, str):
-        return _kind_of_file(value) if name == "file_name" else None  # as in Hugging Face's image folders
+        if name and (url := _DATA_URL.match(value)):
+            return kind_named(url[1])
+        return _kind_of_file(value) if name in _FILE_COLUMNS else None
     if value is None or isinstance(value, int | float):
         return None
     if isinstance(value, bytes | bytearray):
@@ -52,7 +59,8 @@ def media_in_cell(name: str, value: Any, depth: int = 0) -> str | None:
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O":
         # Names inside a list say nothing: a test of a flood fill has an argument called `image`.
         items = value[:_ITEMS_LOOKED_AT] if getattr(value, "ndim", 1) else ()
-        return next(filter(None, (media_in_cell("", item, depth + 2) for item in items)), None)
+        inner = name if name in _FILE_COLUMNS else ""
+        return next(filter(None, (media_in_cell(inner, item, depth + 2) for item in items)), None)
     return kind_of_object(value)
 
 
