@@ -264,12 +264,16 @@ class Pool(struct.PyTreeNode):
         Returns:
             The pool, and the `[R, G]` mask of the new members.
         """
-        if jnp.ndim(members) != 2:
+        members = jnp.asarray(members)
+        if members.ndim != 2:
             raise misuse("append", "needs a mask of groups x newcomers. For one a group, give rows[:, None].")
         members = broadcast("append", "members", members, (len(self.status), members.shape[1]), bool)
         given = {name: newcomers_field(self, name, value, members.shape) for name, value in fields.items()}
         if "tokens" in given and "length" not in given:
             raise misuse("append", "got tokens but no length, so none would be trained. Give length=... too.")
+        length, width = fields.get("length"), jnp.atleast_1d(jnp.asarray(fields.get("tokens", 0))).shape[-1]
+        if isinstance(length, int) and 1 < width < min(length, self.tokens.shape[-1]):
+            raise misuse("append", f"got length={length} but {width} tokens. Give their true length.")
         values = newcomers_defaults(self, given, members) | given
         note(
             "append",

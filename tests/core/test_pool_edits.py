@@ -78,6 +78,7 @@ def test_extend_writes_no_more_than_it_is_given_and_trained_tokens_count_as_the_
         (appending(**ANSWER), "reuse", "no score after filter.reward"),
         (appending(**ANSWER), "score", "no score after filter.reward"),
         (appending(tokens=ANSWER["tokens"], score=1.0), "reuse", "no length"),
+        (appending(tokens=ANSWER["tokens"], length=5, score=1.0), "reuse", "length=5 but 2 tokens"),
         (appending(**ANSWER, score=1.0), "select", "phase='reuse'"),
         (appending(**ANSWER, score=1.0), "generate", "phase='reuse'"),
         (appending(**ANSWER, score=1.0), "advantage", "phase='reuse'"),
