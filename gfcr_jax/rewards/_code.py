@@ -127,7 +127,9 @@ def program_in(completion: str, task: AssertTask | StdioTask) -> str:
     unfenced = re.split(r"^```", text, maxsplit=1, flags=re.MULTILINE)[0]
     if isinstance(task, StdioTask):
         reading = [code for code in candidates if re.search(r"\binput\b.?\)|\binput\(|stdin|open\(0", code)]
-        return textwrap.dedent((reading or labelled or candidates or [unfenced])[-1])
+        program = textwrap.dedent((reading or labelled or candidates or [unfenced])[-1])
+        # /dev/stdin is a link into /proc, which the sandbox leaves out.
+        return re.sub(r"""\bopen\((["'])/dev/stdin\1""", "open(0", program)
 
     names = "|".join(map(re.escape, task.entry_points))
     definition = re.compile(rf"^[ \t]*(?:def|class) +(?:{names})\b|^(?:{names}) *=", re.MULTILINE)

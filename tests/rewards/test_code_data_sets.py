@@ -104,6 +104,11 @@ def test_a_signature_in_the_prompt_needs_no_imports():
     assert rewards.code(allow_unisolated=True).verify(row, signature + "    return sum(xs)").reward == 1
 
 
+def test_a_program_may_read_its_input_by_path():
+    row = {"tests": [{"input": "1 2", "output": "3"}]}
+    assert scores(row, "print(sum(map(int, open('/dev/stdin', 'rb').read().split())))") == [1]
+
+
 def test_a_list_of_functional_cases():
     tests = json.dumps([{"input": "1\n2", "output": "3", "testtype": "functional"}])
     assert scores({"tests": tests, "metadata": '{"func_name": "f"}'}, method("return sum(args)")) == [1]
