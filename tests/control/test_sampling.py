@@ -28,6 +28,7 @@ from tests.support import (
 SYNC, REWARD = gfcr.generate.sync(), gfcr.filter.reward(scripted)
 
 
+@pytest.mark.slow
 def test_train_long_think_short_lowers_the_budget_and_pays_most_at_half_of_it():
     lengths = jnp.array([2, 4, 6, 12])
     run = recipe_run(
@@ -44,6 +45,7 @@ def test_train_long_think_short_lowers_the_budget_and_pays_most_at_half_of_it():
     np.testing.assert_allclose([batch.reward[0] for batch in batches], 0.1 * np.array(triangles), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_carried_group_keeps_the_budget_that_it_was_admitted_with():
     budget = control.scheduled_budget(lambda done: jnp.where(done == 0, 8, 2))
     run = ScriptedRun(
@@ -67,6 +69,7 @@ def test_budgets_and_temperatures_follow_each_prompts_history():
     np.testing.assert_allclose(tempered.temperature, [0.6, 1.2, 1.4, 0.7], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_adaptthink_steers_half_and_rewards_skipping_only_where_it_costs_nothing():
     @gfcr.filter.jax_reward
     def second_token(completion_ids):
@@ -101,6 +104,7 @@ def test_repetition_is_a_short_period_over_the_whole_span():
     assert applied(gfcr.filter.overlong_penalty(), ended, spec)[1].reward[0, :3].tolist() == [-1, -1, 0]
 
 
+@pytest.mark.slow
 def test_two_early_exits_of_one_kind_both_check():
     never, always = (control.stop_at_answer(pattern, every=2) for pattern in ("x", "1"))
     parts = never, dataclasses.replace(always, name="second"), SYNC, REWARD

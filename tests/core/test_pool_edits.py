@@ -30,6 +30,7 @@ def appending(**fields):
     return lambda pool: pool.append(ONE_EACH, **fields)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "fields"), [("reuse", {"score": 1.0}), ("prepare", {"reward": 1.0}), ("prepare", {})]
 )

@@ -159,6 +159,7 @@ def test_a_running_driver_logs_nothing(decode, rig, caplog):
     assert not [record for record in caplog.records if "jetstream" in record.pathname]
 
 
+@pytest.mark.slow
 def test_the_root_logger_is_untouched_and_a_forgotten_driver_does_not_hang_the_exit():
     script = """
 import logging, sys, time, types

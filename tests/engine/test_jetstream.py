@@ -34,6 +34,7 @@ def test_a_host_loop_over_jetstreams_api_gives_the_schedulers_tokens():
             )
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_loads_no_tensorflow():
     script = """
 import sys, gfcr_jax

@@ -25,6 +25,7 @@ def test_a_draft_follows_the_longest_match_and_then_the_nearest():
     assert drafts.tolist() == [[8, 9, 4], [1, 1, 4], [5, 1, 2], [-1, -1, -1], [2, 6, -1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.0, 0.7])
 def test_drafts_change_no_token_and_true_ones_save_passes(temperature, rigs):
     plain, drafting = rigs

@@ -180,6 +180,7 @@ def test_a_whole_string_that_a_rollout_is_given_ends_it_only_if_the_model_wrote_
     assert np.all((pool.length == 2) == (origin in (Origin.SHARED, Origin.STEERED)))
 
 
+@pytest.mark.slow
 def test_drafts_past_a_string_are_not_kept(plain, tokenizer):
     free, drafting = plain.decode(started(plain)), sampling(tokenizer, STOP, draft_tokens=3, reuse_kv=True)
     truth = jnp.where(free.token_mask, free.tokens, -1)

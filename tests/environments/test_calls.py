@@ -115,6 +115,7 @@ PIECES += [ONE, '"name":', '"arguments":', '{"name": "add", "arguments": ', "</t
 PIECES += [*'{}[]()",;-\\ \n']
 
 
+@pytest.mark.slow
 @settings(max_examples=400, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14))
 def test_any_text_parses(pieces):

@@ -24,6 +24,7 @@ def example(a, b):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_an_episode_of_smollm2_is_what_its_chat_template_writes():
     import transformers

@@ -57,6 +57,7 @@ def test_help_that_leaves_no_room_for_the_opening_is_left_out(tokenizer):
     assert shown == {f"p{i}{'?' * (i % 2)}+go" for i in range(8)}
 
 
+@pytest.mark.slow
 def test_an_opening_that_is_not_the_one_in_the_prompt_stops_the_run(tokenizer):
     draws = itertools.count()
     run = run_with(tokenizer, type("Random", (Opens,), {"reset": lambda self, row: f"+{next(draws)}"}))

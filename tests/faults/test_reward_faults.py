@@ -48,7 +48,7 @@ def test_a_killed_worker_is_counted_and_its_answer_stays_right(busy, caplog):
     assert "being replaced: the worker died with status -9" in caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_each_fault_stops_the_run_at_a_checkpoint_or_is_counted(tmp_path):
     # One run for them all, since each start compiles the step.
     faults = {2: "raise", 3: "hang", 4: "short", 5: "kill", 6: "some NaN", 7: "all NaN"}

@@ -37,6 +37,7 @@ def fork_one(pool, parent, at):
     return fork(pool, column > 0, parent * column, at * column)[0]
 
 
+@pytest.mark.slow
 def test_a_fork_shares_a_prefix_and_names_the_member_that_sampled_it():
     pool = with_tokens(finished_pool(spec_with(5, groups=1, size=2)), [[[4, 5, 6, 7], [8, 9]]])
     pool = pool.replace(origin=pool.origin.at[0, 0, 0].set(Origin.FORCED))

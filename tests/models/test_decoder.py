@@ -143,6 +143,7 @@ def test_attention_shares_key_heads_and_survives_a_fully_masked_row():
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_loading_needs_no_torch(fixtures):
     script = (
         "import sys, jax; from gfcr_jax import models\n"

@@ -26,6 +26,7 @@ def solved_once(*selectors):
     )
 
 
+@pytest.mark.slow
 def test_an_all_wrong_group_gets_the_worked_advantages_and_provenance():
     run = solved_once()
     assert run.step()[1]["reuse_correct/groups"] == 0
@@ -41,6 +42,7 @@ def test_an_all_wrong_group_gets_the_worked_advantages_and_provenance():
         assert (metrics["reuse_correct/age"], metrics["tokens/generated"]) == (reuses, 24)
 
 
+@pytest.mark.slow
 def test_invariant_6_statistics_see_every_fresh_result_and_no_replayed_one():
     run = solved_once(gfcr.control.greso(explore=1.0, adjust_by=0.0), gfcr.control.vade(sampled_decay=0.0))
     run.step()

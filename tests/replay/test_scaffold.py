@@ -29,6 +29,7 @@ def prefix(batch):
     return batch.tokens[0, 0, batch.origin[0, 0] == Origin.FORCED].tolist()
 
 
+@pytest.mark.slow
 def test_the_prefix_grows_until_the_group_has_a_gradient_and_shrinks_as_it_is_learned():
     def right(pool, step):
         helped = (pool.origin == Origin.FORCED).sum(axis=-1) >= 6

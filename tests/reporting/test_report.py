@@ -14,6 +14,7 @@ from gfcr_jax.training._sample import _cut
 from tests.reporting.logs import rollout, rows, write_run
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_diagnosis_and_writes_the_page(tmp_path, capsys):
     healthy = write_run(tmp_path / "a" / "run", rows(20))
     cut = write_run(tmp_path / "b" / "run", rows(20, lambda step: {"completions/clipped_ratio": 0.5}))
@@ -78,6 +79,7 @@ def test_spans_add_up_to_the_text_though_one_ends_inside_a_character():
     assert _cut(Host(None, tokenizer), list("a€b".encode()), [2, 3]) == ["a", "€b"]
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "holds no run" in capsys.readouterr().err

@@ -175,6 +175,7 @@ def test_whatever_a_function_holds_can_be_written():
     assert "300,000 items" in text and len(text) < 1000
 
 
+@pytest.mark.slow
 def test_a_function_reads_the_same_in_another_process(tmp_path):
     file = tmp_path / "script.py"
     file.write_text(f"{REWARD}\nfrom gfcr_jax.training._describe import describe\nprint(describe(reward))")

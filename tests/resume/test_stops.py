@@ -52,7 +52,7 @@ def test_a_resume_at_the_end_of_an_epoch_trains_on(tmp_path):
     assert {row["prompt_id"] for row in logs(tmp_path / "broken")[1] if row["step"] > 2} == set(range(8))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_restarts_a_full_disk_and_a_damaged_checkpoint_lose_nothing(tmp_path, caplog):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     gfcr.train(configured(steps=6), unbroken)

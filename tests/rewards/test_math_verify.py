@@ -39,6 +39,7 @@ def score(reward, pairs):
     return Scorer(reward)(rows, [answer for answer, _ in pairs], [[]] * len(rows)).values[:, 0].tolist()
 
 
+@pytest.mark.slow
 def test_a_users_math_verify_reward_scores_as_on_the_main_thread():
     expected = accuracy(*zip(*PAIRS, strict=True))
     assert sum(expected) >= 8
@@ -53,6 +54,7 @@ def test_a_users_math_verify_reward_keeps_its_time_limit():
     assert time.monotonic() - start < 5
 
 
+@pytest.mark.slow
 def test_a_function_that_imports_math_verify_in_its_body_is_called_once():
     script = """
 import sys

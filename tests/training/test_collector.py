@@ -100,6 +100,7 @@ def test_each_epoch_is_its_own_permutation(count):
         assert abs(np.corrcoef([*epochs, range(count)]) - np.eye(3)).max() < 3 / count**0.5
 
 
+@pytest.mark.slow
 def test_with_no_selector_every_prompt_runs_once_an_epoch():
     run = ScriptedRun(SYNC, REWARD, right=FAIR, prompts=12, groups=4)
     epochs = np.reshape([run.step()[0].prompt_id for _ in range(6)], (2, 12)).tolist()
@@ -107,6 +108,7 @@ def test_with_no_selector_every_prompt_runs_once_an_epoch():
     assert epochs[0] != epochs[1]
 
 
+@pytest.mark.slow
 def test_selectors_stack_masks_scores_and_sizes():
     run = ScriptedRun(
         selecting("even", allowed=lambda c: c.allowed & (c.prompt_id % 2 == 0)),
@@ -220,6 +222,7 @@ def test_reopening_leaves_the_spare_place_free_and_counts_the_limit():
     assert (batch.fresh.tolist(), metrics["groups/at_member_limit"]) == ([[True] * 8 + [False]] * 2, 2)
 
 
+@pytest.mark.slow
 def test_a_failed_step_does_not_end_and_keeps_its_groups():
     count = gfcr.Transform(name="count", init=lambda spec: 0, end_step=lambda ends, context: ends + 1)
     run = ScriptedRun(count, SYNC, gfcr.filter.reward(lambda **columns: 1 / 0), right=FAIR)

@@ -166,6 +166,7 @@ def test_the_denominator_counts_skipped_tokens_but_not_masked_ones():
     assert learn(skipping, masked)[2]["loss"] == pytest.approx(1.0)
 
 
+@pytest.mark.slow
 def test_stale_masking_keeps_only_the_new_tokens():
     batch = two_rollouts([8, 8], [1, 1])
     batch = batch.replace(version=batch.version.at[0, 0, 5:].set(1))
@@ -228,6 +229,7 @@ def test_no_whole_logits_array_exists_even_in_the_backward_pass():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < one_microbatchs_logits / 3
 
 
+@pytest.mark.slow
 def test_statistics_leave_out_skipped_rollouts():
     batch = sampled().replace(behaviour_logprobs=sampled().behaviour_logprobs - 0.5)
     assert learn(learner(), batch)[2]["sampling/importance_sampling_ratio/mean"] == pytest.approx(

@@ -93,6 +93,7 @@ def test_weights_share_out_each_epoch_and_a_source_uses_its_prompts_evenly():
     assert Mix.of({"a": 5, "b": 5}, {"a": 1000, "b": 1}).draws == (9, 1)
 
 
+@pytest.mark.slow
 def test_batches_follow_the_weights_and_each_source_has_its_own_metrics():
     parts = gfcr.generate.sync(), gfcr.filter.reward(scripted), gfcr.filter.group_advantage()
     run = ScriptedRun(*parts, right=lambda pool, step: (pool.prompt_id < 40)[:, None], prompts=200, groups=4)

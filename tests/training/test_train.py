@@ -63,6 +63,7 @@ def run(tmp_path_factory):
     return workdir, history, at_step, reward
 
 
+@pytest.mark.slow
 def test_the_metrics_file_has_a_line_a_step_with_the_documented_keys(run):
     workdir, history, *_ = run
     assert [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()] == history
@@ -79,6 +80,7 @@ def test_the_metrics_file_has_a_line_a_step_with_the_documented_keys(run):
     assert sorted(int(path.name) for path in (workdir / "checkpoints").iterdir()) == [4, 8, 12, 16, 20]
 
 
+@pytest.mark.slow
 def test_each_step_logs_a_group_of_its_rollouts(run):
     rollouts, gold = lines(run[0] / "rollouts.jsonl"), quickstart.problems("train", 24)
     assert sorted({row["step"] for row in rollouts}) == list(range(1, 21))
@@ -90,17 +92,20 @@ def test_each_step_logs_a_group_of_its_rollouts(run):
         )
 
 
+@pytest.mark.slow
 def test_invariant_1_nothing_compiles_after_the_first_step(run):
     at_step = run[2]
     assert 0 < at_step[0] < at_step[1] == at_step[20]
 
 
+@pytest.mark.slow
 def test_invariant_2_tokens_balance_through_the_learner(run):
     steps = run[1][1:]
     spent = sum(row["tokens/trained"] + row["tokens/no_gradient"] + row["tokens/dropped"] for row in steps)
     assert steps[-1]["total/tokens/generated"] == spent + steps[-1]["tokens/in_flight"]
 
 
+@pytest.mark.slow
 def test_the_sampler_gets_each_update(run):
     steps = run[1][1:]
     gaps = [row.get("sampling/sampling_logp_difference/max") for row in steps]
@@ -109,6 +114,7 @@ def test_the_sampler_gets_each_update(run):
     assert max(row["tokens/stale_fraction"] for row in steps) > 0
 
 
+@pytest.mark.slow
 def test_invariant_7_a_resumed_run_is_the_same_bit_for_bit(run, tmp_path):
     workdir, history, _, reward = run
     broken = shutil.copytree(workdir, tmp_path / "broken")
@@ -121,6 +127,7 @@ def test_invariant_7_a_resumed_run_is_the_same_bit_for_bit(run, tmp_path):
     assert_same_run(broken, workdir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -144,6 +151,7 @@ def edited_model(folder, edits):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_other_files_beside_the_same_weights_do_not_resume_but_still_export(run, tmp_path, caplog):
     words = json.loads((quickstart.MODEL / "tokenizer.json").read_text())["model"]
     words["vocab"] |= {"1": words["vocab"]["2"], "2": words["vocab"]["1"]}
@@ -161,6 +169,7 @@ def test_other_files_beside_the_same_weights_do_not_resume_but_still_export(run,
     assert f"began: {named}" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_exports_from_a_base_model_with_no_tokenizer(run, tmp_path, caplog):
     model = shutil.copytree(quickstart.MODEL, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     gfcr.export(run[0], tmp_path / "export", base_model=str(model))
@@ -168,6 +177,7 @@ def test_a_run_exports_from_a_base_model_with_no_tokenizer(run, tmp_path, caplog
     assert "Cannot tell whether" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_may_move_and_get_a_longer_context_and_another_eos(run, tmp_path, caplog):
     edits = {"config.json": {"max_position_embeddings": 256}, "generation_config.json": {"eos_token_id": 19}}
     model, workdir = edited_model(tmp_path / "moved", edits), shutil.copytree(run[0], tmp_path / "run")
@@ -176,6 +186,7 @@ def test_a_model_may_move_and_get_a_longer_context_and_another_eos(run, tmp_path
     assert "has changed" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_exports_and_evaluates_as_it_was_trained(run, tmp_path):
     workdir, history, *_ = run
     gfcr.export(workdir, tmp_path / "model")

@@ -59,6 +59,7 @@ def trimmed(*, in_evaluation):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pipeline", "stops"),
     [
@@ -102,6 +103,7 @@ def test_a_guess_in_the_reasoning_is_no_reason_to_exit_early(tmp_path, pattern, 
     assert (pool.status[0] == Status.STOPPED).tolist() == expected
 
 
+@pytest.mark.slow
 def test_unclosed_reasoning_earns_nothing_and_casts_no_vote(tmp_path):
     config = stop_support.word_config(tmp_path, ["hmm", r"\boxed{7}", "<think>"], THINKING)
     config.data.eval = [{"prompt": "hmm " * count, "answer": "7"} for count in range(1, 5)]
@@ -109,6 +111,7 @@ def test_unclosed_reasoning_earns_nothing_and_casts_no_vote(tmp_path):
     assert figures["accuracy"] == figures["pass@8"] == 0 and "majority@8" not in figures
 
 
+@pytest.mark.slow
 def test_a_tool_turn_ends_at_a_string_and_a_call_in_unclosed_reasoning_is_not_run(tmp_path):
     calls, episodes = [], []
 
