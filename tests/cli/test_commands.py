@@ -16,11 +16,12 @@ SMALL = ["--config.steps=2", "--config.batch.groups", "2", "--config.eval.max_pr
 def test_train_eval_and_export_with_lora_in_bfloat16(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, flags = "runs/quickstart", [*SMALL, "--config.lora.rank=2", "--config.dtype=bfloat16"]
-    assert main(["train", "quickstart", *flags, "--config.learner.kl_weight=0.1"]) == 0
+    kl = "--config.learner.kl_weight=0.1"
+    assert main(["train", "quickstart", *flags, kl]) == 0
     output = capsys.readouterr()
     assert "Held-out accuracy went from" in output.out
     assert "reward=" in output.err
-    assert main(["train", "quickstart", "--workdir", run, *flags]) == 0
+    assert main(["train", "quickstart", "--workdir", run, *flags, kl]) == 0
     assert "It is finished" in capsys.readouterr().err
 
     assert main(["eval", "quickstart", "--workdir", run, "--samples", "3", *SMALL]) == 0
