@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 if TYPE_CHECKING:
     from gfcr_jax import (
@@ -20,11 +20,12 @@ if TYPE_CHECKING:
         replay,
         rewards,
     )
-    from gfcr_jax._config import default_config
+    from gfcr_jax.checkpoint import export
+    from gfcr_jax.configuration import default_config
     from gfcr_jax.core import Mean, Needs, Transform, chain
     from gfcr_jax.recipes import Recipe
     from gfcr_jax.reporting import report
-    from gfcr_jax.training import evaluate, export, profile, stored_rollouts, train
+    from gfcr_jax.training import evaluate, profile, stored_rollouts, train
 
 __all__ = [
     "Mean",
@@ -56,11 +57,12 @@ __all__ = [
 
 # Names load on first use, so that `gfcr --help` and verifier processes never pay for JAX.
 _HOMES = {
-    "default_config": "_config",
+    "default_config": "configuration",
+    "export": "checkpoint",
     "Recipe": "recipes",
     "report": "reporting",
     **dict.fromkeys(("Mean", "Needs", "Transform", "chain"), "core"),
-    **dict.fromkeys(("evaluate", "export", "profile", "stored_rollouts", "train"), "training"),
+    **dict.fromkeys(("evaluate", "profile", "stored_rollouts", "train"), "training"),
 }
 
 

@@ -17,7 +17,7 @@ from tests.toy_chat import write_ascii_tokenizer
 
 IS_PINNED_JAX = jax.__version_info__ < (0, 11)
 # Their files take longest, so the workers start with them and end on short ones.
-COSTLY_FOLDERS = ("training", "resume", "docs", "engine")
+COSTLY_FOLDERS = ("training", "checkpoint", "step", "docs", "engine", "serving")
 
 
 def pytest_configure(config):

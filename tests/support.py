@@ -28,8 +28,8 @@ from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._in_step import InStepScheduler, initial_state
 from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.engine._sampling import Truncation
-from gfcr_jax.training._collector import Collector, finish_groups
-from gfcr_jax.training._logprobs import PackedForward
+from gfcr_jax.step._collector import Collector, finish_groups
+from gfcr_jax.step._logprobs import PackedForward
 
 RIGHT, WRONG = 1, 2
 NO_TRUNCATION = Truncation()
@@ -76,6 +76,10 @@ def make_spec(transform=None, *, prompts=8, groups=2, size=4, tokens=8, prompt_t
     return spec.meeting(transform.needs) if transform else spec
 
 
+def make_host(rows, tokenizer=NUMERALS, *, stop=(), **options):
+    return Host(rows, gfcr.data.RolloutText(rows.format, tokenizer, stop), **options)
+
+
 def make_context(spec, *, seed=0, step=1, decode=None, score=None, rows=None):
     rows = rows or [{"prompt": f"p{i}", "answer": str(i)} for i in range(spec.num_prompts)]
     return Context(
@@ -85,7 +89,7 @@ def make_context(spec, *, seed=0, step=1, decode=None, score=None, rows=None):
         version=jnp.asarray(step - 1, jnp.int32),
         prompts=table([[i, 3] for i in range(spec.num_prompts)]),
         history=History.empty(spec.num_prompts),
-        host=Host(ListRows(rows), NUMERALS),
+        host=make_host(ListRows(rows)),
         decode=decode,
         score=score,
     )

@@ -7,9 +7,9 @@ from typing import Literal
 
 import jax
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.attention._packing import Packing
 from gfcr_jax.attention._padding import pad_to_blocks
+from gfcr_jax.errors import UserError
 
 
 def cudnn_attention(

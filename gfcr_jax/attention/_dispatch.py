@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from gfcr_jax._errors import require
 from gfcr_jax.attention._blockwise import blockwise_attention
 from gfcr_jax.attention._cudnn import cudnn_attention
 from gfcr_jax.attention._packing import Packing
+from gfcr_jax.errors import require
 from gfcr_jax.models import attention
 
 IMPLEMENTATIONS = ("dense", "blockwise", "splash", "cudnn")

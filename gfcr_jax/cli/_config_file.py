@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.errors import UserError, require
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -95,7 +95,7 @@ def _explain(error: Exception) -> str:
 
 
 def _defaults() -> "ConfigDict":
-    from gfcr_jax._config import default_config
+    from gfcr_jax.configuration import default_config
 
     return default_config()
 

@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data import read_rows
-    from gfcr_jax.data._values import to_json_value
+    from gfcr_jax.data import read_rows, to_json_value
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -12,8 +12,8 @@ import json
 from pathlib import Path
 
 import gfcr_jax as gfcr
-from gfcr_jax._errors import require
 from gfcr_jax.cli._config_file import add_config_argument, loaded_config
+from gfcr_jax.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.training._trained import checkpoint_path
+    from gfcr_jax.checkpoint import checkpoint_path
 
     require(
         args.workdir or args.step is None, "--step chooses a checkpoint of a run. Give its --workdir too."

@@ -11,11 +11,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from gfcr_jax import data, models
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.cluster._job import Job
-from gfcr_jax.data._named_sources import listed_sources, named_sources
-from gfcr_jax.data._sources import _DATASET, _names_hub_dataset
-from gfcr_jax.models._files import _HUB_NAME, fetch
+from gfcr_jax.cluster import Launch
+from gfcr_jax.data import dataset_location, listed_sources, named_sources
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.models import HUB_NAME, fetch
 
 # `os.path` throughout, because Path's methods raise for a name that is too long.
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113
@@ -24,7 +23,7 @@ _log = logging.getLogger(__name__)
 _ROWS_READ = 1000  # enough to show a wrong format or column, however large the file
 
 
-def find_data(config: ConfigDict, job: Job) -> list[Path]:
+def find_data(config: ConfigDict, job: Launch) -> list[Path]:
     """The local files and folders of the data. Raises `UserError` for any that the workers would refuse."""
     require(
         config.data.train is not None, "Set config.data.train (--config.data.train=FILE) to your prompts."
@@ -35,24 +34,24 @@ def find_data(config: ConfigDict, job: Job) -> list[Path]:
         if not isinstance(source, str | os.PathLike):
             continue
         name = os.path.expanduser(source)
-        parts = _DATASET.fullmatch(name)
+        folder, is_on_hub = dataset_location(name)
         if os.path.exists(name):
             found.append(Path(name))
             if os.path.isfile(name):
                 list(itertools.islice(data.read_rows(name, **columns), _ROWS_READ))
-        elif parts and os.path.isdir(parts["name"]):
-            found.append(Path(parts["name"]))
-        elif not (isinstance(source, str) and parts and _names_hub_dataset(parts)):
+        elif os.path.isdir(folder):
+            found.append(Path(folder))
+        elif not (isinstance(source, str) and is_on_hub):
             _check_only_on_workers(key, name, job)
     return found
 
 
-def find_model(config: ConfigDict, job: Job) -> tuple[list[Path], models.DecoderConfig | None]:
+def find_model(config: ConfigDict, job: Launch) -> tuple[list[Path], models.DecoderConfig | None]:
     """The model's folder if it is local, and its sizes if they can be read from here."""
     name = os.path.expanduser(str(config.model))
     if os.path.exists(name):
         return [Path(name)], models.read_config(name)
-    if not (isinstance(config.model, str) and _HUB_NAME.fullmatch(name)):
+    if not (isinstance(config.model, str) and HUB_NAME.fullmatch(name)):
         _check_only_on_workers("model", name, job)
         return [], None
     try:
@@ -69,7 +68,7 @@ def _data_sources(config: ConfigDict) -> Iterator[tuple[str, Any]]:
             yield from ((f"data.{key}", part) for part in listed_sources(source))
 
 
-def _check_only_on_workers(key: str, name: str, job: Job) -> None:
+def _check_only_on_workers(key: str, name: str, job: Launch) -> None:
     """Lets a path that is missing here pass, unless the workers are sure to miss it too."""
     path = Path(name)
     beside = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []  # noqa: PTH208

@@ -15,18 +15,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gfcr_jax._errors import require
 from gfcr_jax.cli._config_file import _shipped_names, add_config_argument, loaded_config
-from gfcr_jax.cluster import _gke, _local, _slurm, _tpu_vm
-from gfcr_jax.cluster._job import SAVE_SECONDS, Job, job_name, positive, variables
-from gfcr_jax.cluster._shell import PACKAGE
-
-_TARGETS = {"local": _local, "tpu-vm": _tpu_vm, "gke": _gke, "slurm": _slurm}
+from gfcr_jax.cluster import PACKAGE, SAVE_SECONDS, TARGETS, Launch, job_name, positive, variables
+from gfcr_jax.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets = parser.add_subparsers(dest="target", required=True, metavar="TARGET")
-    for name, module in _TARGETS.items():
+    for name, module in TARGETS.items():
         target = targets.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         add_config_argument(target)
         add = target.add_argument
@@ -54,10 +50,10 @@ def run(args: argparse.Namespace) -> None:
         f"There is no config file {args.config}. "
         f"Give a Python file, or one of: {', '.join(_shipped_names())}.",
     )
-    job = Job(
+    job = Launch(
         name=job_name(args.name, args.config),
         target=args.target,
-        hardware=_TARGETS[args.target].hardware(args),
+        hardware=TARGETS[args.target].hardware(args),
         config=args.config if shipped else path.resolve(),
         overrides=args.overrides,
         workdir=args.workdir,
@@ -69,11 +65,11 @@ def run(args: argparse.Namespace) -> None:
     # The check imports JAX, which a first look at a shipped config can do without.
     if not args.skip_check and not (args.dry_run and shipped and not args.overrides):
         job = _checked(job)
-    if status := _TARGETS[args.target].launch(job, args):
+    if status := TARGETS[args.target].launch(job, args):
         raise SystemExit(status)
 
 
-def _checked(job: Job) -> Job:
+def _checked(job: Launch) -> Launch:
     """Finds the config's mistakes before anything is created, and learns what it needs."""
     known_modules = set(sys.modules)
     # The launcher must not take hold of an accelerator that its workers need.

@@ -9,8 +9,8 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from gfcr_jax._errors import UserError
-from gfcr_jax.cluster._statuses import INTERRUPTED, LOST_PEER, failure_status
+from gfcr_jax.cluster import INTERRUPTED, LOST_PEER, failure_status
+from gfcr_jax.errors import UserError
 
 # Each module `_<name>.py` has `add_arguments(parser)` and `run(args)`, and imports anything heavy
 # inside `run`, so that `--help` answers at once. Its docstring is the command's help text.

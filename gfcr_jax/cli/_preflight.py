@@ -5,19 +5,19 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from gfcr_jax._config import check_config
-from gfcr_jax._errors import require
 from gfcr_jax.cli._inputs import find_data, find_model
-from gfcr_jax.cluster._job import Job
-from gfcr_jax.models._sharding import MESH_AXES, check_mesh
+from gfcr_jax.cluster import Launch
+from gfcr_jax.configuration import check_config
+from gfcr_jax.errors import require
+from gfcr_jax.models import MESH_AXES, check_mesh
 from gfcr_jax.training._check import StandInPrompts
-from gfcr_jax.training._job import Job as TrainingJob
+from gfcr_jax.training._job import Job
 from gfcr_jax.training._learning_rate import check_schedule
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
 from gfcr_jax.training._target import Target
 
 
-def preflight(config: ConfigDict, job: Job) -> list[Path]:
+def preflight(config: ConfigDict, job: Launch) -> list[Path]:
     """Raises `UserError` for what would stop the workers, and returns the local paths that they need."""
     check_config(config)
     job.hardware.check(config)
@@ -30,7 +30,7 @@ def preflight(config: ConfigDict, job: Job) -> list[Path]:
     if target and model:
         # The shortest prompts, so that nothing is refused that the real ones might pass.
         prompts = StandInPrompts(config.check.prompts, 1)
-        TrainingJob(config, target, model).trainer(prompts).close()  # type: ignore[arg-type]
+        Job(config, target, model).trainer(prompts).close()  # type: ignore[arg-type]
     else:
         build_optimizer(config.optimizer)
         if target:

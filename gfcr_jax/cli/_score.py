@@ -21,8 +21,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax._errors import UserError
-from gfcr_jax._reasoning import Completion
+from gfcr_jax.errors import UserError
+from gfcr_jax.reasoning import Completion
 
 _log = logging.getLogger("gfcr_jax")
 _BATCH_ROWS = 512
@@ -62,10 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data._rows import read_placed_rows
-    from gfcr_jax.rewards._function import trl_extras
-    from gfcr_jax.rewards._resolve import as_reward
-    from gfcr_jax.rewards._reward import Batch
+    from gfcr_jax.data import read_placed_rows
+    from gfcr_jax.rewards import Submissions, as_reward, trl_extras
 
     # What the user's code prints must not come between the rows.
     with contextlib.redirect_stdout(sys.stderr):
@@ -96,7 +94,7 @@ def run(args: argparse.Namespace) -> None:
         completions = [_marked(_text(row.get(column)), row) for row in batch]
         ids = [_token_ids(row.get("completion_ids")) for row in batch]
         with contextlib.redirect_stdout(sys.stderr):
-            verdicts = reward.grade(Batch(batch, completions, ids, trl_extras(0, 1, {})))
+            verdicts = reward.grade(Submissions(batch, completions, ids, trl_extras(0, 1, {})))
         for verdict in verdicts:
             detail = {"detail": verdict.detail} if verdict.detail else {}
             print(json.dumps({"reward": verdict.reward, "status": verdict.status, **detail}))
@@ -121,7 +119,7 @@ def _completion_column(args: argparse.Namespace, columns: list[str]) -> str:
 
 def _text(completion: Any) -> str:
     """Accepts text, a number, a message, or TRL's list of messages."""
-    from gfcr_jax.rewards._reward import last_text
+    from gfcr_jax.rewards import last_text
 
     if isinstance(completion, Mapping):
         completion = [completion]
@@ -136,7 +134,7 @@ def _marked(text: str, row: Mapping[str, Any]) -> str:
 
 
 def _token_ids(cell: Any) -> list[int]:
-    from gfcr_jax.data._values import is_missing, parse_nested
+    from gfcr_jax.data import is_missing, parse_nested
 
     ids = [] if is_missing(cell) else parse_nested(cell) if isinstance(cell, str) else cell
     if not (isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
@@ -147,7 +145,7 @@ def _token_ids(cell: Any) -> list[int]:
 
 
 def _reward(args: argparse.Namespace) -> Any:
-    from gfcr_jax.rewards._resolve import BUILT_IN
+    from gfcr_jax.rewards import BUILT_IN
 
     path, _, name = args.reward.rpartition(":")
     if args.reward not in BUILT_IN and not path.endswith(".py"):

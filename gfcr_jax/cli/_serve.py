@@ -13,10 +13,10 @@ import math
 import signal
 from typing import TYPE_CHECKING
 
-from gfcr_jax._errors import require
+from gfcr_jax.errors import require
 
 if TYPE_CHECKING:
-    from gfcr_jax.engine._servicer import Servicer
+    from gfcr_jax.serving import Servicer
 
 _DEFAULT_TOKENS = 1024
 _AT_LEAST = {"slots": 1, "max_prompt_tokens": 1, "max_new_tokens": 1, "top_k": 0, "seed": 0}
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check_flags(args)
-    from gfcr_jax.engine._server import serving
+    from gfcr_jax.serving import serving
 
     stops = signal.SIGINT, signal.SIGTERM  # a shell starts background jobs with the first ignored
     previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
@@ -71,15 +71,11 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     import jax.numpy as jnp
 
     from gfcr_jax import data, models
-    from gfcr_jax.core._stop_text import checked_stop
-    from gfcr_jax.engine._core import DecodeCore
-    from gfcr_jax.engine._driver_engine import DriverEngine
-    from gfcr_jax.engine._sampling import Truncation
-    from gfcr_jax.engine._servicer import Servicer
-    from gfcr_jax.engine._stop import stop_strings
-    from gfcr_jax.training._run_folder import RunFolder
+    from gfcr_jax.checkpoint import RunFolder, load_trained
+    from gfcr_jax.data import checked_stop
+    from gfcr_jax.engine import DecodeCore, Truncation, stop_strings
+    from gfcr_jax.serving import DriverEngine, Servicer
     from gfcr_jax.training._target import Target
-    from gfcr_jax.training._trained import load_trained
 
     stop = checked_stop(args.stop, "--stop")
     identity = RunFolder(args.model).read_identity()

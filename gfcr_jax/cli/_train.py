@@ -12,7 +12,7 @@ import argparse
 from pathlib import Path
 
 from gfcr_jax.cli._config_file import add_config_argument, loaded_config
-from gfcr_jax.cluster._job import pipeline_suffix
+from gfcr_jax.cluster import pipeline_suffix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.cluster._job import Job
+from gfcr_jax.cluster._launch import Launch
+from gfcr_jax.errors import UserError, require
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def add_include_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def files_to_send(job: Job, include: Sequence[Path]) -> tuple[str, dict[str, Path]]:
+def files_to_send(job: Launch, include: Sequence[Path]) -> tuple[str, dict[str, Path]]:
     """Returns the config as the workers name it, and each path under their job folder with its source."""
     files = {}
     for path in [*([job.config] if isinstance(job.config, Path) else []), *job.inputs, *include]:
@@ -47,7 +47,7 @@ def files_to_send(job: Job, include: Sequence[Path]) -> tuple[str, dict[str, Pat
     return (f"./{_place(job.config, job)}" if isinstance(job.config, Path) else job.config), outermost
 
 
-def _place(path: Path, job: Job) -> str | None:
+def _place(path: Path, job: Launch) -> str | None:
     roots = {Path.cwd(): Path()}
     # A config kept elsewhere finds its neighbours by import or from `__file__`, so they move with it.
     if isinstance(job.config, Path) and path.is_absolute():

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gfcr_jax._errors import require
 from gfcr_jax.cluster._files import add_include_argument, files_to_send
 from gfcr_jax.cluster._hardware import Hardware
-from gfcr_jax.cluster._job import Job, positive
+from gfcr_jax.cluster._launch import Launch, positive
 from gfcr_jax.cluster._shell import submit
 from gfcr_jax.cluster._statuses import RESTARTABLE
 from gfcr_jax.cluster._tpu_slice import DEFAULT_SLICE, TpuSlice
+from gfcr_jax.errors import require
 
 _log = logging.getLogger(__name__)
 _Object = dict[str, Any]
@@ -57,7 +57,7 @@ def hardware(args: argparse.Namespace) -> Hardware:
     return Hardware("tpu", tpu.chips, tpu.hosts)
 
 
-def launch(job: Job, args: argparse.Namespace) -> int:
+def launch(job: Launch, args: argparse.Namespace) -> int:
     config, files = files_to_send(job, args.include)
     contents = _contents(files)
     metadata = {"name": job.name} | ({"namespace": args.namespace} if args.namespace else {})
@@ -78,7 +78,7 @@ def launch(job: Job, args: argparse.Namespace) -> int:
     return 0
 
 
-def _tpus(job: Job, args: argparse.Namespace) -> _Placement:
+def _tpus(job: Launch, args: argparse.Namespace) -> _Placement:
     require(
         args.nodes is None and args.gpus_per_node is None,
         "--nodes and --gpus-per-node go with --gpu TYPE. A TPU slice's size is in --tpu.",
@@ -97,7 +97,7 @@ def _tpus(job: Job, args: argparse.Namespace) -> _Placement:
     return _Placement(tpu.hosts, selector, {"google.com/tpu": tpu.chips // tpu.hosts}, _env(env), annotations)
 
 
-def _gpus(job: Job, args: argparse.Namespace) -> _Placement:
+def _gpus(job: Launch, args: argparse.Namespace) -> _Placement:
     nodes, gpus = args.nodes or 1, args.gpus_per_node or 8
     # JobSet gives each pod a DNS name, so they find each other with no access to the Kubernetes API.
     env = job.environment()
@@ -109,7 +109,9 @@ def _gpus(job: Job, args: argparse.Namespace) -> _Placement:
     )
 
 
-def _pod(job: Job, args: argparse.Namespace, placement: _Placement, config: str, paths: list[str]) -> _Object:
+def _pod(
+    job: Launch, args: argparse.Namespace, placement: _Placement, config: str, paths: list[str]
+) -> _Object:
     claims = _claims(args.volume)
     workdir = job.workdir_in_cloud()
     require(
@@ -150,7 +152,7 @@ def _pod(job: Job, args: argparse.Namespace, placement: _Placement, config: str,
     return pod
 
 
-def _job_set(metadata: _Object, job: Job, placement: _Placement, pod: _Object) -> _Object:
+def _job_set(metadata: _Object, job: Launch, placement: _Placement, pod: _Object) -> _Object:
     # Any failed pod fails the Job. Only a Job failed by the second rule ends the JobSet; others restart it.
     pod_rules = [
         {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},

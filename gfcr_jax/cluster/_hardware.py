@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from gfcr_jax._errors import require
+from gfcr_jax.errors import require
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

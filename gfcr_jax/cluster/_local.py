@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from gfcr_jax.cluster._hardware import Hardware
-from gfcr_jax.cluster._job import Job, positive
+from gfcr_jax.cluster._launch import Launch, positive
 from gfcr_jax.cluster._membership import LOOPBACK
 from gfcr_jax.cluster._processes import caught_signals, run_together
 from gfcr_jax.cluster._shell import PACKAGE, assignments, words
@@ -28,7 +28,7 @@ def hardware(args: argparse.Namespace) -> Hardware:
     return Hardware(args.platform, args.processes * args.devices_per_process, args.processes)
 
 
-def launch(job: Job, args: argparse.Namespace) -> int:
+def launch(job: Launch, args: argparse.Namespace) -> int:
     # -P keeps the user's files from shadowing libraries, but a checkout may need its own folder.
     python = [sys.executable] if Path.cwd() == PACKAGE.parent else [sys.executable, "-P"]
     command = [*python, "-m", "gfcr_jax", *job.train_arguments(job.workdir_seen_from_here())]
@@ -47,7 +47,7 @@ def launch(job: Job, args: argparse.Namespace) -> int:
     return status
 
 
-def _environments(job: Job, args: argparse.Namespace) -> list[dict[str, str]]:
+def _environments(job: Launch, args: argparse.Namespace) -> list[dict[str, str]]:
     each = args.devices_per_process
     shared = job.environment()
     shared |= {"GFCR_COORDINATOR": f"{LOOPBACK}:{_free_port()}", "GFCR_PROCESSES": str(args.processes)}

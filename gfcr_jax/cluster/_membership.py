@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 
-from gfcr_jax._errors import require
+from gfcr_jax.errors import require
 
 LOOPBACK = "127.0.0.1"
 _TPU_DISCOVERY = ("gcetpu", "gketpu")

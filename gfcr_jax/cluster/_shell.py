@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from gfcr_jax._errors import require
+from gfcr_jax.errors import require
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the templates inside the package; a checkout has them beside it.

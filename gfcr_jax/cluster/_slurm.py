@@ -5,10 +5,10 @@ import re
 import sysconfig
 from pathlib import Path
 
-from gfcr_jax._errors import UserError, require
 from gfcr_jax.cluster._hardware import Hardware
-from gfcr_jax.cluster._job import Job, positive
+from gfcr_jax.cluster._launch import Launch, positive
 from gfcr_jax.cluster._shell import assignments, fill, quote, submit, words
+from gfcr_jax.errors import UserError, require
 
 _REQUEUE_SECONDS = 30  # kept back from the time limit, to requeue a job that has not saved by then
 _LONGEST_WARNING = 65535  # that sbatch accepts
@@ -35,7 +35,7 @@ def hardware(args: argparse.Namespace) -> Hardware:
     return Hardware(args.platform, args.nodes * args.gpus_per_node, args.nodes * tasks)
 
 
-def launch(job: Job, args: argparse.Namespace) -> int:
+def launch(job: Launch, args: argparse.Namespace) -> int:
     script = fill(
         "slurm.sh",
         directives="\n#SBATCH ".join(map(_directive, _options(job, args))),
@@ -53,7 +53,7 @@ def launch(job: Job, args: argparse.Namespace) -> int:
     return submit(["sbatch"], script)
 
 
-def _options(job: Job, args: argparse.Namespace) -> list[str]:
+def _options(job: Launch, args: argparse.Namespace) -> list[str]:
     tasks = args.tasks_per_node or args.gpus_per_node
     require(
         args.gpus_per_node % tasks == 0,
@@ -83,7 +83,7 @@ def _options(job: Job, args: argparse.Namespace) -> list[str]:
     return [*(f"--{name}={value}" for name, value in values.items() if value), *args.sbatch]
 
 
-def _save_seconds(job: Job, args: argparse.Namespace) -> int:
+def _save_seconds(job: Launch, args: argparse.Namespace) -> int:
     limit = _seconds(args.time) or _LONGEST_WARNING  # 0 is no limit
     if args.save_seconds is None:
         return min(job.save_seconds, limit // 4)

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 
-from gfcr_jax._errors import UserError, require
 from gfcr_jax.cluster._compile_cache import keep_compiled_programs
 from gfcr_jax.cluster._membership import LOOPBACK, Membership, read_membership, whole_number
+from gfcr_jax.errors import UserError, require
 
 PLATFORMS = ("auto", "cpu", "tpu", "cuda", "rocm")
 

@@ -5,7 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 DEFAULT_SLICE = "v5e:2x2"
 

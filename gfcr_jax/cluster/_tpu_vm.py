@@ -9,14 +9,14 @@ import sys
 import tempfile
 import time
 
-from gfcr_jax._errors import require
 from gfcr_jax.cluster._files import add_include_argument, files_to_send
 from gfcr_jax.cluster._hardware import Hardware
-from gfcr_jax.cluster._job import Job
+from gfcr_jax.cluster._launch import Launch
 from gfcr_jax.cluster._processes import caught_signals, shell_status
 from gfcr_jax.cluster._shell import PACKAGE, TEMPLATES, assignments, fill, quote, require_program, words
 from gfcr_jax.cluster._statuses import RESTARTABLE
 from gfcr_jax.cluster._tpu_slice import DEFAULT_SLICE, TpuSlice
+from gfcr_jax.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def hardware(args: argparse.Namespace) -> Hardware:
     return Hardware("tpu", tpu.chips, tpu.hosts)
 
 
-def launch(job: Job, args: argparse.Namespace) -> int:
+def launch(job: Launch, args: argparse.Namespace) -> int:
     script = _script(job, args)
     if job.dry_run:
         print(script, end="")
@@ -58,7 +58,7 @@ def launch(job: Job, args: argparse.Namespace) -> int:
     return shell_status(process.returncode)
 
 
-def _script(job: Job, args: argparse.Namespace) -> str:
+def _script(job: Launch, args: argparse.Namespace) -> str:
     require(
         not (args.existing and (args.tpu or args.queued or args.spot or args.gcloud)),
         "--existing creates nothing, so leave out --tpu, --queued, --spot and --gcloud.",

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax._errors import require, require_column, require_shares
 from gfcr_jax.core import (
     Context,
     Host,
@@ -19,6 +18,7 @@ from gfcr_jax.core import (
     recorded,
     standardise,
 )
+from gfcr_jax.errors import require, require_column, require_shares
 
 _MAX_CATEGORIES = 1024
 _CATEGORIES_LOGGED = 16

@@ -14,12 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax._reasoning import CLOSING
 from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.reasoning import CLOSING, after_thinking, without_unfinished_thinking
 from gfcr_jax.rewards import Scorer
-from gfcr_jax.rewards._function import FunctionReward
-from gfcr_jax.rewards._reward import Reward, after_thinking, without_unfinished_thinking
 
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+\}"
 _FINISHED_ANSWER = rf"\\boxed{_BRACES}|</answer>|(?:^|\n)(?:####|(?i:(?:final )?answer):) *-?\d[\d,./]* *\n"
@@ -110,7 +108,7 @@ def stop_when(checker: Callable[..., Any], *, every: int = 64) -> Transform:
     return dataclasses.replace(
         transform,
         check=lambda host: scorer.check(host.data.column_names, ()),
-        in_evaluation=not (isinstance(checker, Reward) or FunctionReward(checker).names_columns),
+        in_evaluation=not scorer.names_columns,
     )
 
 

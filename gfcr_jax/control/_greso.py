@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from gfcr_jax._errors import require_shares
 from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, is_flat, recorded
+from gfcr_jax.errors import require_shares
 
 _EASY, _HARD = 0, 1
 _EXPLORE_RANGE = (0.05, 0.95)

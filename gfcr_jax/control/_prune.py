@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Needs, Pool, Status, Transform, group_mean, recorded, top_members
 from gfcr_jax.core._status import is_written_or_shared
+from gfcr_jax.errors import require
 
 
 def _mean_logprob(pool: Pool) -> jax.Array:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Host, Mean, Metrics, Origin, Pool, Transform, recorded
+from gfcr_jax.errors import require
 
 
 @recorded

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from gfcr_jax._errors import require_shares
 from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, recorded
+from gfcr_jax.errors import require_shares
 
 _TRIES = 3
 _MOST_INFORMATION = 0.15  # just above p (1 - p)^2 at p = 1/3

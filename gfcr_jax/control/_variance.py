@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from gfcr_jax._errors import require, require_shares
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, recorded
+from gfcr_jax.errors import require, require_shares
 
 Threshold = float | Callable[[jax.Array], ArrayLike]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.errors import UserError, require
 
 
 def describe(value: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 
 @dataclasses.dataclass

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core._context import Context
 from gfcr_jax.core._edits import Edits, recording
 from gfcr_jax.core._metrics import Metrics
@@ -14,6 +13,7 @@ from gfcr_jax.core._results import checked_apply
 from gfcr_jax.core._spec import Spec
 from gfcr_jax.core._status import Status
 from gfcr_jax.core._transform import PHASES, Phase, Transform
+from gfcr_jax.errors import require
 
 Placed = list[tuple[Transform, Phase]]
 """A chain's parts in the order that they run, each with its phase."""

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core._context import Context
 from gfcr_jax.core._metrics import Metrics
 from gfcr_jax.core._pool import Pool
+from gfcr_jax.errors import require
 
 Strength = float | Literal["adaptive"] | Callable[[jax.Array], jax.Array]
 # Below 1, because only unguided groups can show that a prompt needs no more help.

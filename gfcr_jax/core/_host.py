@@ -1,11 +1,8 @@
 """The way out of the jitted step to Python."""
 
-import bisect
 import contextlib
 import dataclasses
 import functools
-import itertools
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -16,12 +13,10 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
-from gfcr_jax._errors import Interrupted, UserError, require
-from gfcr_jax.core._open_reasoning import TurnReader, Turns
 from gfcr_jax.core._pool import Pool, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, read_record, write_record
 from gfcr_jax.core._rollout import Group, Rollout
-from gfcr_jax.core._stop_text import checked_stop, cut_at_stop
+from gfcr_jax.errors import Interrupted, UserError, require
 
 _ROWS_PER_READ = 1024
 
@@ -42,24 +37,23 @@ class Host:
     """The way out of the jitted step to Python: the data's rows, the tokenizer and `call`."""
 
     data: Rows
-    tokenizer: Any
-    """A `gfcr.data.Tokenizer`."""
+    text: Any
+    """A `gfcr.data.RolloutText`."""
     mesh: Mesh | None = None
     held_out: Callable[[], Sequence[Any]] = tuple
     """Returns the evaluation sets' prompts, as their files give them."""
     interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
     """While it is set, decoding stops at its next poll and the step fails."""
-    stop: Sequence[str] = dataclasses.field(default=(), kw_only=True)
-    """The strings at which the model's turn ends: `sampling.stop`."""
     errors: list[Exception] = dataclasses.field(default_factory=list)
     """What `call` caught."""
     logged: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """Values from host code, whose names are unknown when the step compiles. The loop logs their means."""
-    _pieces: dict[int, str] = dataclasses.field(default_factory=dict)
     _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", checked_stop(self.stop))
+    @property
+    def tokenizer(self) -> Any:
+        """A `gfcr.data.Tokenizer`."""
+        return self.text.tokenizer
 
     def keep(self, name: str, make: Callable[[], Any]) -> Any:
         """`make()`, made once for each name. It is only a cache: no checkpoint holds it."""
@@ -89,54 +83,16 @@ class Host:
         ]
 
     def completions(self, rollouts: Sequence[Rollout]) -> list[str]:
-        """The text of each rollout's last turn.
-
-        Pass a text on unchanged, and the built-in rewards know whether its prompt opened a `<think>`.
-        """
-        reader = TurnReader(self.data.format, self.tokenizer)
-        texts = self.texts([each.last_turn for each in rollouts])
-        return [
-            reader.marked(text, each.prompt, each.turns) for text, each in zip(texts, rollouts, strict=True)
-        ]
-
-    def action(self, message: str, prompt: Any, turns: Turns) -> str:
-        """The assistant's message that ends `turns`, read as `completions` would read it."""
-        text = cut_at_stop(message, turns[-1][1], self.stop, self.tokenizer)
-        return TurnReader(self.data.format, self.tokenizer).marked(text, prompt, turns)
+        """The text of each rollout's last turn, as rewards read it."""
+        return self.text.completions(rollouts)
 
     def texts(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Decodes the model's tokens. A text that a stop string ended ends exactly with it."""
-        decoded = zip(self.tokenizer.decode(sequences), sequences, strict=True)
-        return [cut_at_stop(text, tokens, self.stop, self.tokenizer) for text, tokens in decoded]
+        """Decodes the model's tokens, and cuts each text at `sampling.stop`."""
+        return self.text.texts(sequences)
 
-    def transcript(self, rollout: Rollout) -> list[dict[str, Any]]:
-        """A rollout's turns as chat messages."""
-        turns = [(speaker == "model", tokens) for speaker, tokens in rollout.turns]
-        if all(by_model for by_model, _ in turns):
-            return [{"role": "assistant", "content": self.texts([rollout.tokens])[0]}]
-        messages = self.data.format.messages(rollout.prompt, turns)
-        for message, (_, tokens) in itertools.product(messages, (turn for turn in turns if turn[0])):
-            if message["role"] == "assistant":
-                message["content"] = cut_at_stop(message["content"], tokens, self.stop, self.tokenizer)
-        return messages
-
-    def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
-        """How many tokens precede the first match of a regular expression in their text."""
-        pieces = self.pieces(tokens)
-        found = re.search(pattern, "".join(pieces))
-        return (
-            bisect.bisect(list(itertools.accumulate(map(len, pieces))), found.start())
-            if found
-            else len(tokens)
-        )
-
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """Each token's share of the text, for finding places in it. Half a character reads as U+FFFD."""
-        for token in set(tokens) - self._pieces.keys():
-            # After itself, because some tokenizers drop the space that starts a text.
-            once, twice = self.tokenizer.decode([[token], [token, token]])
-            self._pieces[token] = twice[len(once) :]
-        return [self._pieces[token] for token in tokens]
+    def log(self, name: str, *values: float) -> None:
+        """From host code, adds values to a metric. The step reports their mean."""
+        self.logged.setdefault(name, []).extend(values)
 
     def all_rows(self) -> Iterator[dict[str, Any]]:
         """Every row of the data, in order of prompt id."""

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from collections.abc import Callable
 
-from gfcr_jax._errors import require
+from gfcr_jax.errors import require
 
 # Candidates per group launched. A selector that only adds priorities needs more than it can admit.
 _DEFAULT_WINDOW = 8

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gfcr_jax._errors import UserError, require
 from gfcr_jax.core._call import Call
 from gfcr_jax.core._context import Context
 from gfcr_jax.core._describe import require_function
@@ -23,6 +22,7 @@ from gfcr_jax.core._pool import Pool
 from gfcr_jax.core._results import checked_apply, checked_columns, checked_needs, first_state, unchanged_form
 from gfcr_jax.core._spec import Needs, Spec
 from gfcr_jax.core._status import GroupStatus
+from gfcr_jax.errors import UserError, require
 
 Phase = Literal["select", "prepare", "generate", "score", "reopen", "reuse", "drop", "advantage"]
 PHASES: tuple[Phase, ...] = typing.get_args(Phase)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError, require
 from gfcr_jax.data._tokenizer import SLOT, Schema, Tokenizer
 from gfcr_jax.data._turns import BREAK, Message, TurnReader
 from gfcr_jax.data._values import Prompt
+from gfcr_jax.errors import UserError, require
 
 _TOOL_ROLE = re.compile(r"""["'](tool|ipython)\\?["']""")
 _TOOLS_TEXT = """You can call these tools:

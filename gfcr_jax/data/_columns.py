@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._values import as_answer, is_empty, parse_nested
+from gfcr_jax.errors import UserError
 
 Path = tuple[str, ...]  # a column, and any fields nested in it
 

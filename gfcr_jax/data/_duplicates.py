@@ -19,7 +19,7 @@ _BOOKKEEPING = re.compile(
 _ENCODER = json.JSONEncoder(default=to_json_value, separators=(",", ":"))
 
 
-class Novelty(enum.Enum):
+class Repetition(enum.Enum):
     NEW = enum.auto()
     DUPLICATE = enum.auto()
     CONFLICT = enum.auto()  # an earlier row's prompt, with another answer or other content
@@ -32,17 +32,17 @@ class DuplicateFinder:
         self._first_content: dict[bytes, bytes] = {}
         self._later_contents: set[bytes] = set()
 
-    def see(self, prompt: Any, content: bytes) -> Novelty:
+    def see(self, prompt: Any, content: bytes) -> Repetition:
         """Classifies a row by its prompt and its `content_digest`."""
         key = _digest(prompt)
         first = self._first_content.get(key)
         if first is None:
             self._first_content[key] = content
-            return Novelty.NEW
+            return Repetition.NEW
         if content == first or content in self._later_contents:
-            return Novelty.DUPLICATE
+            return Repetition.DUPLICATE
         self._later_contents.add(content)
-        return Novelty.CONFLICT
+        return Repetition.CONFLICT
 
 
 def content_digest(prompt: Any, row: Mapping[str, Any]) -> bytes:

@@ -6,7 +6,7 @@ import logging
 import re
 from typing import BinaryIO
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
 

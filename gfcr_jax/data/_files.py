@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._encoding import open_text
 from gfcr_jax.data._json import read_json
 from gfcr_jax.data._limits import EXPANDS_TOO_MUCH, allowed_expansion
 from gfcr_jax.data._record import Record
 from gfcr_jax.data._table import read_table
+from gfcr_jax.errors import UserError
 
 _CHUNK_BYTES = 2**20
 _PICKLE = "a Python pickle, which could run code if it were read. Save the data as JSONL or Parquet"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 MAX_ROW_CHARACTERS = 2**26
 # A value of three characters, such as `[],`, takes some seventy bytes of memory.

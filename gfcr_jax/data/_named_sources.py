@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax._errors import require
 from gfcr_jax.data._columns import PROMPT_TIERS, fold
 from gfcr_jax.data._sources import Source, names_a_source
+from gfcr_jax.errors import require
 
 _PROMPT_COLUMNS = {name for tier in PROMPT_TIERS for name in tier}
 

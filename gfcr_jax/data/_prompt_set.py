@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._chat import PromptFormat
-from gfcr_jax.data._duplicates import DuplicateFinder, Novelty, content_digest
+from gfcr_jax.data._duplicates import DuplicateFinder, Repetition, content_digest
 from gfcr_jax.data._rows import ORIGINAL_ANSWER
 from gfcr_jax.data._values import Prompt
+from gfcr_jax.errors import UserError
 
 _ROWS_NAMED = 3
 
@@ -171,9 +171,9 @@ class PromptSetBuilder:
                 f"the row cannot be stored ({error}). Keep to text, numbers, and shallow lists and dicts."
             ) from None
         novelty = self._finder.see(shown, digest)
-        if novelty is Novelty.CONFLICT:
+        if novelty is Repetition.CONFLICT:
             self._file.conflicts.add(place)
-        elif novelty is Novelty.DUPLICATE:
+        elif novelty is Repetition.DUPLICATE:
             self._file.duplicates.add(place)
             if self._drop_duplicates:
                 return None

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._chat import PromptFormat
 from gfcr_jax.data._named_sources import listed_sources, named_sources
 from gfcr_jax.data._prompt_set import Entry, PromptSet, PromptSetBuilder
@@ -12,6 +11,7 @@ from gfcr_jax.data._rows import read_placed_rows
 from gfcr_jax.data._sources import Source, source_name
 from gfcr_jax.data._tokenizer import Schema, Tokenizer
 from gfcr_jax.data._values import Prompt, as_prompt, is_missing
+from gfcr_jax.errors import UserError
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**20

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._code_header import task_beside_header
 from gfcr_jax.data._columns import (
     ANSWER_TIERS,
@@ -26,6 +25,7 @@ from gfcr_jax.data._named_sources import listed_sources
 from gfcr_jax.data._record import Record
 from gfcr_jax.data._sources import Source, read_source, source_name
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
+from gfcr_jax.errors import UserError
 
 # Where a row's own `prompt` or `answer` column is kept when ours takes its name and is not the same.
 ORIGINAL_PROMPT = "original_prompt"
@@ -299,3 +299,9 @@ def _read_answer(record: Record, columns: dict[str, Any], path: Path | None) -> 
     if isinstance(value, float) and record.json_text is not None:
         value = look_up(json.loads(record.json_text, parse_float=exact_number), path)
     return as_answer(value)
+
+
+def as_row(task: Mapping[str, Any]) -> dict[str, Any]:
+    """A dict with a `prompt`, and perhaps an `answer`, in the form that a data set's rows have."""
+    answer = task.get("answer")
+    return {**task, "prompt": as_prompt(task["prompt"]), "answer": as_answer(answer), ORIGINAL_ANSWER: answer}

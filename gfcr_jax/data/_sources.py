@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._files import read_file
 from gfcr_jax.data._record import Record
+from gfcr_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +38,12 @@ def names_a_source(text: Any) -> bool:
     parts = None if re.search(r"\s", text) else _DATASET.fullmatch(text)
     has_words = re.search("[A-Za-z]{2}.*/.*[A-Za-z]{2}|^hf:", text)  # unlike 1/2 and x/y
     return bool(parts and has_words and _names_hub_dataset(parts))
+
+
+def dataset_location(name: str) -> tuple[str, bool]:
+    """The folder or Hub name in NAME[:SUBSET][@SPLIT], and whether it would be looked for on the Hub."""
+    parts = _DATASET.fullmatch(name)
+    return (parts["name"], _names_hub_dataset(parts)) if parts else (name, False)
 
 
 def read_source(source: Source, is_known_column: Callable[[str], bool]) -> Iterator[Record]:

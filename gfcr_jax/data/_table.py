@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._limits import (
     MAX_COLUMNS,
     MAX_ROW_CHARACTERS,
@@ -19,6 +18,7 @@ from gfcr_jax.data._limits import (
     TOO_MANY_VALUES,
 )
 from gfcr_jax.data._record import Record
+from gfcr_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
 

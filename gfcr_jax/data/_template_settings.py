@@ -9,7 +9,7 @@ import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.errors import UserError, require
 
 _SETTING = "data.chat_template_kwargs"
 _TEMPLATE_INPUTS = {"messages", "conversations", "raise_exception", "strftime_now"}

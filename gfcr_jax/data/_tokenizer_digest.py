@@ -11,8 +11,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._tokenizer import Tokenizer, vocabulary_of
+from gfcr_jax.errors import UserError
 
 _PHRASES = (
     "The Quick brown fox, it's said, DOESN'T jump; we'll see... (won't we?!)",

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # The start of a class's name, or of a model type, for which transformers assumes SentencePiece's rules.

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._tokenizer import SLOT, Tokenizer
+from gfcr_jax.errors import UserError
 
 Message = dict[str, Any]
 

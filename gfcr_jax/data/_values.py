@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.data._limits import MAX_LITERAL_CHARACTERS, TOO_DEEP, check_json_text, check_row
 from gfcr_jax.data._media import media_in_message
+from gfcr_jax.errors import UserError
 
 Prompt = str | list[dict[str, Any]]
 

@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 _VERSION = "0.2.2"  # later code changed what `prefill` returns
 _INSTALL = (

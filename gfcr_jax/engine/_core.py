@@ -16,8 +16,7 @@ from jax.typing import DTypeLike
 from gfcr_jax.engine import _kv
 from gfcr_jax.engine._sampling import Truncation, draw, tempered_logits
 from gfcr_jax.engine._stop import StopStrings
-from gfcr_jax.models import Decoder, DecoderConfig
-from gfcr_jax.models._sharding import ONE_DEVICE, Axes, Layout
+from gfcr_jax.models import ONE_DEVICE, Axes, Decoder, DecoderConfig, Layout
 
 _SLOTS_AXES: Axes = (None, "slots", "heads")
 _PREFIX_AXES: Axes = (None, None, "heads")

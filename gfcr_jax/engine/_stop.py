@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core._stop_text import checked_stop
+from gfcr_jax.data import checked_stop
 from gfcr_jax.engine._token_bytes import TokenBytes, token_bytes
 
 _log = logging.getLogger("gfcr_jax")

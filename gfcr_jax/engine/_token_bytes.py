@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from gfcr_jax.data._tokenizer import vocabulary_of
+from gfcr_jax.data import vocabulary_of
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE names a printable byte by its own character, and the others by the characters from U+0100.

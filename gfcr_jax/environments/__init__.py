@@ -2,9 +2,21 @@
 
 from gfcr_jax.environments._calculator import calculator
 from gfcr_jax.environments._code_repair import code_repair
-from gfcr_jax.environments._protocol import Environment, Reply
+from gfcr_jax.environments._episodes import Episode, Episodes
+from gfcr_jax.environments._protocol import Environment, Reply, declared
 from gfcr_jax.environments._python import python_tool
 from gfcr_jax.environments._sql import sql_tool
 from gfcr_jax.environments._tools import tools
 
-__all__ = ["Environment", "Reply", "calculator", "code_repair", "python_tool", "sql_tool", "tools"]
+__all__ = [
+    "Environment",
+    "Episode",
+    "Episodes",
+    "Reply",
+    "calculator",
+    "code_repair",
+    "declared",
+    "python_tool",
+    "sql_tool",
+    "tools",
+]

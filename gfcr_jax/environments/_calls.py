@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gfcr_jax._reasoning import with_opening
-from gfcr_jax.data._tokenizer import CALL_OPENINGS
+from gfcr_jax.data import CALL_OPENINGS
 from gfcr_jax.environments._reasoning import end_of_untagged, outside_reasoning
+from gfcr_jax.reasoning import with_opening
 
 MAX_CALLS = 16
 """In one turn. It also bounds the time to parse one."""
@@ -41,7 +41,7 @@ def _refuse(constant: str) -> None:
 _JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """A call, or with a `problem`, an attempt at one."""
 
     name: str = ""
@@ -49,7 +49,7 @@ class Call(NamedTuple):
     problem: str = ""
 
 
-def parse_calls(text: str, names: Collection[str]) -> list[Call]:
+def parse_calls(text: str, names: Collection[str]) -> list[ToolCall]:
     """Returns the calls outside the turn's reasoning. Never raises.
 
     Tagged calls may stand anywhere. Untagged ones must open the turn, or any JSON in an answer would be one.
@@ -64,11 +64,11 @@ def parse_calls(text: str, names: Collection[str]) -> list[Call]:
         calls = _tagged(text, opening.start()) if opening else _untagged(text, names)
     found = list(islice(calls, MAX_CALLS + 1))
     if len(found) > MAX_CALLS:
-        found[-1] = Call(problem=f"only the first {MAX_CALLS} calls of a turn are run")
+        found[-1] = ToolCall(problem=f"only the first {MAX_CALLS} calls of a turn are run")
     return found
 
 
-def _tagged(text: str, position: int) -> Iterator[Call]:
+def _tagged(text: str, position: int) -> Iterator[ToolCall]:
     """`<tool_call>` (Qwen, Hermes, SmolLM), `<function=name>` (Llama 3.1) and `[TOOL_CALLS]` (Mistral)."""
     while opening := _OPENING.search(text, position):
         position = opening.end()
@@ -86,7 +86,7 @@ def _tagged(text: str, position: int) -> Iterator[Call]:
             position = closing.end() if closing else len(text)
 
 
-def _announced(text: str, position: int, names: Collection[str]) -> Iterator[Call]:
+def _announced(text: str, position: int, names: Collection[str]) -> Iterator[ToolCall]:
     """`<|python_tag|>` (Llama 3), `<|python_start|>` (Llama 4), `<|tool_call|>` (Granite, Phi)."""
     for _ in range(MAX_CALLS + 1):
         announcement = _ANNOUNCEMENT.search(text, position)
@@ -98,7 +98,7 @@ def _announced(text: str, position: int, names: Collection[str]) -> Iterator[Cal
     yield from _tagged(text, position)
 
 
-def _untagged(text: str, names: Collection[str]) -> Iterator[Call]:
+def _untagged(text: str, names: Collection[str]) -> Iterator[ToolCall]:
     """Llama 3's bare JSON and Python lists, and Mistral's calls without their tokens."""
     text = text.strip()
     if fence := _FENCE.match(text):
@@ -124,7 +124,7 @@ def _untagged(text: str, names: Collection[str]) -> Iterator[Call]:
 
 def _read(
     text: str, position: int, name: str | None, needs_arguments: bool = False
-) -> tuple[list[Call], int]:
+) -> tuple[list[ToolCall], int]:
     """Reads one JSON value as calls: a call, a list of them, or the arguments that follow a name."""
     if name is None and (named := _NAMED.match(text, position)):
         name, position = named[1], named.end()
@@ -135,19 +135,19 @@ def _read(
     return [_as_call(each, needs_arguments) for each in values], position
 
 
-def _as_call(value: Any, needs_arguments: bool) -> Call:
+def _as_call(value: Any, needs_arguments: bool) -> ToolCall:
     if isinstance(value, dict) and isinstance(value.get("function"), dict):  # OpenAI's form
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return Call(problem=_FORM)
+        return ToolCall(problem=_FORM)
     arguments = value.get("arguments", value.get("parameters", None if needs_arguments else {}))
     if isinstance(arguments, str):
         arguments = _JSON.decode(arguments)
-    return Call(value["name"], arguments) if isinstance(arguments, dict) else Call(problem=_FORM)
+    return ToolCall(value["name"], arguments) if isinstance(arguments, dict) else ToolCall(problem=_FORM)
 
 
-def _python_calls(text: str) -> list[Call]:
-    malformed = [Call(problem="write calls as [name(argument=value)], with plain values")]
+def _python_calls(text: str) -> list[ToolCall]:
+    malformed = [ToolCall(problem="write calls as [name(argument=value)], with plain values")]
     try:
         tree = ast.parse(text[:_MAX_PYTHON_CHARACTERS], FILE_NAME, "eval").body
         calls = []
@@ -155,7 +155,7 @@ def _python_calls(text: str) -> list[Call]:
             if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)) or node.args:
                 return malformed
             arguments = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
-            calls.append(Call(node.func.id, _JSON.decode(json.dumps(arguments))))
+            calls.append(ToolCall(node.func.id, _JSON.decode(json.dumps(arguments))))
     except _UNREADABLE:
         return malformed
     return calls
@@ -166,6 +166,6 @@ def _skip_gap(text: str, position: int) -> int:
     return gap.end() if gap else position
 
 
-def _malformed(error: BaseException) -> Call:
+def _malformed(error: BaseException) -> ToolCall:
     reason = f" ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
-    return Call(problem=f"the call is not valid JSON{reason}; {_FORM}")
+    return ToolCall(problem=f"the call is not valid JSON{reason}; {_FORM}")

@@ -5,14 +5,22 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax._errors import require
 from gfcr_jax.environments._protocol import CountedReply, Environment, Reply, require_positive
 from gfcr_jax.environments._python import check_limits
 from gfcr_jax.environments._threads import one_core
-from gfcr_jax.rewards._code import Code, program_in
-from gfcr_jax.rewards._code_task import AssertTask, StdioTask, read_task
-from gfcr_jax.rewards._reward import CORRECT, Status, UnusableRowError, Verdict
-from gfcr_jax.rewards._sandbox import choose_isolation
+from gfcr_jax.errors import require
+from gfcr_jax.rewards import (
+    CORRECT,
+    AssertTask,
+    Code,
+    Grade,
+    StdioTask,
+    UnusableRowError,
+    Verdict,
+    choose_isolation,
+    program_in,
+    read_task,
+)
 
 _REQUEST = "Reply with the whole program in one ```python block."
 
@@ -79,7 +87,7 @@ class _Repair:
                 return Reply("", reward=float(passes), done=True)
             may_quote = count < total or self._shown == 1
             feedback = self._feedback(program, task, verdicts, may_quote)
-        return CountedReply(f"{feedback}\n\n{_REQUEST}", timeouts=int(verdicts[-1].status is Status.TIMEOUT))
+        return CountedReply(f"{feedback}\n\n{_REQUEST}", timeouts=int(verdicts[-1].status is Grade.TIMEOUT))
 
     def close(self) -> None:
         self._task = None
@@ -88,7 +96,7 @@ class _Repair:
         self, program: str, task: AssertTask | StdioTask, verdicts: list[Verdict], may_quote: bool
     ) -> str:
         verdict, index = verdicts[-1], len(verdicts) - 1
-        is_wrong = verdict.status is Status.WRONG
+        is_wrong = verdict.status is Grade.WRONG
         lines = ["The program failed a test." if is_wrong else f"The program stopped: {verdict.detail}"]
         if may_quote and isinstance(task, StdioTask):
             given, expected = task.cases[index]
@@ -96,7 +104,7 @@ class _Repair:
             if is_wrong:
                 lines += ["Its output:", self._code.run(program, given).stdout.strip()]
         # Asserts share one time limit, so which of them ran over is unknown.
-        elif may_quote and isinstance(task, AssertTask) and verdict.status is not Status.TIMEOUT:
+        elif may_quote and isinstance(task, AssertTask) and verdict.status is not Grade.TIMEOUT:
             lines += ["Test:", task.tests[index].strip()]
         return "\n".join(lines)
 

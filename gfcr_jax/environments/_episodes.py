@@ -5,14 +5,13 @@ import pickle
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from gfcr_jax._errors import require
-from gfcr_jax.data import PromptFormat, Tokenizer
-from gfcr_jax.data._values import Prompt
+from gfcr_jax.data import Prompt, PromptFormat, Tokenizer
 from gfcr_jax.environments._observations import shortened
 from gfcr_jax.environments._protocol import Environment, Reply, declared
 from gfcr_jax.environments._session import Session
 from gfcr_jax.environments._threads import map_concurrently
-from gfcr_jax.rewards._reward import message_text
+from gfcr_jax.errors import require
+from gfcr_jax.rewards import message_text
 
 
 class Episode(NamedTuple):

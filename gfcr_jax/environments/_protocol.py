@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, Protocol
 
-from gfcr_jax._errors import is_positive_number, require
+from gfcr_jax.errors import is_positive_number, require
 
 
 @dataclasses.dataclass(frozen=True)

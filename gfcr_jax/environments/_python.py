@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax._errors import require
 from gfcr_jax.environments._protocol import require_positive
 from gfcr_jax.environments._threads import one_core
 from gfcr_jax.environments._tools import ToolError
-from gfcr_jax.rewards._sandbox import MIN_MEMORY_MB, Isolation, choose_isolation, run_python
+from gfcr_jax.errors import require
+from gfcr_jax.rewards import MIN_MEMORY_MB, Isolation, choose_isolation, run_python
 
 # Models write as in a notebook, and often leave out the last `print`.
 _RUNNER = """

@@ -2,7 +2,7 @@
 
 import re
 
-from gfcr_jax.data._tokenizer import CALL_OPENINGS
+from gfcr_jax.data import CALL_OPENINGS
 
 _TAG = re.compile(r"</?(?:seed:)?think>|\[/?THINK\]")
 _STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(?=\s*+[,:}\])])"""

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.errors import UserError, require
 
 ROW = "row"
 """The parameter through which a tool gets the data row. The model neither sees nor sets it."""

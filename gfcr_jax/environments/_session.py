@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.data._media import media_in_message
+from gfcr_jax.data import media_in_message
 from gfcr_jax.environments._protocol import CountedReply, Environment, Reply, error_text, timeout_text
 from gfcr_jax.environments._threads import Clock, Lane, start
+from gfcr_jax.errors import UserError, require
 
 # Tools share the step's clock, and need a moment after it runs out to report the calls that did finish.
 _GRACE_SECONDS = 0.25

@@ -4,13 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.environments._protocol import require_positive, timeout_text
 from gfcr_jax.environments._threads import one_core
 from gfcr_jax.environments._tools import ToolError
-from gfcr_jax.rewards._reward import UnusableRowError
-from gfcr_jax.rewards._sql import Databases, run_in_worker
-from gfcr_jax.rewards._workers import WorkerCrashError, WorkerTimeoutError
+from gfcr_jax.errors import UserError
+from gfcr_jax.rewards import Databases, UnusableRowError, WorkerCrashError, WorkerTimeoutError, run_in_worker
 
 
 def sql_tool(

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from gfcr_jax.rewards._reward import worker_count
+from gfcr_jax.rewards import worker_count
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

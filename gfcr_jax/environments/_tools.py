@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.data._media import kind_of_object
-from gfcr_jax.data._values import to_json_value
-from gfcr_jax.environments._calls import Call, parse_calls
+from gfcr_jax.data import kind_of_object, to_json_value
+from gfcr_jax.environments._calls import ToolCall, parse_calls
 from gfcr_jax.environments._protocol import CountedReply, Reply, error_text, timeout_text
 from gfcr_jax.environments._schemas import ROW, argument_problem, schema_of
 from gfcr_jax.environments._threads import CLOCK, Clock, resolved, start
+from gfcr_jax.errors import UserError, require
 
 _SECONDS_OUTSIDE_A_RUN = 30.0
 
@@ -122,7 +121,7 @@ class _ToolEnvironment:
     def close(self) -> None:
         self._row = {}
 
-    def _run(self, call: Call, clock: Clock) -> str:
+    def _run(self, call: ToolCall, clock: Clock) -> str:
         tool = self._tools.get(call.name)
         if call.problem or tool is None:
             unknown = f"there is no tool {call.name!r:.80}; the tools are {', '.join(self._tools)}"

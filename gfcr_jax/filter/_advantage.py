@@ -5,8 +5,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Pool, Transform, group_mean, is_flat, recorded, standardise
+from gfcr_jax.errors import require
 
 
 @recorded

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, recorded
+from gfcr_jax.errors import require
 from gfcr_jax.filter._without_gold import same_answer
 
 

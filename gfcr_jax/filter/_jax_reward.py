@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import UserError, require
 from gfcr_jax.core import Context, Host, Pool
 from gfcr_jax.core._describe import describe
+from gfcr_jax.errors import UserError, require
 
 _ROLLOUT_ARGUMENTS = ("prompt_ids", "prompt_lengths", "completion_ids", "completion_lengths")
 _NEEDS_VALUES = (

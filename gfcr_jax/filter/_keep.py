@@ -6,7 +6,6 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import (
     Context,
     Mean,
@@ -18,6 +17,7 @@ from gfcr_jax.core import (
     recorded,
     top_members,
 )
+from gfcr_jax.errors import require
 
 _RECENT_GROUPS = 256
 

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require, require_shares
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, recorded
+from gfcr_jax.errors import require, require_shares
 
 
 @recorded

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Status, Transform, recorded
+from gfcr_jax.errors import require
 
 
 @recorded

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from gfcr_jax._errors import require, require_shares
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, is_flat, recorded, standardise
+from gfcr_jax.errors import require, require_shares
 from gfcr_jax.filter._steps import scored_steps
 
 

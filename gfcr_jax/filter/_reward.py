@@ -11,15 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Host, Mean, Metrics, Needs, Pool, Transform, recorded
 from gfcr_jax.core._host import rollout_columns
 from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
+from gfcr_jax.errors import require
 from gfcr_jax.filter._reward_functions import RewardFunctions
 from gfcr_jax.filter._tasks import judge_tasks, together
 from gfcr_jax.filter._without_gold import Labeller
-from gfcr_jax.rewards import Scorer
-from gfcr_jax.rewards._function import DEFAULT_TIMEOUT
+from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gfcr_jax._errors import UserError
-from gfcr_jax._rows import Row
 from gfcr_jax.core import Host
+from gfcr_jax.errors import UserError
 from gfcr_jax.filter._jax_reward import JaxReward
 from gfcr_jax.filter._tasks import TaskFinder, sample_rows
 from gfcr_jax.rewards import Scorer
@@ -105,7 +104,7 @@ class RewardFunctions:
                 self.names[index],
             )
 
-    def _score_stand_ins(self, rows: list[Row]) -> np.ndarray:
+    def _score_stand_ins(self, rows: list[dict[str, Any]]) -> np.ndarray:
         values = np.full((len(rows), len(self.names)), np.nan)
         if self.scorer:
             scores = self.scorer(rows, [_STAND_IN_COMPLETION] * len(rows), [[0]] * len(rows))
@@ -113,6 +112,6 @@ class RewardFunctions:
         return values
 
 
-def _columns_of_one_task(rows: list[Row]) -> Iterator[str]:
+def _columns_of_one_task(rows: list[dict[str, Any]]) -> Iterator[str]:
     """Those that only some rows fill. Another task's evaluation set may lack them."""
     return (name for row in rows for name, value in row.items() if value is None)

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import UserError, require
 from gfcr_jax.core import Context, Host, Mean, Metrics, Pool, Rollout, Spec, Transform, recorded, standardise
-from gfcr_jax.rewards._function import FunctionReward, trl_extras
-from gfcr_jax.rewards._reward import Batch
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.rewards import FunctionReward
 
 _REWARD, _SCORED = "step_reward", "steps_scored"
 
@@ -51,17 +50,15 @@ def step_rewards(
     function = FunctionReward(checker)
 
     def score(host: Host, spec: Spec, rollouts: list[Rollout], step: np.ndarray) -> np.ndarray:
-        rows, ids = [each.row for each in rollouts], [each.tokens for each in rollouts]
-        ends = [_step_ends(host.pieces(tokens), separator, end) for tokens in ids]
+        ids = [each.tokens for each in rollouts]
+        ends = [_step_ends(host.text.pieces(tokens), separator, end) for tokens in ids]
         steps = [
             host.tokenizer.decode([tokens[a:b] for a, b in itertools.pairwise([0, *cuts])])
             for tokens, cuts in zip(ids, ends, strict=True)
         ]
-        logged: dict[str, list[float]] = {}
-        extras = {**trl_extras(int(step), spec.steps, logged), "steps": steps}
-        graded = function.grade_steps(Batch(rows, host.texts(ids), ids, extras))
+        graded, logged = function.grade_steps(host, rollouts, steps, int(step), spec.steps)
         for name, values in logged.items():
-            host.logged.setdefault(f"step_rewards/logged/{name}", []).extend(values)
+            host.log(f"step_rewards/logged/{name}", *values)
         rewards = np.full((len(rollouts), spec.max_new_tokens), np.nan, np.float32)
         for row, cuts, values in zip(rewards, ends, graded, strict=True):
             row[[cut - 1 for cut in cuts]] = values

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gfcr_jax._errors import UserError
-from gfcr_jax._rows import Row
+from gfcr_jax.errors import UserError
 
 _log = logging.getLogger("gfcr_jax")
 _ROWS_SAMPLED = 64
@@ -43,7 +42,7 @@ def judge_tasks(seen_together: Any, declared: Sequence[bool], certain: Sequence[
     return tasks
 
 
-def sample_rows(data: Any) -> list[Row]:
+def sample_rows(data: Any) -> list[dict[str, Any]]:
     """Some rows of a prompt set, always the same ones, and from each of its sources."""
     rows, start = [], 0
     for size in getattr(data, "sources", {"": len(data)}).values():
@@ -69,15 +68,15 @@ class TaskFinder:
         names: Sequence[str],
         declared: Sequence[bool],
         certain: Sequence[int],
-        score: Callable[[list[Row]], np.ndarray],
+        score: Callable[[list[dict[str, Any]]], np.ndarray],
     ):
         self._certain = certain
         self._names, self._declared, self._score = names, declared, score
         self._together = np.zeros((len(names), len(names)), bool)
-        self._untried: Callable[[], Iterable[Row]] | None = None
+        self._untried: Callable[[], Iterable[dict[str, Any]]] | None = None
         self._lock = threading.Lock()
 
-    def expect(self, rows: Callable[[], Iterable[Row]]) -> None:
+    def expect(self, rows: Callable[[], Iterable[dict[str, Any]]]) -> None:
         """Takes a function that gives some rows from all of a run's data. It is called only if needed."""
         self._untried = rows
 

@@ -5,8 +5,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, group_std, is_flat, recorded
+from gfcr_jax.errors import require
 
 _Carry = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Needs, Origin, Pool, Rollout
+from gfcr_jax.errors import require
 
 FinalAnswer = Callable[[str], Hashable | None]
 _TEMPLATE_TOKENS = 32  # what a chat template puts round one message

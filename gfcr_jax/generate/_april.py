@@ -2,8 +2,8 @@
 
 import math
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform, recorded
+from gfcr_jax.errors import require
 
 
 @recorded

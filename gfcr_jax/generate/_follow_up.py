@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
 from gfcr_jax.core._phases import Continuation
+from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import PLAN, REFLECT, TURN_PAUSE
 from gfcr_jax.rewards import Scorer
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import (
     Context,
     Metrics,
@@ -21,8 +20,9 @@ from gfcr_jax.core import (
 from gfcr_jax.core._phases import Continuation
 from gfcr_jax.core._status import is_written_or_shared
 from gfcr_jax.core._tree import has_fork_at, roots
+from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import FORK
-from gfcr_jax.rewards._answer_marks import answer_marks
+from gfcr_jax.reasoning import answer_marks
 
 _ROUNDS = "fork_surprising/rounds"
 
@@ -97,7 +97,7 @@ def fork_surprising(
         def find_answers(rollouts: list[Rollout]) -> list[int]:
             turns = [each.turns[-1][1] if each.turns[-1][0] == "model" else [] for each in rollouts]
             return [
-                len(each.tokens) - len(turn) + context.host.tokens_before(answer_marks(end), turn)
+                len(each.tokens) - len(turn) + context.host.text.tokens_before(answer_marks(end), turn)
                 for each, turn in zip(rollouts, turns, strict=True)
             ]
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax import environments
-from gfcr_jax._errors import require
 from gfcr_jax.core import (
     Context,
     Group,
@@ -27,8 +26,8 @@ from gfcr_jax.core import (
 )
 from gfcr_jax.core._phases import Continuation
 from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
-from gfcr_jax.environments._episodes import Episode, Episodes
-from gfcr_jax.environments._protocol import declared
+from gfcr_jax.environments import Episode, Episodes, declared
+from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import INTERACT, TURN_PAUSE
 
 _OPENED, _ANSWERED = "interact/opened", "interact/answered"
@@ -96,7 +95,7 @@ def interact(
             max_observation_tokens=max_observation_tokens,
             concurrency=concurrency,
             replayable=replayable,
-            read_action=host.action,
+            read_action=host.text.action,
         )
 
     def episodes(host: Host) -> Episodes:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError, require, require_column
 from gfcr_jax.core import Context, Group, Host, Metrics, Needs, Pool, Transform, recorded
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
-from gfcr_jax.data._values import as_prompt
+from gfcr_jax.data import as_prompt
+from gfcr_jax.errors import UserError, require, require_column
 
 
 @recorded

@@ -3,19 +3,30 @@
 from gfcr_jax.models._attention import Attend, attention
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._decoder import Decoder
+from gfcr_jax.models._files import HUB_NAME, fetch
 from gfcr_jax.models._load import load, read_config
 from gfcr_jax.models._lora import add_lora, without_lora
 from gfcr_jax.models._rope import RopeScaling
 from gfcr_jax.models._save import save
+from gfcr_jax.models._sharding import MESH_AXES, ONE_DEVICE, Axes, Layout, check_mesh, make_layout, place
 
 __all__ = [
+    "HUB_NAME",
+    "MESH_AXES",
+    "ONE_DEVICE",
     "Attend",
+    "Axes",
     "Decoder",
     "DecoderConfig",
+    "Layout",
     "RopeScaling",
     "add_lora",
     "attention",
+    "check_mesh",
+    "fetch",
     "load",
+    "make_layout",
+    "place",
     "read_config",
     "save",
     "without_lora",

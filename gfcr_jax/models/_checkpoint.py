@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._files import NameOrFolder, fetch, read_json, write_json
 
 WEIGHTS = "model.safetensors"
@@ -25,7 +25,7 @@ _CONVERT = (
 _FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
 
 
-class Checkpoint:
+class WeightFiles:
     """The tensors of a model's safetensors files. Only the headers are read until a tensor is asked for."""
 
     def __init__(self, name_or_folder: NameOrFolder):

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._rope import RopeScaling
 
 

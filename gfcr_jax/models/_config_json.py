@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._config import FAMILIES, SIZE_KEYS, DecoderConfig
 from gfcr_jax.models._rope_json import parse_rope, rope_settings
 

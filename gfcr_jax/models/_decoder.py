@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._attention import Attend, attention
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._layers import Layer, RMSNorm, random_matrix

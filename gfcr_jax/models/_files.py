@@ -10,11 +10,11 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 NameOrFolder = str | os.PathLike[str]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class _LateProgress(hub_utils.tqdm):
@@ -34,7 +34,7 @@ def fetch(name_or_folder: NameOrFolder, patterns: list[str]) -> Path:
         return folder
     if folder.exists():
         raise UserError(f"{name} is a file. Pass the folder that holds config.json and the weights.")
-    if not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name):
+    if not isinstance(name_or_folder, str) or not HUB_NAME.fullmatch(name):
         raise UserError(f"The model folder {name} does not exist. Check the path.")
     try:
         return Path(

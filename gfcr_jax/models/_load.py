@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from gfcr_jax._errors import UserError
-from gfcr_jax.models._checkpoint import Checkpoint
+from gfcr_jax.errors import UserError
+from gfcr_jax.models._checkpoint import WeightFiles
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._config_json import parse_config
 from gfcr_jax.models._decoder import Decoder
@@ -43,7 +43,7 @@ def load(
         UserError: if the model cannot be found, is not supported, or its weights do not fit its config.
     """
     config = read_config(name_or_folder)
-    checkpoint = Checkpoint(name_or_folder)
+    checkpoint = WeightFiles(name_or_folder)
     model = nnx.eval_shape(lambda: Decoder(config))
     stored_names = _match_tensors(model, checkpoint, str(name_or_folder))
     for name, param, kernel_of in named_params(model):
@@ -55,7 +55,7 @@ def load(
     return model
 
 
-def _match_tensors(model: Decoder, checkpoint: Checkpoint, origin: str) -> dict[str, str]:
+def _match_tensors(model: Decoder, checkpoint: WeightFiles, origin: str) -> dict[str, str]:
     """The stored name of each parameter, once it is certain that the checkpoint is exactly this model."""
     stored_names = {name: stored for stored in checkpoint.shapes if (name := decoder_name(stored))}
     if model.config.tie_embeddings and HEAD in stored_names:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._layers import PROJECTIONS, Adapter, Linear
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 _SCALING_FIELDS = {
     "linear": ("factor",),

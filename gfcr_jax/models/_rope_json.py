@@ -6,7 +6,7 @@ them all into `rope_parameters`, which for Gemma has one entry for each kind of 
 
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._rope import RopeScaling, scaling_fields, yarn_gain
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.models._checkpoint import INDEX, local_tensor_names, write_checkpoint, write_tensors
 from gfcr_jax.models._config_json import export_settings, has_vision_tower
 from gfcr_jax.models._decoder import Decoder

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gfcr_jax._errors import require
+from gfcr_jax.errors import require
 from gfcr_jax.models._config import DecoderConfig
 
 MESH_AXES = ("data", "fsdp", "tensor")

@@ -1,11 +1,12 @@
 """Policy-gradient losses, as short pure functions of one struct."""
 
 from gfcr_jax.objectives._losses import cispo, dapo, dr_grpo, grpo, gspo
-from gfcr_jax.objectives._objective import Batch, Objective
+from gfcr_jax.objectives._objective import Batch, Correction, Objective, has_kl
 from gfcr_jax.objectives._off_policy import adaptthink, exgrpo, remix, repo
 
 __all__ = [
     "Batch",
+    "Correction",
     "Objective",
     "adaptthink",
     "cispo",
@@ -14,6 +15,7 @@ __all__ = [
     "exgrpo",
     "grpo",
     "gspo",
+    "has_kl",
     "remix",
     "repo",
 ]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import recorded
+from gfcr_jax.errors import require
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
 TokenLoss = tuple[jax.Array, dict[str, jax.Array]]

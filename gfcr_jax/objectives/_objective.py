@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Origin
 from gfcr_jax.core._call import Call
 from gfcr_jax.core._describe import describe, require_function
+from gfcr_jax.errors import require
 
 Correction = Literal["truncate", "reject", "mask_stale", "none"]
 

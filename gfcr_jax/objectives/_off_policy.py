@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Origin, recorded
+from gfcr_jax.errors import require
 from gfcr_jax.objectives._losses import TokenLoss, clipped, rollout_ratio, token_ratio
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 

@@ -5,7 +5,7 @@ import unicodedata
 from typing import Any
 
 from gfcr_jax.core import Host
-from gfcr_jax.rewards._reward import message_text
+from gfcr_jax.rewards import message_text
 
 # Thai, Lao, kana and Chinese characters. Nothing marks their words, so each character counts as one.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"

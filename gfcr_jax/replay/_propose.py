@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax._errors import UserError, require, require_shares
 from gfcr_jax.core import (
     Context,
     Group,
@@ -25,8 +24,8 @@ from gfcr_jax.core import (
 )
 from gfcr_jax.core._pool import load_tasks, start_members, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, Tasks
-from gfcr_jax.data._rows import ORIGINAL_ANSWER
-from gfcr_jax.data._values import as_answer, as_prompt
+from gfcr_jax.data import as_prompt, as_row
+from gfcr_jax.errors import UserError, require, require_shares
 from gfcr_jax.replay._novelty import Novelty
 
 _IDLE, _ASKING, _REPLIED, _ON_TRIAL, _PASSED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY = range(8)
@@ -251,12 +250,11 @@ def _draft(host: Host, novelty: Novelty, seed: dict[str, Any], task: Any) -> dic
     try:
         # What a policy writes may be anything, and must not stop the run.
         if task is not None and task["prompt"] and ("answer" in task or seed["answer"] is None):
-            row = {**task, "prompt": as_prompt(task["prompt"]), "answer": as_answer(task.get("answer"))}
-            row[ORIGINAL_ANSWER] = task.get("answer")
+            row = as_row(task)
             row = row if host.data.format.encode(row["prompt"]) else None
     except UserError:
         row = None
     refusal = "malformed" if row is None else novelty.refusal(row["prompt"])
     for reason in ("malformed", "held_out", "in_data"):
-        host.logged.setdefault(f"propose_tasks/share_{reason}", []).append(float(reason == refusal))
+        host.log(f"propose_tasks/share_{reason}", float(reason == refusal))
     return None if refusal else row

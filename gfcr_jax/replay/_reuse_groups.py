@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from gfcr_jax._errors import require, require_shares
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, recorded
+from gfcr_jax.errors import require, require_shares
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Status, Transform, recorded, top_members
+from gfcr_jax.errors import require
 from gfcr_jax.replay import _rules
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 

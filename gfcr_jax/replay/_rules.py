@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Pool, group_mean, group_std, top_members
+from gfcr_jax.errors import require
 
 Rule = Callable[[Pool, Context], jax.Array]
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax._errors import require, require_column
 from gfcr_jax.core import (
     Context,
     Host,
@@ -21,8 +20,9 @@ from gfcr_jax.core import (
     recorded,
     top_members,
 )
+from gfcr_jax.errors import require, require_column
+from gfcr_jax.reasoning import answer_marks
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
-from gfcr_jax.rewards._answer_marks import answer_marks
 
 
 class ScaffoldState(struct.PyTreeNode):
@@ -66,7 +66,7 @@ def scaffold(
         ends = [answer_marks(end)]
         if gold := rollout.row.get("answer"):
             ends.append(rf"(?<![\w.]){re.escape(gold)}(?!\w)")
-        tokens = tokens[: min(host.tokens_before("|".join(ends), tokens), width)]
+        tokens = tokens[: min(host.text.tokens_before("|".join(ends), tokens), width)]
         return np.pad([len(tokens), *tokens], (0, width - len(tokens)))
 
     def apply(state: ScaffoldState, pool: Pool, context: Context) -> tuple[ScaffoldState, Pool, Metrics]:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import (
     Context,
     Group,
@@ -25,6 +24,7 @@ from gfcr_jax.core import (
     top_members,
 )
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
+from gfcr_jax.errors import require
 
 _FEATURE_BITS = 9
 _SHOWN = "retrieve_skills/shown"
@@ -114,7 +114,7 @@ def retrieve_skills(
                 tokens=tokens[:length].tolist(),
                 origin=origin[:length].tolist(),
             )
-            return row["prompt"], host.transcript(episode)
+            return row["prompt"], host.text.transcript(episode)
 
         examples = [
             [example(*each) for each in zip(*found, strict=True) if each[0] >= 0]

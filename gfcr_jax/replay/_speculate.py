@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Metrics, Needs, Pool, Transform, recorded
 from gfcr_jax.core._drafts import EARLIER_ANSWERS
+from gfcr_jax.errors import require
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 

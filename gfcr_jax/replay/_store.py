@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Context, Needs, Origin, Pool, Spec, Status
 from gfcr_jax.core._status import is_written_or_shared
+from gfcr_jax.errors import require
 
 DEFAULT_CAPACITY = 2**22
 _LAPS = 8

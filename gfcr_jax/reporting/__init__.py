@@ -1,6 +1,18 @@
 """Shows what a run is doing: its report, its diagnosis, and the sinks for its metrics. It needs no JAX."""
 
-from gfcr_jax.reporting._diagnosis import Finding
+from gfcr_jax.reporting._changes import CONFIG, Change, in_words, read_config_record
+from gfcr_jax.reporting._diagnosis import Diagnosis, Finding
 from gfcr_jax.reporting._report import Report, report
+from gfcr_jax.reporting._sinks import Sinks
 
-__all__ = ["Finding", "Report", "report"]
+__all__ = [
+    "CONFIG",
+    "Change",
+    "Diagnosis",
+    "Finding",
+    "Report",
+    "Sinks",
+    "in_words",
+    "read_config_record",
+    "report",
+]

@@ -4,13 +4,13 @@ import itertools
 import json
 from typing import Any, NamedTuple
 
-from gfcr_jax._rows import Row
 from gfcr_jax.reporting._logs import Logs
+from gfcr_jax.storage import Row
 
 _MOST_CHARACTERS = 8000
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     text: str
     kind: str
     """An origin, or `stale` for sampled text that an older policy wrote."""
@@ -30,12 +30,12 @@ def groups_of(run: Logs) -> list[dict[str, Any]]:
     return groups[::-1]
 
 
-def _spans(rollout: Row, version: int) -> list[Span]:
+def _spans(rollout: Row, version: int) -> list[Stretch]:
     spans = rollout.get("spans", [])
     # With their texts cut in proportion, so that each stays in sight.
     scale = _MOST_CHARACTERS / max(sum(len(span["text"]) for span in spans), _MOST_CHARACTERS)
     return [
-        Span(
+        Stretch(
             _shortened(span["text"], max(int(scale * len(span["text"])), 200)),
             "stale" if span["origin"] == "sampled" and span["version"] < version else span["origin"],
             f"{span['tokens']} tokens, {span['origin']}, policy version {span['version']}",

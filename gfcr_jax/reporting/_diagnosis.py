@@ -4,9 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from gfcr_jax._rows import Row
 from gfcr_jax.reporting._faults import CHECKS
 from gfcr_jax.reporting._window import Window
+from gfcr_jax.storage import Row
 
 WINDOW_STEPS = 30
 STEPS_BETWEEN_CHECKS = 10

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax._rows import Row, logged_rows
-from gfcr_jax._storage import locate
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.reporting._changes import Change, read_config_record
+from gfcr_jax.storage import Row, locate, logged_rows
 
 _MOST_STEPS_SHOWN = 24
 _MOST_ROLLOUTS_A_STEP = 32

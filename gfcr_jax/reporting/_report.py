@@ -9,13 +9,13 @@ import os
 
 import jinja2
 
-from gfcr_jax._errors import UserError
-from gfcr_jax._storage import locate, write_whole, writing
+from gfcr_jax.errors import UserError
 from gfcr_jax.reporting._browser import groups_of
 from gfcr_jax.reporting._changes import in_words
 from gfcr_jax.reporting._diagnosis import STEPS_BETWEEN_CHECKS, Finding, diagnose
 from gfcr_jax.reporting._ledger import savings, token_ledger
 from gfcr_jax.reporting._logs import Logs, read_logs
+from gfcr_jax.storage import locate, write_whole, writing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

@@ -10,9 +10,8 @@ from typing import Any
 
 from etils import epath
 
-from gfcr_jax._errors import require
-from gfcr_jax._rows import Row
-from gfcr_jax._storage import bucket_of, write_whole
+from gfcr_jax.errors import require
+from gfcr_jax.storage import Row, bucket_of, write_whole
 
 _log = logging.getLogger("gfcr_jax")
 Write = Callable[[Row], object]

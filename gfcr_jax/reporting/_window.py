@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterable, Sequence
 
-from gfcr_jax._rows import Row
+from gfcr_jax.storage import Row
 
 
 class Window:

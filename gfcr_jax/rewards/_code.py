@@ -4,7 +4,8 @@ import re
 import textwrap
 from collections.abc import Callable, Collection
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
+from gfcr_jax.reasoning import after_thinking
 from gfcr_jax.rewards._code_asserts import failure, run_asserts
 from gfcr_jax.rewards._code_match import same_output
 from gfcr_jax.rewards._code_task import TEST_COLUMNS, AssertTask, StdioTask, read_task
@@ -12,12 +13,11 @@ from gfcr_jax.rewards._fences import answer_text, fenced_blocks
 from gfcr_jax.rewards._reward import (
     CORRECT,
     NO_ANSWER,
+    Grade,
     Reward,
     Row,
-    Status,
+    RuleReward,
     Verdict,
-    Verifier,
-    after_thinking,
     require_positive,
 )
 from gfcr_jax.rewards._sandbox import MIN_MEMORY_MB, Outcome, choose_isolation, run_python
@@ -46,7 +46,7 @@ def code(
     return Code(partial_credit, timeout, memory_mb, allow_unisolated)
 
 
-class Code(Verifier):
+class Code(RuleReward):
     """The reward that `code` returns."""
 
     can_vote = False
@@ -79,11 +79,11 @@ class Code(Verifier):
         failures = [verdict for verdict in verdicts if verdict != CORRECT]
         if not failures:
             return CORRECT
-        if failures[-1].status is Status.TIMEOUT:
+        if failures[-1].status is Grade.TIMEOUT:
             return failures[-1]
         passed = len(verdicts) - len(failures)
         if self._partial_credit and passed:
-            return Verdict(passed / total, Status.PARTIAL, f"passed {passed} of {total} tests")
+            return Verdict(passed / total, Grade.PARTIAL, f"passed {passed} of {total} tests")
         return failures[0]
 
     def run_tests(self, program: str, task: AssertTask | StdioTask) -> list[Verdict]:
@@ -111,7 +111,7 @@ class Code(Verifier):
             elif same_output(outcome.stdout, expected):
                 verdicts.append(CORRECT)
             else:
-                verdicts.append(Verdict(0.0, Status.WRONG, f"test {number} failed"))
+                verdicts.append(Verdict(0.0, Grade.WRONG, f"test {number} failed"))
             if outcome.timed_out or (verdicts[-1] != CORRECT and not self._partial_credit):
                 break
         return verdicts

@@ -11,7 +11,7 @@ from typing import Any
 
 from gfcr_jax.rewards._code_imports import with_usual_imports
 from gfcr_jax.rewards._code_task import AssertTask, parse_python
-from gfcr_jax.rewards._reward import CORRECT, Status, UnusableRowError, Verdict
+from gfcr_jax.rewards._reward import CORRECT, Grade, UnusableRowError, Verdict
 from gfcr_jax.rewards._sandbox import FLOODED, Outcome
 
 # What runs in the sandbox, each after those that it imports.
@@ -37,7 +37,7 @@ def _harness() -> str:
 
 def failure(outcome: Outcome) -> Verdict:
     """The verdict on a program that did not finish."""
-    return Verdict(0.0, Status.TIMEOUT if outcome.timed_out else Status.CRASH, outcome.error)
+    return Verdict(0.0, Grade.TIMEOUT if outcome.timed_out else Grade.CRASH, outcome.error)
 
 
 def run_asserts(
@@ -55,13 +55,13 @@ def run_asserts(
     if "unusable" in report:
         raise UnusableRowError(f"its imports or its prompt's code raised {report['unusable']}")
     if "results" not in report:
-        return [Verdict(0.0, Status.CRASH, report.get("crash", FLOODED))]
+        return [Verdict(0.0, Grade.CRASH, report.get("crash", FLOODED))]
     verdicts = []
     for number, (result, detail) in enumerate(report["results"], 1):
         if result == "failed":
-            verdicts.append(Verdict(0.0, Status.WRONG, f"test {number} failed {detail}"))
+            verdicts.append(Verdict(0.0, Grade.WRONG, f"test {number} failed {detail}"))
         else:
-            verdicts.append(CORRECT if result == "passed" else Verdict(0.0, Status.CRASH, detail))
+            verdicts.append(CORRECT if result == "passed" else Verdict(0.0, Grade.CRASH, detail))
     return verdicts
 
 

@@ -13,7 +13,7 @@ import urllib.parse
 import urllib.request
 from typing import Any, NamedTuple
 
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.rewards._reward import message_text
 from gfcr_jax.rewards._secrets import HIDDEN, Secrets
 

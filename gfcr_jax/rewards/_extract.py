@@ -5,10 +5,10 @@ import itertools
 import re
 from typing import NamedTuple
 
-from gfcr_jax._reasoning import with_opening
+from gfcr_jax.reasoning import after_thinking, with_opening
 from gfcr_jax.rewards._latex import closing_brace, is_prose, normalize
 from gfcr_jax.rewards._numbers import parse_number
-from gfcr_jax.rewards._reward import after_thinking, is_too_long
+from gfcr_jax.rewards._reward import is_too_long
 from gfcr_jax.rewards._second_guess import first_guess, second_guess, without_conversion
 
 # These bound the work done in the calling process on a degenerate completion.

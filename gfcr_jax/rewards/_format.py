@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._resolve import as_reward
-from gfcr_jax.rewards._reward import TOO_LONG, Batch, Reward, Row, Status, Verdict, is_too_long
+from gfcr_jax.rewards._reward import TOO_LONG, Grade, Reward, Row, Submissions, Verdict, is_too_long
 
 _THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*+</think>(?:(?!</?think>).)++"
 
@@ -56,7 +56,7 @@ class _FormatGate(Reward):
     def with_timeout(self, timeout: float | None) -> Reward:
         return _FormatGate(self._reward.with_timeout(timeout), self._pattern, self._otherwise)
 
-    def grade(self, batch: Batch) -> list[Verdict]:
+    def grade(self, batch: Submissions) -> list[Verdict]:
         # The inner reward sees the whole batch: it may compare the members of a group, and a row that it
         # cannot score must stay unscored whatever its format.
         return [
@@ -67,7 +67,7 @@ class _FormatGate(Reward):
     def _refusal(self, completion: str) -> Verdict | None:
         if is_too_long(completion):
             return TOO_LONG._replace(reward=self._otherwise)
-        return None if self._holds(completion) else Verdict(self._otherwise, Status.BAD_FORMAT)
+        return None if self._holds(completion) else Verdict(self._otherwise, Grade.BAD_FORMAT)
 
     def _holds(self, completion: str) -> bool:
         # A chat template is applied after rewards see the prompt, so only the completion can show that the

@@ -8,10 +8,10 @@ import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError
-from gfcr_jax.data._values import as_answer
+from gfcr_jax.data import as_answer
+from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._math_verify import adapt_math_verify
-from gfcr_jax.rewards._reward import EPISODE_ARGUMENTS, Batch, Reward, Status, Verdict
+from gfcr_jax.rewards._reward import EPISODE_ARGUMENTS, Grade, Reward, Submissions, Verdict
 from gfcr_jax.rewards._threads import StuckError, awaited, call_within
 
 # Seconds for one call, which scores a whole batch and may wait for a remote model.
@@ -61,13 +61,22 @@ class FunctionReward(Reward):
                 f"{', '.join(columns) or 'none'}. Rename the parameter, or add the column."
             )
 
-    def grade(self, batch: Batch) -> list[Verdict]:
+    def grade(self, batch: Submissions) -> list[Verdict]:
         return [self._verdict(value) for value in self._results(batch)]
 
-    def grade_steps(self, batch: Batch) -> list[list[float]]:
-        """For a function that also takes `steps`, and returns a list for each completion. None gives NaN."""
-        graded = []
-        for steps, result in zip(batch.extras["steps"], self._results(batch), strict=True):
+    def grade_steps(
+        self, host: Any, rollouts: Sequence[Any], all_steps: list[list[str]], step: int, max_steps: int
+    ) -> tuple[list[list[float]], dict[str, list[float]]]:
+        """Calls it with `steps`, the texts of each rollout's reasoning steps.
+
+        Returns:
+            A number for each reasoning step (NaN for None), and the values that it gave to `log_metric`.
+        """
+        logged: dict[str, list[float]] = {}
+        rows, ids = [each.row for each in rollouts], [each.tokens for each in rollouts]
+        extras = {**trl_extras(step, max_steps, logged), "steps": all_steps}
+        results, graded = self._results(Submissions(rows, host.texts(ids), ids, extras)), []
+        for steps, result in zip(all_steps, results, strict=True):
             values = result.tolist() if hasattr(result, "tolist") else result
             if not isinstance(values, list | tuple) or len(values) != len(steps):
                 raise self._error(
@@ -75,9 +84,9 @@ class FunctionReward(Reward):
                     "completion, with a number or None for each of its steps."
                 )
             graded.append([math.nan if v.reward is None else v.reward for v in map(self._verdict, values)])
-        return graded
+        return graded, logged
 
-    def _results(self, batch: Batch) -> list[Any]:
+    def _results(self, batch: Submissions) -> list[Any]:
         arguments = _trl_arguments(batch)
         self.check_setup(arguments)
         if absent := [name for name in self._required if name in EPISODE_ARGUMENTS and name not in arguments]:
@@ -115,7 +124,7 @@ class FunctionReward(Reward):
 
     def _verdict(self, value: Any) -> Verdict:
         if value is None:
-            return Verdict(None, Status.UNSCORABLE)
+            return Verdict(None, Grade.UNSCORABLE)
         try:
             # Through __float__, so that array scalars pass and the text "1" does not.
             number = float(value.__float__())
@@ -123,13 +132,13 @@ class FunctionReward(Reward):
             number = math.inf
         except (AttributeError, TypeError, ValueError):
             raise self._error(f"returned {value!r:.80} as a reward. Each must be a number or None.") from None
-        return Verdict(number, Status.SCORED) if math.isfinite(number) else Verdict(None, Status.UNSCORABLE)
+        return Verdict(number, Grade.SCORED) if math.isfinite(number) else Verdict(None, Grade.UNSCORABLE)
 
     def _error(self, problem: str, frames: Sequence[traceback.FrameSummary] = ()) -> UserError:
         return UserError(f"The reward function {describe(self._function, frames)} {problem}")
 
 
-def _trl_arguments(batch: Batch) -> dict[str, Any]:
+def _trl_arguments(batch: Submissions) -> dict[str, Any]:
     names = dict.fromkeys(name for row in batch.rows for name in row if isinstance(name, str))
     columns = {name: [row.get(name) for row in batch.rows] for name in names}
     if "original_answer" in columns:

@@ -10,20 +10,20 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
+from gfcr_jax.reasoning import without_unfinished_thinking
 from gfcr_jax.rewards._endpoint import Endpoint, EndpointError
 from gfcr_jax.rewards._function import describe
 from gfcr_jax.rewards._judge_text import MODES, question, read_verdict
 from gfcr_jax.rewards._reward import (
     TOO_LONG,
-    Batch,
+    Grade,
     Reward,
-    Status,
+    Submissions,
     Verdict,
     is_too_long,
     map_in_threads,
     require_positive,
-    without_unfinished_thinking,
 )
 from gfcr_jax.rewards._secrets import Secrets
 from gfcr_jax.rewards._threads import StuckError, awaited, call_within
@@ -125,7 +125,7 @@ class _Judge(Reward):
     def __post_init__(self) -> None:
         self.__name__ = "judge"
 
-    def grade(self, batch: Batch) -> list[Verdict]:
+    def grade(self, batch: Submissions) -> list[Verdict]:
         pause = _Pause()
 
         def consult(members: Sequence[int]) -> list[Verdict]:
@@ -156,7 +156,7 @@ class _Judge(Reward):
             )
         return [_average(verdicts) for verdicts in received]
 
-    def _panels(self, batch: Batch) -> list[Sequence[int]]:
+    def _panels(self, batch: Submissions) -> list[Sequence[int]]:
         """Returns the completions to show in each question."""
         shown = [index for index, text in enumerate(batch.completions) if not is_too_long(text)]
         if self.mode == "pointwise":
@@ -171,7 +171,7 @@ class _Judge(Reward):
 
     def _consult(self, text: str, count: int, pause: _Pause) -> list[Verdict]:
         # A failure is the judge's fault, not the completion's, so it gives None where a verifier gives 0.
-        failure, delay = Verdict(None, Status.CRASH, "the batch was cancelled"), 0.0
+        failure, delay = Verdict(None, Grade.CRASH, "the batch was cancelled"), 0.0
         backoff = _FIRST_RETRY_SECONDS
         secrets = self.ask.secrets if isinstance(self.ask, Endpoint) else Secrets()
         for _ in range(self.retries + 1):
@@ -184,9 +184,9 @@ class _Judge(Reward):
             except UserError:
                 raise
             except (StuckError, TimeoutError):
-                failure = Verdict(None, Status.TIMEOUT, f"no reply within {self.timeout:g} s")
+                failure = Verdict(None, Grade.TIMEOUT, f"no reply within {self.timeout:g} s")
             except EndpointError as error:
-                failure = Verdict(None, Status.CRASH, str(error))
+                failure = Verdict(None, Grade.CRASH, str(error))
                 if error.is_final:
                     break
                 if error.retry_after is not None:
@@ -195,12 +195,12 @@ class _Judge(Reward):
                     delay *= _RATE_LIMIT_FACTOR
             except Exception as error:
                 # The client inside a user's function may quote its own key.
-                failure = Verdict(None, Status.CRASH, secrets.hide(f"{type(error).__name__}: {error}"))
+                failure = Verdict(None, Grade.CRASH, secrets.hide(f"{type(error).__name__}: {error}"))
             else:
                 if scores := read_verdict(self.mode, reply, count):
-                    return [Verdict(score, Status.SCORED) for score in scores]
+                    return [Verdict(score, Grade.SCORED) for score in scores]
                 ending = secrets.hide(str(reply))[-80:]
-                return [Verdict(None, Status.UNSCORABLE, f"cannot read the reply {ending!r}")] * count
+                return [Verdict(None, Grade.UNSCORABLE, f"cannot read the reply {ending!r}")] * count
         return [failure] * count
 
 
@@ -208,5 +208,5 @@ def _average(verdicts: list[Verdict]) -> Verdict:
     if verdicts == [TOO_LONG]:
         return TOO_LONG
     if scores := [verdict.reward for verdict in verdicts if verdict.reward is not None]:
-        return Verdict(statistics.fmean(scores), Status.SCORED)
-    return verdicts[0] if verdicts else Verdict(None, Status.UNSCORABLE, "nothing to compare it with")
+        return Verdict(statistics.fmean(scores), Grade.SCORED)
+    return verdicts[0] if verdicts else Verdict(None, Grade.UNSCORABLE, "nothing to compare it with")

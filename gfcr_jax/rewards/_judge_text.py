@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from gfcr_jax.rewards._reward import Row, after_thinking, message_text
+from gfcr_jax.reasoning import after_thinking
+from gfcr_jax.rewards._reward import Row, message_text
 
 _ASK = {
     "pointwise": "Grade the response from 0 (worst) to 10 (best). End with a line of the form `Score: N`.",

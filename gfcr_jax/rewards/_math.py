@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from gfcr_jax._errors import UserError
-from gfcr_jax._reasoning import with_opening
+from gfcr_jax.errors import UserError
+from gfcr_jax.reasoning import with_opening
 from gfcr_jax.rewards._compare import as_words, compact, same_answer
 from gfcr_jax.rewards._extract import final_answer, marked_answer
 from gfcr_jax.rewards._gold import gold_answers
@@ -16,11 +16,11 @@ from gfcr_jax.rewards._reward import (
     CORRECT,
     NO_ANSWER,
     WRONG,
+    Grade,
     Reward,
     Row,
-    Status,
+    RuleReward,
     Verdict,
-    Verifier,
     last_text,
     require_positive,
 )
@@ -63,7 +63,7 @@ def vote_key(completion: str) -> str | None:
     return str(as_fraction(number)) if number else as_words(answer) or compact(answer)
 
 
-class _Math(Verifier):
+class _Math(RuleReward):
     def __init__(self, timeout: float) -> None:
         self.__name__ = "math"
         self._timeout = timeout
@@ -88,9 +88,9 @@ class _Math(Verifier):
         try:
             same = any(same_answer(gold, answer, self._equivalent) for gold in golds)
         except WorkerTimeoutError as error:
-            return Verdict(0.0, Status.TIMEOUT, str(error))
+            return Verdict(0.0, Grade.TIMEOUT, str(error))
         except WorkerCrashError as error:
-            return Verdict(0.0, Status.CRASH, str(error))
+            return Verdict(0.0, Grade.CRASH, str(error))
         return CORRECT if same else WRONG
 
     def _equivalent(self, gold: str, answer: str) -> bool:

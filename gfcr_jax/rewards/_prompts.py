@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._code_task import StdioTask, read_task
 from gfcr_jax.rewards._reward import Row, UnusableRowError, message_text
 from gfcr_jax.rewards._sql import Databases

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.rewards._code import code
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, FunctionReward
 from gfcr_jax.rewards._math import math

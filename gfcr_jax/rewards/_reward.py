@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from gfcr_jax._errors import UserError, is_positive_number
-from gfcr_jax._reasoning import CLOSING, OPENING, with_opening
+from gfcr_jax.errors import UserError, is_positive_number
+from gfcr_jax.reasoning import with_opening
 
 Row = Mapping[str, Any]
 # What a run with tools or an environment passes for each completion, beside the data's columns.
@@ -20,7 +20,7 @@ MAX_COMPLETION_CHARACTERS = 2**21
 _T = TypeVar("_T")
 
 
-class Status(enum.StrEnum):
+class Grade(enum.StrEnum):
     """Why a completion got its reward."""
 
     CORRECT = "correct"
@@ -38,16 +38,16 @@ class Verdict(NamedTuple):
     """One completion's reward, with the reason for it."""
 
     reward: float | None
-    status: Status
+    status: Grade
     detail: str = ""
 
 
-CORRECT = Verdict(1.0, Status.CORRECT)
-WRONG = Verdict(0.0, Status.WRONG)
-NO_ANSWER = Verdict(0.0, Status.NO_ANSWER)
+CORRECT = Verdict(1.0, Grade.CORRECT)
+WRONG = Verdict(0.0, Grade.WRONG)
+NO_ANSWER = Verdict(0.0, Grade.NO_ANSWER)
 TOO_LONG = Verdict(
     0.0,
-    Status.CRASH,
+    Grade.CRASH,
     f"the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters, so it was not read. "
     "Lower sampling.max_new_tokens, or score it with a function of your own",
 )
@@ -67,7 +67,7 @@ class UnusableRowError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class Submissions:
     """Completions to grade, each with its data row."""
 
     rows: Sequence[Row]
@@ -81,10 +81,11 @@ class Reward(abc.ABC):
     """A reward that can explain its scores and check the data beforehand."""
 
     __name__: str
+    names_columns = True  # Whether it reads the data's columns.
     can_vote = True  # Whether answers to its tasks can be compared as text.
 
     @abc.abstractmethod
-    def grade(self, batch: Batch) -> list[Verdict]:
+    def grade(self, batch: Submissions) -> list[Verdict]:
         """Returns one verdict for each completion."""
 
     def check_setup(self, column_names: Collection[str]) -> None:  # noqa: B027
@@ -119,33 +120,33 @@ class Reward(abc.ABC):
                 raise UserError(f"`{name}` has {len(values)} values for {count} completions; give one each.")
         rows = [{name: values[i] for name, values in lists.items()} for i in range(count)]
         ids = [[] for _ in rows] if completion_ids is None else completion_ids
-        batch = Batch(rows, [last_text(completion) for completion in completions], ids, extras)
+        batch = Submissions(rows, [last_text(completion) for completion in completions], ids, extras)
         return [verdict.reward for verdict in self.grade(batch)]
 
     def __repr__(self) -> str:
         return f"<reward {self.__name__}>"
 
 
-class Verifier(Reward):
+class RuleReward(Reward):
     """A reward that checks each completion by itself against its row."""
 
     @abc.abstractmethod
     def verify(self, row: Row, completion: str) -> Verdict:
         """Grades one completion, or raises UnusableRowError. Called from several threads at once."""
 
-    def grade(self, batch: Batch) -> list[Verdict]:
+    def grade(self, batch: Submissions) -> list[Verdict]:
         def verify(row: Row, completion: str) -> Verdict:
             lost_before, too_long = lost_workers.count, is_too_long(completion)
             try:
                 # Even then, because a row that cannot be scored gives no reward, not 0.
                 verdict = self.verify(row, "" if too_long else with_opening(completion, row.get("prompt")))
             except UnusableRowError as error:
-                return Verdict(None, Status.UNSCORABLE, str(error))
+                return Verdict(None, Grade.UNSCORABLE, str(error))
             if too_long:
                 return TOO_LONG
-            if lost_workers.count > lost_before and verdict.status is not Status.CRASH:
+            if lost_workers.count > lost_before and verdict.status is not Grade.CRASH:
                 detail = f"a worker died, and its replacement gave the verdict {verdict.status.value!r}"
-                return Verdict(verdict.reward, Status.CRASH, detail)
+                return Verdict(verdict.reward, Grade.CRASH, detail)
             return verdict
 
         return map_in_threads(verify, batch.rows, batch.completions, threads=worker_count())
@@ -185,17 +186,6 @@ def message_text(message: Mapping[str, Any]) -> str:
     """Returns the text of a chat message, whose content may be a list of parts."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-
-
-def after_thinking(completion: str) -> str:
-    """Returns what follows the reasoning block: nothing, if the block is never closed."""
-    return with_opening(completion).rpartition(CLOSING)[2].partition(OPENING)[0]
-
-
-def without_unfinished_thinking(completion: str, prompt: Any = None) -> str:
-    """Returns the text up to a reasoning block that is never closed, in which a guess is no answer."""
-    finished, closing, rest = with_opening(completion, prompt).rpartition(CLOSING)
-    return finished + closing + rest.partition(OPENING)[0]
 
 
 def require_positive(reward: str, **options: Any) -> None:

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._sandbox_view import LAUNCHER, PYTHON, mounts, package_folders
 
 MAX_OUTPUT_BYTES = 16 << 20  # Also the limit for any one file.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, trl_extras
 from gfcr_jax.rewards._math import vote_key
 from gfcr_jax.rewards._resolve import as_reward
-from gfcr_jax.rewards._reward import Batch, Row, Status
+from gfcr_jax.rewards._reward import Grade, Row, Submissions
 from gfcr_jax.rewards._survey import Survey
 
 
@@ -47,6 +47,7 @@ class Scorer:
         self.checks_rows: tuple[bool, ...] = tuple(item.row_check() is not None for item in self._rewards)
         """For each reward, whether it knows a row of its task by the columns, as the built-ins do."""
         self.compares_text: tuple[bool, ...] = tuple(item.can_vote for item in self._rewards)
+        self.names_columns: bool = any(item.names_columns for item in self._rewards)
         self._blank_row: dict[str, None] = {}
 
     def add_columns(self, names: Iterable[str]) -> None:
@@ -80,13 +81,15 @@ class Scorer:
             "environment_rewards": environment_rewards or [None] * len(rows),
         }
         rows = [{**self._blank_row, **row} for row in rows] if self._blank_row else rows
-        batch = Batch(rows, completions, completion_ids, {**trl_extras(step, max_steps, logged), **episodes})
+        batch = Submissions(
+            rows, completions, completion_ids, {**trl_extras(step, max_steps, logged), **episodes}
+        )
         for k, reward in enumerate(self._rewards):
             verdicts = reward.grade(batch)
             with np.errstate(over="ignore"):
                 values[:, k] = [np.nan if verdict.reward is None else verdict.reward for verdict in verdicts]
             statuses = [verdict.status for verdict in verdicts]
-            failures[k] = statuses.count(Status.TIMEOUT), statuses.count(Status.CRASH)
+            failures[k] = statuses.count(Grade.TIMEOUT), statuses.count(Grade.CRASH)
         values[np.isinf(values)] = np.nan  # Finite as a Python float, but too large for float32.
         return Scores(values, failures, {name: statistics.fmean(each) for name, each in logged.items()})
 
@@ -102,7 +105,7 @@ class Scorer:
             [each.tokens for each in rollouts],
             step,
             max_steps,
-            transcripts=list(map(host.transcript, rollouts)) if has_turns else None,
+            transcripts=list(map(host.text.transcript, rollouts)) if has_turns else None,
             environment_rewards=environment_rewards,
         )
 

@@ -7,19 +7,19 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
+from gfcr_jax.reasoning import after_thinking
 from gfcr_jax.rewards._fences import answer_text
 from gfcr_jax.rewards._reward import (
     CORRECT,
     NO_ANSWER,
     WRONG,
+    Grade,
     Reward,
     Row,
-    Status,
+    RuleReward,
     UnusableRowError,
     Verdict,
-    Verifier,
-    after_thinking,
     require_positive,
 )
 from gfcr_jax.rewards._sql_text import find_query, limits_rows, orders_rows, tie_breaks, tokens
@@ -28,7 +28,7 @@ from gfcr_jax.rewards._workers import WorkerCrashError, WorkerPool, WorkerTimeou
 _POOL = WorkerPool("gfcr_jax.rewards._sqlite", memory_mb=1024)
 _DATABASE_COLUMNS = ("db_path", "database_path", "database", "db", "db_file", "db_id")
 _CANNOT_TELL = Verdict(
-    None, Status.UNSCORABLE, "the gold query finds nothing, so finding nothing does not show a query is right"
+    None, Grade.UNSCORABLE, "the gold query finds nothing, so finding nothing does not show a query is right"
 )
 
 
@@ -104,7 +104,7 @@ class Result(NamedTuple):
     zeros_from: list[tuple[str, str]] | None  # If it is one row of zeros, the tables and columns read.
 
 
-class _Sql(Verifier):
+class _Sql(RuleReward):
     can_vote = False
 
     def __init__(self, databases: Databases, timeout: float, as_sets: bool) -> None:
@@ -139,9 +139,9 @@ class _Sql(Verifier):
         try:
             return self._compare(database, query, gold, comparison, expected)
         except WorkerTimeoutError as error:
-            return Verdict(0.0, Status.TIMEOUT, str(error))
+            return Verdict(0.0, Grade.TIMEOUT, str(error))
         except WorkerCrashError as error:
-            return Verdict(0.0, Status.CRASH, str(error))
+            return Verdict(0.0, Grade.CRASH, str(error))
 
     def _compare(self, database: str, query: str, gold: str, comparison: str, expected: Result) -> Verdict:
         result = self._run(database, query, comparison)

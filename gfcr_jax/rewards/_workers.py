@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._reward import lost_workers, worker_count
 
 _log = logging.getLogger("gfcr_jax")

@@ -12,15 +12,14 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from gfcr_jax import models
-from gfcr_jax._config import check_config
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.cluster._hardware import Hardware
+from gfcr_jax.cluster import Hardware
+from gfcr_jax.configuration import check_config
 from gfcr_jax.core import PromptTable
-from gfcr_jax.engine._in_step import initial_state
+from gfcr_jax.engine import initial_state
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.step import Policy, State, Trainer, split_model
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._learning_rate import check_schedule
-from gfcr_jax.training._policy import Policy, split_model
-from gfcr_jax.training._step import State, Trainer
 from gfcr_jax.training._target import Target
 
 _GIB = 2**30
@@ -34,7 +33,7 @@ _ADVICE = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class MemoryReport:
     notes: list[str]
     memory: dict[str, int]
     """Bytes on each device, by part."""
@@ -64,7 +63,7 @@ class StandInPrompts:
         return len(self.offsets) - 1
 
 
-def check(config: ConfigDict, target: Target | None = None) -> Report:
+def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
     """Raises `UserError` if the run cannot start, or does not fit on `target` (by default, this machine)."""
     job, trainer, inputs, notes = abstract_step(config, target)
     state, policy, prompts = inputs
@@ -77,7 +76,9 @@ def check(config: ConfigDict, target: Target | None = None) -> Report:
         "KV": kv,
         "pool": (state.rollouts, prompts),
     }
-    report = Report(notes, {name: _bytes_per_device(tree) for name, tree in parts.items()}, job.target.memory)
+    report = MemoryReport(
+        notes, {name: _bytes_per_device(tree) for name, tree in parts.items()}, job.target.memory
+    )
     known = sum(report.memory.values())
     if report.limit and known > report.limit:
         raise report.refusal()

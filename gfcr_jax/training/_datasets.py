@@ -11,10 +11,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from gfcr_jax import data
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.data._named_sources import listed_sources, named_sources
-from gfcr_jax.data._overlap import overlap
-from gfcr_jax.training._mix import checked_weights
+from gfcr_jax.data import listed_sources, named_sources, overlap
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.step import checked_weights
 
 _log = logging.getLogger("gfcr_jax")
 

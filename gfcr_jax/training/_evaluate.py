@@ -5,11 +5,12 @@ import os
 
 from ml_collections import ConfigDict
 
-from gfcr_jax._errors import require
+from gfcr_jax.checkpoint import load_trained
+from gfcr_jax.errors import require
+from gfcr_jax.step import Params, Policy
 from gfcr_jax.training._evaluator import Evaluator, Results
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._scores import summarise
-from gfcr_jax.training._trained import base_or_trained
 
 
 def evaluate(
@@ -45,3 +46,10 @@ def evaluate(
         name: summarise(run(greedy), run(sampled) if sampled else None)
         for name, (greedy, sampled) in evaluators.items()
     }
+
+
+def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Policy, Params]:
+    """The job's model, with the weights of a run or a checkpoint if one is given."""
+    if source is None:
+        return job.load_model(for_training=False)[:2]
+    return load_trained(source, dtype=job.dtype, base_model=job.model_name, layout=job.layout)[:2]

@@ -14,11 +14,9 @@ from gfcr_jax.core._host import rollout_columns
 from gfcr_jax.core._phases import Continuation
 from gfcr_jax.core._pool import start_members
 from gfcr_jax.data import PromptSet
-from gfcr_jax.engine._in_step import initial_state
-from gfcr_jax.engine._sampling import Truncation
-from gfcr_jax.training._collector import Collector, Round, finish_groups
+from gfcr_jax.engine import Truncation, initial_state
+from gfcr_jax.step import Collector, Params, Policy, Round, finish_groups
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._policy import Params, Policy
 from gfcr_jax.training._problems import first_rows, problem_numbers
 
 # Slots idle at the end of each call, so a call takes several times as many rollouts as there are slots.

@@ -13,28 +13,31 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from gfcr_jax import cluster, data, models
-from gfcr_jax._config import check_config
-from gfcr_jax._errors import require
 from gfcr_jax.attention import choose_implementation
+from gfcr_jax.cluster.agreement import agreed_time
+from gfcr_jax.configuration import check_config
 from gfcr_jax.core import Host, Needs, PromptTable, Spec
-from gfcr_jax.data._duplicates import content_digest
-from gfcr_jax.engine._core import DecodeCore
-from gfcr_jax.engine._jetstream import Engine
-from gfcr_jax.engine._sampling import Truncation
-from gfcr_jax.engine._stop import stop_strings
+from gfcr_jax.data import content_digest
+from gfcr_jax.engine import DecodeCore, Engine, Truncation, stop_strings
+from gfcr_jax.errors import require
 from gfcr_jax.filter._reward import verifier_of
 from gfcr_jax.generate._interact import interaction_of
-from gfcr_jax.models._sharding import place
-from gfcr_jax.training._collector import Collector
+from gfcr_jax.models import place
+from gfcr_jax.step import (
+    Collector,
+    Learner,
+    Lora,
+    Mix,
+    PackedForward,
+    Params,
+    Policy,
+    Sampler,
+    Trainer,
+    load_policy,
+)
 from gfcr_jax.training._datasets import Datasets
-from gfcr_jax.training._learner import Learner
 from gfcr_jax.training._learning_rate import applied_rate
-from gfcr_jax.training._logprobs import PackedForward
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
-from gfcr_jax.training._mix import Mix
-from gfcr_jax.training._policy import Lora, Params, Policy, load_policy
-from gfcr_jax.training._processes import agreed_time
-from gfcr_jax.training._step import Sampler, Trainer
 from gfcr_jax.training._target import Target
 
 _DEFAULT_MAX_BATCHES = 10
@@ -140,7 +143,7 @@ class Job:
             usable >= groups,
             f"batch.groups is {groups}, but the data has only {usable} usable prompts{less}. Lower it.",
         )
-        self.recipe.chain.check(Host(prompts, self.tokenizer))
+        self.recipe.chain.check(Host(prompts, data.RolloutText(prompts.format, self.tokenizer)))
         return prompts
 
     @property
@@ -152,7 +155,9 @@ class Job:
     def evaluation_sets(self) -> dict[str, data.PromptSet]:
         """`data.eval` by name."""
         for prompts in self.datasets.evaluation.values():
-            self.verifier.functions.check_held_out(Host(prompts, self.tokenizer))
+            self.verifier.functions.check_held_out(
+                Host(prompts, data.RolloutText(prompts.format, self.tokenizer))
+            )
         return self.datasets.evaluation
 
     def prompt_table(self, prompts: data.PromptSet) -> PromptTable:
@@ -209,11 +214,10 @@ class Job:
             spec=spec,
             host=Host(
                 prompts,
-                self.tokenizer,
+                data.RolloutText(getattr(prompts, "format", None), self.tokenizer, sampling.stop),
                 self.layout.mesh,
                 self.datasets.held_out_prompts,
                 self.interrupt,
-                stop=sampling.stop,
             ),
             engine=Engine(
                 core, self.model_name, reuse_kv=spec.needs.reuse_kv, draft_tokens=spec.needs.draft_tokens
@@ -274,7 +278,7 @@ class Job:
             skip_zero_advantage=config.learner.skip_zero_advantage,
         )
         if config.sampling.scheduler == "driver":
-            from gfcr_jax.training._driver_trainer import DriverTrainer  # it imports gRPC
+            from gfcr_jax.training._driver_step import DriverTrainer  # it imports gRPC
 
             return DriverTrainer(
                 sampler, collector, learner, devices=self.driver_devices, run_ahead=config.driver.run_ahead

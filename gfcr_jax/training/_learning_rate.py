@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +11,9 @@ import optax
 from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
-from gfcr_jax._errors import require
 from gfcr_jax.core import Mean
+from gfcr_jax.errors import require
+from gfcr_jax.step import AppliedRate
 from gfcr_jax.training._method import build_algorithm, warm_up
 
 _log = logging.getLogger("gfcr_jax")
@@ -22,9 +22,6 @@ _IDLE_SHARE = 0.05  # of a run's updates, which may come after its schedule has 
 _MOST_UPDATES = 2**17  # that the check follows
 _LOOK_AHEAD = 1024  # updates past the run's end, to tell a pause from the end
 _STAND_IN_WEIGHTS = {"kernel": np.zeros((2, 2), np.float32)}
-
-AppliedRate = Callable[[Any], Mean | None]
-"""From the optimiser's state after an update to that update's rate, or None if the rate cannot be known."""
 
 
 def applied_rate(settings: ConfigDict) -> AppliedRate:

@@ -13,18 +13,15 @@ from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from gfcr_jax._errors import Interrupted, UserError
-from gfcr_jax.reporting._diagnosis import Diagnosis
-from gfcr_jax.reporting._sinks import Sinks
-from gfcr_jax.training._arrays import HostCopy
+from gfcr_jax.checkpoint import HostCopy, RunFolder, StepLog
+from gfcr_jax.cluster.agreement import any_process
+from gfcr_jax.errors import Interrupted, UserError
+from gfcr_jax.reporting import Diagnosis, Sinks
+from gfcr_jax.step import describe
 from gfcr_jax.training._evaluator import evaluation_metrics
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._processes import any_process
 from gfcr_jax.training._run import Run
-from gfcr_jax.training._run_folder import RunFolder
-from gfcr_jax.training._sample import describe
 from gfcr_jax.training._signals import Signals
-from gfcr_jax.training._step_log import StepLog
 
 _log = logging.getLogger("gfcr_jax")
 _SHOWN = ("reward", "eval/accuracy")

@@ -12,10 +12,10 @@ import optax
 from ml_collections import ConfigDict
 
 from gfcr_jax import generate, objectives, recipes
-from gfcr_jax._config import DEFAULT_LEARNING_RATE
-from gfcr_jax._errors import UserError, require
+from gfcr_jax.configuration import DEFAULT_LEARNING_RATE
 from gfcr_jax.core import Transform, chain
 from gfcr_jax.core._phases import Continuation
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.filter._reward import verifier_of
 from gfcr_jax.recipes import Recipe
 

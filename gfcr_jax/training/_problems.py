@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gfcr_jax.data import PromptSet
-from gfcr_jax.data._duplicates import content_digest
+from gfcr_jax.data import PromptSet, content_digest
 
 
 def problem_numbers(prompts: PromptSet, *, has_environment: bool) -> np.ndarray:

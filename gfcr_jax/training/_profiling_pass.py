@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax._storage import locate, write_whole, writing
+from gfcr_jax.checkpoint import profile_text
 from gfcr_jax.core import History
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.storage import locate, write_whole, writing
+from gfcr_jax.training._evaluate import base_or_trained
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._profile import profile_text
-from gfcr_jax.training._trained import base_or_trained
 
 
 def profile(

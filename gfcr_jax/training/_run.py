@@ -11,19 +11,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax._rows import Row
-from gfcr_jax._storage import write_whole
-from gfcr_jax.training._checkpoints import Checkpoints
+from gfcr_jax.checkpoint import (
+    Checkpoints,
+    Identity,
+    RunFolder,
+    RunningProfile,
+    items_of,
+    read_profile,
+    restore,
+    traits_of,
+)
+from gfcr_jax.cluster.agreement import any_process, failing_together, require_agreement
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.storage import Row, write_whole
+from gfcr_jax.training._config_record import ConfigRecord
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._learning_rate import check_schedule, updates_taken
-from gfcr_jax.training._model_traits import traits_of
-from gfcr_jax.training._processes import any_process, failing_together, require_agreement
-from gfcr_jax.training._profile import RunningProfile, read_profile
-from gfcr_jax.training._restore import items_of, restore
-from gfcr_jax.training._run_folder import Identity, RunFolder
-from gfcr_jax.training._settings import Settings
 from gfcr_jax.training._watch import Watch
 
 _log = logging.getLogger("gfcr_jax")
@@ -79,7 +83,7 @@ class Run:
             chat_template_kwargs=job.chat_template_kwargs,
             left_out=left_out,
         )
-        self.settings = Settings.of(job)
+        self.settings = ConfigRecord.of(job)
         self.prompts, self._profile = job.prompt_table(prompts), RunningProfile(prompts)
         self.state, self.watch = self.trainer.init(params, config.seed), Watch()
         self.metrics: Row = {"step": 0}

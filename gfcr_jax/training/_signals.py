@@ -16,8 +16,8 @@ from typing import Any, NoReturn, Self
 
 import jax
 
-from gfcr_jax.cluster._statuses import INTERRUPTED, PREEMPTED
-from gfcr_jax.training._processes import highest, spread
+from gfcr_jax.cluster import INTERRUPTED, PREEMPTED
+from gfcr_jax.cluster.agreement import highest, spread
 
 _log = logging.getLogger("gfcr_jax")
 _STATUSES: dict[int, int] = {signal.SIGTERM: PREEMPTED, signal.SIGINT: INTERRUPTED}

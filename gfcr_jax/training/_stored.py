@@ -11,15 +11,14 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from gfcr_jax._errors import require
+from gfcr_jax.checkpoint import open_run, restore_stores
 from gfcr_jax.core._prompts import read_record
 from gfcr_jax.core._status import is_written
+from gfcr_jax.errors import require
 from gfcr_jax.replay._propose import ProposerState, Provenance
 from gfcr_jax.replay._skills import Skills
 from gfcr_jax.replay._store import Store
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._restore import restore_stores
-from gfcr_jax.training._trained import open_run
 
 
 def stored_rollouts(config: ConfigDict, workdir: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:

@@ -11,10 +11,9 @@ import jax
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from gfcr_jax._errors import UserError, require
-from gfcr_jax.cluster._tpu_slice import TpuSlice
-from gfcr_jax.models import DecoderConfig
-from gfcr_jax.models._sharding import MESH_AXES, ONE_DEVICE, Layout, make_layout
+from gfcr_jax.cluster import TpuSlice
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.models import MESH_AXES, ONE_DEVICE, DecoderConfig, Layout, make_layout
 
 
 @dataclasses.dataclass(frozen=True)

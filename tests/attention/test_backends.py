@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
-from gfcr_jax._errors import UserError
 from gfcr_jax.attention import Packing, choose_implementation, packed_attention
+from gfcr_jax.errors import UserError
 from tests.attention.layouts import with_gradients
 
 

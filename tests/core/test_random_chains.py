@@ -12,7 +12,7 @@ import gfcr_jax as gfcr
 from gfcr_jax import control, filter, generate, replay
 from gfcr_jax.core import GroupStatus, Origin, Status
 from gfcr_jax.core._transform import PHASES
-from gfcr_jax.training._collector import Collector
+from gfcr_jax.step._collector import Collector
 from tests.support import RIGHT, ScriptedRun, coin, make_spec
 
 PROMPTS, TOKENS = 24, 12

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gfcr_jax.engine._sampling import Truncation, draw, tempered_logits
-from gfcr_jax.training._head import head_logprobs
+from gfcr_jax.step._head import head_logprobs
 
 
 def both_sides(logits, temperature, truncation, count=64):

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from gfcr_jax import UserError
-from gfcr_jax.core import Host, Origin, Rollout, Status
+from gfcr_jax.core import Origin, Rollout, Status
 from gfcr_jax.core._drafts import EARLIER_ANSWERS
-from gfcr_jax.engine._driver_scheduler import DriverScheduler
 from gfcr_jax.engine._in_step import initial_state
-from gfcr_jax.engine._servicer import up_to_stop
 from gfcr_jax.engine._stop import stop_strings
+from gfcr_jax.serving._scheduler import DriverScheduler
+from gfcr_jax.serving._servicer import up_to_stop
 from tests import stop_support
-from tests.support import ListRows, Sampling, tiny_model
+from tests.support import ListRows, Sampling, make_host, tiny_model
 
 STRINGS = [["a"], [" a"], ["aab"], ["abab", "\n\n"], ["é"], ["aéb", "  "], ["b a", "bb\n"], ["<ctl>", "aa"]]
 STOP = ["aa", "b\n", " b", "é"]
@@ -47,7 +47,10 @@ def test_a_turn_ends_at_the_token_that_completes_a_string_and_its_text_with_the_
         turns[:, 1:][turns[:, :-1] == 12] = 13
         turns[:, 1:][(turns[:, 1:] == 13) & (turns[:, :-1] != 12)] = 1
     for strings in STRINGS:
-        stop, host = stop_strings(strings, tokenizer, VOCAB), Host(ListRows([{}]), tokenizer, stop=strings)
+        stop, host = (
+            stop_strings(strings, tokenizer, VOCAB),
+            make_host(ListRows([{}]), tokenizer, stop=strings),
+        )
         expected = [first_end(tokenizer, turn.tolist(), strings) for turn in turns]
         assert any(expected), strings
         for turn, end in zip(turns, expected, strict=True):
@@ -87,7 +90,7 @@ def test_a_lone_string_is_one_string_and_none_cost_nothing(tokenizer):
 
 def test_a_string_that_was_forced_on_the_model_does_not_cut_its_text(tokenizer):
     rollout = Rollout(row={}, prompt="a", id=0, tokens=[9, 2, 9], origin=[Origin.FORCED, 0, 0])
-    assert Host(ListRows([{}]), tokenizer, stop=["\n\n"]).completions([rollout]) == ["b\n\nabb\n\n"]
+    assert make_host(ListRows([{}]), tokenizer, stop=["\n\n"]).completions([rollout]) == ["b\n\nabb\n\n"]
 
 
 def test_served_text_ends_with_the_string():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gfcr_jax.environments._calls import MAX_CALLS, Call, parse_calls
+from gfcr_jax.environments._calls import MAX_CALLS, ToolCall, parse_calls
 
 NAMES = ["add"]
 ONE = '{"name": "add", "arguments": {"a": 1}}'
@@ -40,7 +40,7 @@ LLAMA = '{"name": "add", "parameters": {"a": 1}}'
     ],
 )
 def test_spellings(text, count):
-    assert parse_calls(text, NAMES) == [Call("add", {"a": 1})] * count
+    assert parse_calls(text, NAMES) == [ToolCall("add", {"a": 1})] * count
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_tag_inside_an_argument_is_data(before, form):
     ]
     for tag in tags:
         for value in (f'say "{tag}", it\'s \\', [1, {"b": tag}]):
-            assert parse_calls(before + form % json.dumps(value), NAMES) == [Call("add", {"a": value})]
+            assert parse_calls(before + form % json.dumps(value), NAMES) == [ToolCall("add", {"a": value})]
 
 
 def test_a_tag_in_an_argument_neither_ends_reasoning_nor_hides_a_mistake():
@@ -137,4 +137,4 @@ def test_floods_and_deep_nesting_parse(start):
 def test_floods_inside_reasoning_parse(piece):
     """As above, for the search for the reasoning's end."""
     text = f"<think><tool_call>{piece * 100_000}</think><tool_call>{ONE}"
-    assert parse_calls(text, NAMES) == [Call("add", {"a": 1})]
+    assert parse_calls(text, NAMES) == [ToolCall("add", {"a": 1})]

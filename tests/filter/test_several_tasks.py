@@ -8,7 +8,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import UserError, quickstart
-from gfcr_jax.rewards._reward import Status, Verdict
+from gfcr_jax.rewards._reward import Grade, Verdict
 from gfcr_jax.training._job import Job
 from tests.support import ListRows, applied, finished_pool, make_spec, small_config
 
@@ -104,7 +104,7 @@ class Programs(gfcr.rewards.code().__class__):
         self.__name__ = "code"
 
     def grade(self, batch):
-        return [Verdict(row["passes"], Status.SCORED) for row in batch.rows]
+        return [Verdict(row["passes"], Grade.SCORED) for row in batch.rows]
 
 
 def test_a_row_with_tests_is_judged_by_them_and_not_by_its_answer_or_its_format():

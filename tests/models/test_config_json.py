@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gfcr_jax import models
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 
 def test_theta_in_either_layout_gives_the_same_logits(edited, tokens, expected):

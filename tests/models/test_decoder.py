@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from gfcr_jax import models
-from gfcr_jax._errors import UserError
+from gfcr_jax.errors import UserError
 
 CONFIG = models.DecoderConfig(
     vocab_size=32,

@@ -10,7 +10,7 @@ import gfcr_jax as gfcr
 from gfcr_jax import replay
 from gfcr_jax.core import Origin
 from gfcr_jax.replay._rules import _most_varied
-from gfcr_jax.training._watch import Watch
+from gfcr_jax.reporting._watch import Watch
 from tests.support import (
     ScriptedRun,
     applied,

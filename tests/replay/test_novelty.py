@@ -1,8 +1,7 @@
 import pytest
 
-from gfcr_jax.core import Host
 from gfcr_jax.replay._novelty import Novelty
-from tests.support import NUMERALS, ListRows
+from tests.support import NUMERALS, ListRows, make_host
 
 
 def user(text):
@@ -30,5 +29,5 @@ HELD_OUT.append("\u4e8c\u52a0\u4e8c\u7b49\u4e8e\u51e0\u3002")  # Chinese has no 
     ],
 )
 def test_a_held_out_prompt_is_known_in_any_wrapping(prompt, refusal):
-    host = Host(ListRows([{"prompt": "What is 3 + 3?"}]), NUMERALS, held_out=lambda: HELD_OUT)
+    host = make_host(ListRows([{"prompt": "What is 3 + 3?"}]), NUMERALS, held_out=lambda: HELD_OUT)
     assert Novelty(host).refusal(prompt) == refusal

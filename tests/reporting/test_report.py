@@ -6,12 +6,12 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.cli import main
-from gfcr_jax.core import Host
 from gfcr_jax.reporting._browser import groups_of
 from gfcr_jax.reporting._ledger import token_ledger
 from gfcr_jax.reporting._logs import read_logs
-from gfcr_jax.training._sample import _cut
+from gfcr_jax.step._sample import _cut
 from tests.reporting.logs import rollout, rows, write_run
+from tests.support import ListRows, make_host
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_spans_add_up_to_the_text_though_one_ends_inside_a_character():
     tokenizer = types.SimpleNamespace(
         decode=lambda each: [bytes(ids).decode(errors="replace") for ids in each]
     )
-    assert _cut(Host(None, tokenizer), list("a€b".encode()), [2, 3]) == ["a", "€b"]
+    assert _cut(make_host(ListRows([{}]), tokenizer), list("a€b".encode()), [2, 3]) == ["a", "€b"]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gfcr_jax.rewards._reward import Batch
+from gfcr_jax.rewards._reward import Submissions
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def grade():
     """Returns the (reward, status) of each completion against one row."""
 
     def run(reward, row, *completions):
-        batch = Batch([row] * len(completions), completions, [[] for _ in completions], {})
+        batch = Submissions([row] * len(completions), completions, [[] for _ in completions], {})
         return [(verdict.reward, verdict.status) for verdict in reward.grade(batch)]
 
     return run

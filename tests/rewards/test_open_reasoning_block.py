@@ -6,9 +6,10 @@ import pickle
 import pytest
 
 from gfcr_jax import data, rewards
-from gfcr_jax.core import Host, Origin, Rollout
+from gfcr_jax.core import Origin, Rollout
 from gfcr_jax.rewards import Scorer
 from tests import stop_support
+from tests.support import make_host
 
 TURNS = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
@@ -26,7 +27,7 @@ def chat(*texts):
 def host_for(folder, template, prompt, **settings):
     tokenizer = stop_support.characters(folder, template)
     rows = [{"prompt": prompt, "answer": "7"}]
-    return Host(data.load_prompts(rows, tokenizer, max_prompt_tokens=500, **settings), tokenizer)
+    return make_host(data.load_prompts(rows, tokenizer, max_prompt_tokens=500, **settings), tokenizer)
 
 
 def rollout(host, *turns):

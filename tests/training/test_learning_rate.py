@@ -9,11 +9,11 @@ import optax
 import pytest
 
 import gfcr_jax as gfcr
-from gfcr_jax._storage import locate
-from gfcr_jax.training._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._restore import _Item, _optimizer
+from gfcr_jax.storage import locate
 from gfcr_jax.training._learning_rate import applied_rate, check_schedule
 from gfcr_jax.training._method import build_optimizer
-from gfcr_jax.training._restore import _Item, _optimizer
 
 WEIGHTS = {"w": np.zeros(1, np.float32)}
 FALLING = optax.linear_schedule(0.8, 0.0, 8)

@@ -15,7 +15,7 @@ from gfcr_jax import models, quickstart
 from gfcr_jax.cli import main
 from gfcr_jax.cluster._processes import shell_status
 from gfcr_jax.cluster._statuses import LOST_PEER
-from tests.resume.support import logs, stored_bytes
+from tests.checkpoint.support import logs, stored_bytes
 from tests.support import small_config
 
 ROOT = Path(__file__).parents[2]

@@ -10,10 +10,10 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import quickstart
+from gfcr_jax.checkpoint._profile import profile_text, read_profile
 from gfcr_jax.cli import main
+from gfcr_jax.step._warm_start import warm_start
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._profile import profile_text, read_profile
-from gfcr_jax.training._warm_start import warm_start
 from tests.support import ScriptedRun, coin, known, make_context, scripted, small_config
 
 

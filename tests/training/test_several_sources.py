@@ -10,9 +10,9 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import UserError, data, quickstart
-from gfcr_jax.training._admission import weighted
+from gfcr_jax.step._admission import weighted
+from gfcr_jax.step._mix import Mix
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._mix import Mix
 from tests.support import ScriptedRun, scripted, small_config
 
 ROWS = quickstart.problems("train", 40)

@@ -9,9 +9,9 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import models, quickstart
+from gfcr_jax.checkpoint._trained import load_trained
 from gfcr_jax.cli import main
-from gfcr_jax.training._trained import load_trained
-from tests.resume.support import assert_same_run, lines
+from tests.checkpoint.support import assert_same_run, lines
 from tests.support import skip_reuse_and_drop, small_config
 
 

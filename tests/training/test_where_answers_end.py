@@ -10,7 +10,7 @@ import pytest
 import gfcr_jax as gfcr
 from gfcr_jax.core import Needs, Status, Transform
 from tests import stop_support
-from tests.support import make_context, make_spec, running_pool, with_tokens
+from tests.support import make_context, make_host, make_spec, running_pool, with_tokens
 
 BOXES = [rf"\boxed{{{number}}}" for number in range(1, 12)]
 THINKING = "{% for m in messages %}{{ m.content }} {% endfor %}<think>\n"
@@ -97,7 +97,7 @@ def test_a_guess_in_the_reasoning_is_no_reason_to_exit_early(tmp_path, pattern, 
     texts = [r"\boxed{7}", r"\boxed{7}</think>So", r"</think>\boxed{7}", r"</think><think>\boxed{7}"]
     spec = make_spec(exit_, groups=1, tokens=16)
     prompts = gfcr.data.load_prompts([{"prompt": "3 + 4?"}], tokenizer, max_prompt_tokens=16)
-    context = dataclasses.replace(make_context(spec), host=gfcr.core.Host(prompts, tokenizer))
+    context = dataclasses.replace(make_context(spec), host=make_host(prompts, tokenizer))
     pool = with_tokens(running_pool(spec, [0]), [list(map(tokenizer.encode, texts))])
     _, pool, _ = exit_.apply(exit_.init(spec), pool, context)
     assert (pool.status[0] == Status.STOPPED).tolist() == expected

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from gfcr_jax import UserError, cluster
-from gfcr_jax._storage import locate
-from gfcr_jax.training._checkpoints import Checkpoints
-from gfcr_jax.training._manifest import Manifest
-from gfcr_jax.training._processes import any_process, require_agreement
-from gfcr_jax.training._restore import restore_params
-from gfcr_jax.training._run_folder import RunFolder
-from tests.resume.support import files_limited_to, flip_byte
+from gfcr_jax.checkpoint._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._manifest import Manifest
+from gfcr_jax.checkpoint._restore import restore_params
+from gfcr_jax.checkpoint._run_folder import RunFolder
+from gfcr_jax.cluster.agreement import any_process, require_agreement
+from gfcr_jax.storage import locate
+from tests.checkpoint.support import files_limited_to, flip_byte
 
 cluster.initialize("cpu")
 folder, is_second = Path(sys.argv[1]), jax.process_index() == 1

@@ -1,0 +1,32 @@
+"""A run's folder: its checkpoints, its logs and its identity, and the models that it holds."""
+
+from gfcr_jax.checkpoint._arrays import HostCopy
+from gfcr_jax.checkpoint._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._describe import describe
+from gfcr_jax.checkpoint._export import export
+from gfcr_jax.checkpoint._model_traits import traits_of
+from gfcr_jax.checkpoint._profile import RunningProfile, profile_text, read_profile
+from gfcr_jax.checkpoint._restore import items_of, restore, restore_stores
+from gfcr_jax.checkpoint._run_folder import Identity, RunFolder
+from gfcr_jax.checkpoint._step_log import StepLog
+from gfcr_jax.checkpoint._trained import checkpoint_path, load_trained, open_run
+
+__all__ = [
+    "Checkpoints",
+    "HostCopy",
+    "Identity",
+    "RunFolder",
+    "RunningProfile",
+    "StepLog",
+    "checkpoint_path",
+    "describe",
+    "export",
+    "items_of",
+    "load_trained",
+    "open_run",
+    "profile_text",
+    "read_profile",
+    "restore",
+    "restore_stores",
+    "traits_of",
+]

@@ -1,0 +1,136 @@
+"""Moves trees of sharded arrays to and from Orbax's files, and the host's memory.
+
+On disk a tree is a flat dict from dotted paths to arrays, so the format does not depend on our classes.
+Orbax's handler is used without its checkpointers. Their barriers leave every process waiting when one of
+them fails, and they choose how to read an item from what the checkpoint says about it.
+"""
+
+import asyncio
+import concurrent.futures
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from gfcr_jax.checkpoint._manifest import Shapes
+from gfcr_jax.errors import UserError
+
+Flat = dict[str, jax.Array]
+
+
+def dotted(*keys: object) -> str:
+    return ".".join(str(key).replace("%", "%25").replace("/", "%2F").replace(".", "%2E") for key in keys)
+
+
+def flatten(tree: Any) -> Flat:
+    # Orbax refuses empty arrays, and they hold nothing to lose.
+    return {_name(path): _plain(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+
+
+def with_arrays(tree: Any, arrays: Mapping[str, jax.Array]) -> Any:
+    """`tree`, with these in place of the leaves at their paths."""
+
+    def choose(path: Any, leaf: jax.Array) -> jax.Array:
+        new = arrays.get(_name(path))
+        if new is None:
+            return leaf
+        return jax.random.wrap_key_data(new, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else new
+
+    return jax.tree.map_with_path(choose, tree)
+
+
+def layout_of(flat: Flat) -> Shapes:
+    return {path: [str(leaf.dtype), list(leaf.shape)] for path, leaf in flat.items()}
+
+
+def start_writing(folder: epath.Path, flat: Flat) -> Callable[[], None]:
+    """Returns once this process's shards are on the host, with a function that waits for their files."""
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        """Orbax logs a failed write in pages of traceback. Our caller says it in one line."""
+        return "_SignalingThread.run() raised" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(is_news)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # a notebook's thread has an event loop already
+        writes = thread.submit(asyncio.run, _handler().async_save(folder, args=ocp.args.PyTreeSave(flat)))
+
+    def wait() -> None:
+        try:
+            for write in writes.result() or ():
+                write.result()
+        finally:
+            logging.getLogger("absl").removeFilter(is_news)
+
+    return wait
+
+
+def finish_writing(folder: epath.Path) -> None:
+    """In one process, once all have written: makes one index of their files."""
+    _handler().finalize(folder)
+
+
+def is_written_here(name: str) -> bool:
+    """Whether a file, named from its checkpoint, holds this process's shards."""
+    return name.split("/")[1:2] == [f"ocdbt.process_{jax.process_index()}"]
+
+
+def read(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Flat:
+    """Some of a tree's arrays, each with the sharding asked for."""
+    if not wanted:
+        return {}
+    places = {
+        path: ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=like.sharding, global_shape=like.shape)
+        for path, like in wanted.items()
+    }
+    args = ocp.args.PyTreeRestore(dict(wanted), restore_args=places, partial_restore=True)
+    try:
+        return _handler().restore(folder, args=args)
+    except (OSError, ValueError, KeyError) as error:
+        cause = str(error).partition(" [source locations")[0][:300]
+        raise UserError(f"Cannot read the arrays in {folder}: {cause}") from error
+
+
+class HostCopy:
+    """This process's shards of a tree, which outlast the tree's donation."""
+
+    def __init__(self, tree: Any):
+        self._arrays = {}
+        for path, leaf in flatten(tree).items():
+            distinct = {str(shard.index): shard.data for shard in leaf.addressable_shards}
+            # From a copy: a view would keep the step from reusing the buffer.
+            shards = {index: np.array(data, copy=True) for index, data in distinct.items()}
+            self._arrays[path] = leaf.shape, leaf.sharding, shards
+
+    def put_back(self, tree: Any) -> Any:
+        """The tree as it was. It takes over `tree`, a later one of the same sizes."""
+        for leaf in flatten(tree).values():
+            leaf.delete()
+        return with_arrays(tree, {path: _assemble(*parts) for path, parts in self._arrays.items()})
+
+
+def _assemble(shape: tuple[int, ...], sharding: Any, shards: dict[str, np.ndarray]) -> jax.Array:
+    return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
+
+
+def _handler() -> ocp.PyTreeCheckpointHandler:
+    # Without its files of shardings and shard sizes, no process waits for another's, and any mesh can read.
+    arrays = ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False, array_metadata_store=None)
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+
+
+def _name(path: Any) -> str:
+    return dotted(*(jax.tree_util.keystr((key,), simple=True) for key in path))
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: jax.Array) -> jax.Array:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

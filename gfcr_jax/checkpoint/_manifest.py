@@ -1,0 +1,76 @@
+"""A checkpoint's `manifest.json`: what it holds, and a checksum of each file and of the manifest itself."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterable
+from typing import Any, Self
+
+from etils import epath
+
+from gfcr_jax.errors import require
+from gfcr_jax.storage import write_whole
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_BYTES_AT_ONCE = 2**24
+
+Shapes = dict[str, list[Any]]
+"""`[dtype, shape]` for each array's dotted path."""
+
+
+class Damaged(Exception):
+    """The message says which file, and how."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    step: int
+    layout: dict[str, Shapes]
+    """By item."""
+    notes: dict[str, Any]
+    """The host's part of the state. Its `metrics` are the step's line, and rank the checkpoint."""
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def write(self, checkpoint: epath.Path) -> None:
+        contents = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
+        write_whole(checkpoint / MANIFEST, json.dumps(contents | {"crc32": _crc32(contents)}) + "\n")
+
+    @classmethod
+    def read(cls, checkpoint: epath.Path) -> Self:
+        try:
+            contents = json.loads((checkpoint / MANIFEST).read_bytes())
+            # Before the version, so that a flipped digit does not pass for another release.
+            if contents.pop("crc32") != _crc32(contents):
+                raise Damaged(f"{MANIFEST} does not match its checksum")
+            version = contents.pop("format_version")
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damaged(f"{MANIFEST} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise Damaged(f"{MANIFEST} cannot be parsed") from None
+        require_readable(version, checkpoint)
+        return cls(**contents)
+
+
+def require_readable(version: object, path: epath.Path) -> None:
+    require(
+        version == FORMAT_VERSION,
+        f"{path} has format version {version}, and this gfcr_jax reads version {FORMAT_VERSION}. "
+        "Upgrade to open it.",
+    )
+
+
+def checksums(folder: epath.Path, names: Iterable[str]) -> dict[str, str]:
+    """The size and CRC of each file."""
+    found = {}
+    for name in names:
+        size = crc = 0
+        with (folder / name).open("rb") as file:
+            while piece := file.read(_BYTES_AT_ONCE):
+                size, crc = size + len(piece), zlib.crc32(piece, crc)
+        found[name] = f"{size}:{crc:08x}"
+    return found
+
+
+def _crc32(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents).encode())

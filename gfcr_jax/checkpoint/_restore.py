@@ -1,0 +1,180 @@
+"""Divides the state into a checkpoint's items, and fits a checkpoint to a run whose config may have changed.
+
+Each function takes over `fresh`, the run's own first state, and keeps whatever the checkpoint cannot give.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gfcr_jax.checkpoint import _arrays
+from gfcr_jax.checkpoint._arrays import Flat, flatten, layout_of, with_arrays
+from gfcr_jax.checkpoint._checkpoints import Checkpoint
+from gfcr_jax.checkpoint._manifest import Shapes
+from gfcr_jax.core import GroupStatus
+from gfcr_jax.core._prompts import Tasks
+from gfcr_jax.errors import require
+from gfcr_jax.step import Params, Rollouts, State
+
+
+def items_of(state: State, *, with_kv: bool = True) -> dict[str, Any]:
+    items = {
+        "params": state.params,
+        "optimizer": state.opt_state,
+        "rollouts": state.rollouts,
+        "counters": {"key": state.key, "step": state.step, "version": state.version},
+    }
+    return items | {"kv": state.kv} if with_kv and state.kv is not None else items
+
+
+def restore(checkpoint: Checkpoint, fresh: State, prompts: int) -> tuple[State, list[str]]:
+    """The state, and a phrase for each part that no longer fits. The data has so many `prompts`."""
+    items = {name: _Item(checkpoint, name, tree) for name, tree in items_of(fresh).items()}
+    params = restore_params(checkpoint, fresh.params)
+    opt_state, let_go = _optimizer(items["optimizer"])
+    rollouts, kept_pool, lost = _rollouts(items["rollouts"], prompts)
+    let_go += lost
+    kv = fresh.kv
+    if kept_pool and "kv" in items and items["kv"].stored:
+        if items["kv"].fits():
+            kv = items["kv"].restored()
+        else:
+            let_go.append("the KV of paused rollouts, whose sizes have changed (a prefill rebuilds it)")
+    counters = items["counters"].restored()
+    return State(params=params, opt_state=opt_state, rollouts=rollouts, kv=kv, **counters), let_go
+
+
+def restore_params(checkpoint: Checkpoint, fresh: Params) -> Params:
+    item = _Item(checkpoint, "params", fresh)
+    require(
+        item.fits(),
+        f"The weights in {checkpoint.path} are not the size of this model's. Put the model and its LoRA "
+        "settings back, or use a new workdir.",
+    )
+    return item.restored()
+
+
+def restore_stores(checkpoint: Checkpoint, fresh: Rollouts) -> tuple[dict[str, Any], Tasks | None]:
+    """The state of each transform, which must all be as they were, and the tasks that they proposed."""
+    item = _Item(checkpoint, "rollouts", fresh)
+    require(
+        item.fits("transforms"),
+        f"The checkpoint {checkpoint.path} does not fit this config: the pipeline, or a size under batch or "
+        "sampling, has changed. Give the config and flags that it ran with.",
+    )
+    rollouts = item.restored(_under(item.layout, "transforms") | _under(item.layout, "pool.tasks"))
+    return rollouts.transforms, rollouts.pool.tasks
+
+
+@dataclasses.dataclass
+class _Item:
+    """One item, as the checkpoint has it and as the run wants it."""
+
+    checkpoint: Checkpoint
+    name: str
+    tree: Any
+
+    def __post_init__(self) -> None:
+        self.arrays = flatten(self.tree)
+        self.layout, self.stored = layout_of(self.arrays), self.checkpoint.manifest.layout.get(self.name, {})
+
+    def fits(self, prefix: str = "") -> bool:
+        return _under(self.layout, prefix) == _under(self.stored, prefix)
+
+    def restored(self, paths: Iterable[str] | None = None, others: Flat | None = None) -> Any:
+        """The tree with the stored arrays at `paths`, by default all, and with `others` at theirs."""
+        wanted = {}
+        for path in self.arrays if paths is None else paths:
+            leaf = self.arrays[path]
+            wanted[path] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+            leaf.delete()  # or the device would hold it twice
+        return with_arrays(self.tree, _arrays.read(self.checkpoint.path / self.name, wanted) | (others or {}))
+
+    def on_host(self, path: str, like: str) -> np.ndarray:
+        """A stored array, whatever its shape. The run's array at `like` is whole on every device."""
+        dtype, shape = self.stored[path]
+        wanted = jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype), sharding=self.arrays[like].sharding)
+        return np.asarray(_arrays.read(self.checkpoint.path / self.name, {path: wanted})[path])
+
+    def placed(self, path: str, values: np.ndarray) -> jax.Array:
+        leaf = self.arrays[path]
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.astype(leaf.dtype).__getitem__)
+
+
+def _optimizer(item: _Item) -> tuple[Any, list[str]]:
+    def is_setting(path: str) -> bool:
+        """`optax.inject_hyperparams` keeps its arguments in the state. They come from the config."""
+        return "hyperparams" in path.split(".")
+
+    def learned(layout: Shapes) -> Shapes:
+        counts = [path for path, (_, shape) in layout.items() if path.endswith(".count") and not shape]
+        return {path: form for path, form in layout.items() if path not in counts and not is_setting(path)}
+
+    if learned(item.layout) != learned(item.stored):
+        return item.tree, ["the optimiser's state, since its algorithm has changed (warm-up starts again)"]
+    paths, warm_up = [path for path in item.layout if not is_setting(path)], list(item.layout)[-1]
+    # A schedule in place of a fixed value brings a count of its own. It goes on from the warm-up's, the last,
+    # or inside `optax.MultiSteps` from that one's.
+    counts = {}
+    for path in sorted(set(paths) - item.stored.keys()):
+        accumulated = path.rpartition(".inner_opt_state.")[0] + ".gradient_step"
+        source = accumulated if accumulated in item.stored else warm_up
+        counts[path] = item.placed(path, item.on_host(source, like=source))
+    return item.restored([path for path in paths if path not in counts], counts), []
+
+
+def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:
+    """Also returns whether the pool was kept."""
+    paths, others, let_go = list(_under(item.layout, "cursor")), {}, []
+
+    # After the data's prompts come the tasks that transforms propose. They outlast the pool's groups.
+    same_places, lost_tasks = item.fits("history"), 0
+    if item.fits("pool.tasks"):
+        paths += _under(item.layout, "pool.tasks")
+    elif "pool.tasks.count" in item.stored:
+        lost_tasks = int(item.on_host("pool.tasks.count", like="pool.next_id"))
+    if lost_tasks:
+        let_go.append(f"{lost_tasks} proposed task(s), since the room for them has changed")
+
+    for path in _under(item.layout, "history"):
+        if item.stored.get(path) == item.layout[path] and not lost_tasks:
+            paths.append(path)
+        elif path in item.stored:
+            values = np.array(item.arrays[path])
+            values[:prompts] = item.on_host(path, like=path)[:prompts]
+            others[path] = item.placed(path, values)
+
+    before, now = (
+        {path.split(".")[1] for path in _under(layout, "transforms")} for layout in (item.stored, item.layout)
+    )
+    for name in sorted(before):
+        if not item.fits(f"transforms.{name}"):
+            cause = "whose sizes have changed" if name in now else "which has left the pipeline"
+            let_go.append(f"the state of {unquote(name)}, {cause}")
+        elif lost_tasks and same_places:  # a table by prompt still fits, and new tasks would inherit its rows
+            let_go.append(f"the state of {unquote(name)}, which may remember those tasks")
+        else:
+            paths += _under(item.layout, f"transforms.{name}")
+
+    # An array that the stored pool lacks, such as a new transform's column, keeps its blank value.
+    shared = [path for path in _under(item.layout, "pool") if path in item.stored]
+    # A rollout that answered a rewritten prompt must not be trained as an answer to the data's.
+    has_prompts = _under(item.stored, "pool.own_prompt").keys() <= item.layout.keys()
+    kept_pool = same_places and has_prompts and all(item.stored[path] == item.layout[path] for path in shared)
+    if kept_pool:
+        paths += shared
+    else:
+        paths.append("pool.next_id")  # an id seeds its rollout, and replay stores hold the old ones
+        status = item.on_host("pool.group_status", like="pool.next_id")
+        if groups := int((status != GroupStatus.EMPTY).sum()):
+            let_go.append(f"{groups} unfinished or waiting group(s), since the pool's sizes have changed")
+    return item.restored(dict.fromkeys(paths), others), kept_pool, let_go
+
+
+def _under(layout: Shapes, prefix: str) -> Shapes:
+    return {path: form for path, form in layout.items() if not prefix or f"{path}.".startswith(f"{prefix}.")}

@@ -1,0 +1,206 @@
+"""A run's folder: `run.json` and `config.json`, which say what the run is, its logs, and the checkpoints."""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+
+from gfcr_jax.checkpoint._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._folder_lock import FolderLock
+from gfcr_jax.checkpoint._manifest import FORMAT_VERSION, require_readable
+from gfcr_jax.checkpoint._model_traits import Traits, changes
+from gfcr_jax.checkpoint._profile import PROFILE
+from gfcr_jax.checkpoint._step_log import StepLog
+from gfcr_jax.cluster.agreement import any_process, failing_together
+from gfcr_jax.errors import UserError, require
+from gfcr_jax.reporting import CONFIG, read_config_record
+from gfcr_jax.step import Lora
+from gfcr_jax.storage import locate, move_file, names_in, write_whole, writing
+
+_log = logging.getLogger("gfcr_jax")
+_KEYS_BEHIND = {
+    "model_fingerprint": "config.model",
+    "data_fingerprint": "config.data.train and the keys that shape its prompts (others under config.data, "
+    "and config.sampling.max_prompt_tokens)",
+    "lora": "config.lora.rank, alpha and targets",
+    "seed": "config.seed",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Identity:
+    """What must stay the same for a run to be the same run."""
+
+    model: str
+    model_fingerprint: str
+    model_traits: Traits
+    data_fingerprint: str
+    lora: Lora | None
+    seed: int
+    began: datetime.datetime | None = None
+    """The date and time that its chat template writes."""
+    chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What else that template is told, so that the run can be served as it was trained."""
+    left_out: list[int] = dataclasses.field(default_factory=list)
+    """The prompts that it does not train on, because an evaluation set held them when it began."""
+
+
+class RunFolder:
+    """A local, mounted or `gs://` folder. Every process reads it; only the first writes these files."""
+
+    def __init__(self, workdir: str | os.PathLike[str]):
+        self.path = locate(workdir)
+        self.checkpoints, self.profile = self.path / "checkpoints", self.path / PROFILE
+        self.metrics, self.rollouts = (
+            StepLog(self.path / f"{name}.jsonl") for name in ("metrics", "rollouts")
+        )
+        self._identity, self._config = self.path / "run.json", self.path / CONFIG
+        self._lock: FolderLock | None = None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Makes and locks the folder, unless it holds another program's files under our names."""
+        with contextlib.ExitStack() as cleanup:
+            with failing_together():
+                try:
+                    ours = self.metrics.path, self.rollouts.path, self.profile, self.checkpoints, self._config
+                    taken = [path.name for path in ours if path.exists()]
+                    require(
+                        self._identity.exists() or not taken,
+                        f"{self.path} has files that are not from a gfcr run, and that a run would "
+                        f"overwrite: {', '.join(taken)}. Move them, or use a new workdir.",
+                    )
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    if jax.process_index() == 0:
+                        self._lock = cleanup.enter_context(contextlib.closing(FolderLock(self.path)))
+                except OSError as error:
+                    raise UserError(
+                        f"Cannot use {self.path} as the workdir: {error.strerror or error}. Choose another."
+                    ) from None
+            self._check_shared()
+            yield
+
+    def begin(self, identity: Identity) -> None:
+        """Makes the folder this run's, once nothing can refuse it any more."""
+        if self._lock:
+            self._lock.claim()
+            stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(identity)
+            with writing(self._identity):
+                write_whole(self._identity, json.dumps(stored, indent=2, default=str) + "\n")
+
+    def read_config(self) -> dict[str, Any] | None:
+        return read_config_record(self.path)
+
+    def write_config(self, record: dict[str, Any]) -> None:
+        if not self._lock:
+            return
+        if self._config.exists() and self.read_config() is None:
+            (moved,) = self._set_aside([self._config])
+            _log.warning("%s is not what this run wrote there. It is now %s.", self._config, moved)
+        with writing(self._config):
+            write_whole(self._config, json.dumps(record, indent=2) + "\n")
+
+    def set_logs_aside(self) -> None:
+        """For a run that starts again. Its checkpoints may have been removed, leaving only these records."""
+        logs = self.metrics.path, self.rollouts.path
+        if not (self._lock and any(path.exists() and path.stat().length for path in logs)):
+            return
+        steps = max((row["step"] for row in self.metrics), default=0)
+        moved = self._set_aside([path for path in (*logs, self._config, self.profile) if path.exists()])
+        _log.warning(
+            "%s has %d logged step(s) but no checkpoint, so the run starts again. Its files are now %s.",
+            *(self.path, steps, ", ".join(moved)),
+        )
+
+    def _set_aside(self, files: list[epath.Path]) -> list[str]:
+        """Renames them to NAME.old.EXT, or NAME.old.2.EXT and so on. One start's files share a number."""
+        taken = {name.rpartition(".")[0].partition(".")[2] for name in names_in(self.path)}
+        marks = ("old" if number == 1 else f"old.{number}" for number in itertools.count(1))
+        mark = next(mark for mark in marks if mark not in taken)
+        names = [f"{file.stem}.{mark}{file.suffix}" for file in files]
+        for file, name in zip(files, names, strict=True):
+            with writing(file):
+                move_file(file, self.path / name)
+        return names
+
+    def check_still_held(self) -> None:
+        if self._lock:
+            self._lock.check()
+
+    def read_identity(self) -> Identity | None:
+        if not self._identity.exists():
+            return None
+        try:
+            stored = json.loads(self._identity.read_bytes())
+            require_readable(stored.pop("format_version"), self.path)
+            lora = stored["lora"] and Lora(**stored["lora"])
+            traits = dict(**stored.get("model_traits", {}))
+            began = stored.get("began") and datetime.datetime.fromisoformat(stored["began"])
+            left_out = [int(index) for index in stored.get("left_out", ())]
+            read = {"lora": lora, "model_traits": traits, "began": began, "left_out": left_out}
+            return Identity(**stored | read)
+        except UserError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UserError(
+                f"{self._identity} is damaged ({error!r}). Restore it, or use a new workdir."
+            ) from None
+
+    def saved_identity(self) -> Identity | None:
+        """That of the run which would resume here. One that never saved starts again, as a new run."""
+        with contextlib.suppress(OSError):  # `held` says why the folder cannot be used
+            if self._identity.exists() and Checkpoints(self.checkpoints).steps():
+                return self.read_identity()
+        return None
+
+    def check_same_run(self, identity: Identity) -> None:
+        stored = self.read_identity()
+        assert stored is not None
+        # Before the prompts, whose fingerprint another tokenizer or template can change too.
+        changed = changes(stored.model_traits, identity.model_traits)
+        require(
+            not changed or stored.model_fingerprint != identity.model_fingerprint,
+            f"{identity.model} has changed since the run in {self.path} began: {changed}. Point config.model "
+            "to a folder with the earlier files to resume, or use a new workdir.",
+        )
+        differences = {
+            "model_fingerprint": f"another model ({stored.model})",
+            "data_fingerprint": "other training prompts",
+            "lora": f"other LoRA settings ({stored.lora or 'none'})",
+            "seed": f"another seed ({stored.seed})",
+        }
+        found = [field for field in differences if getattr(stored, field) != getattr(identity, field)]
+        require(
+            not found,
+            f"{self.path} holds a run with {' and '.join(map(differences.__getitem__, found))}. To resume, "
+            f"put back {' and '.join(map(_KEYS_BEHIND.__getitem__, found))}. To start a new run, use a new "
+            "workdir (--workdir).",
+        )
+
+    def _check_shared(self) -> None:
+        """A checkpoint spread over folders that only look the same would be lost."""
+        if jax.process_count() == 1:
+            return
+        token = int(multihost_utils.broadcast_one_to_all(np.int32(secrets.randbits(31))))
+        probe = self.path / f".probe-{token}"
+        with failing_together(), writing(self.path):
+            if jax.process_index() == 0:
+                probe.write_text("")
+        unseen = any_process(not probe.exists())
+        if jax.process_index() == 0:
+            probe.unlink()
+        require(
+            not unseen,
+            f"The processes do not all see the same {self.path}. Use a shared file system or a gs:// bucket.",
+        )

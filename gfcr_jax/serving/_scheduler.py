@@ -1,0 +1,292 @@
+"""The scheduler that runs on the host: it keeps the slots of one Driver a device filled from the pool.
+
+It makes the choices that `InStepScheduler` makes, so both sample the same tokens.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from gfcr_jax.core import Host, Origin, Pool, PromptTable, Status
+from gfcr_jax.core._status import is_written_or_shared
+from gfcr_jax.engine import Engine, Usage, turn_start
+from gfcr_jax.errors import Interrupted
+from gfcr_jax.models import ONE_DEVICE, Decoder
+from gfcr_jax.serving._driver import Sequence, Token, host_request
+from gfcr_jax.serving._engine import DriverEngine
+from gfcr_jax.serving._paced import PacedDriver
+
+_WRITTEN = ("tokens", "behaviour_logprobs", "version", "origin", "length", "status", "budget", "kv_version")
+_READ = ("group_status", "prompt_id", "serial", "temperature", "id", "own_prompt", "failed")
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Rollout:
+    """A rollout that the pool shows as running."""
+
+    id: int
+    row: int
+    serial: int
+    prompt: np.ndarray  # [prompt length]
+    seed: np.ndarray  # [2]
+    temperature: float
+    budget: int
+    version: int  # of its newest sampled token in the pool, or -1
+    kv_version: int
+    in_pool: np.ndarray  # [length] the response as the pool has it
+    turn_start: int  # where the model's open turn starts in it
+    fresh: list[tuple[Token, int]] = dataclasses.field(default_factory=list)  # since then, with versions
+    status: int = Status.RUNNING
+    sequence: Sequence | None = None  # while it has a slot
+
+    @property
+    def response(self) -> np.ndarray:
+        return np.concatenate([self.in_pool, np.array([token.id for token, _ in self.fresh], np.int32)])
+
+
+class DriverScheduler:
+    """`Context.decode` through JetStream's Driver. Call `swap` and `set_stream` first, and `close` last.
+
+    The engine's slots are divided among `devices`, which all take each step together.
+    """
+
+    def __init__(
+        self, engine: Engine, devices: list[jax.Device], pause_every: int = 0, host: Host | None = None
+    ):
+        self._host = host  # whose `interrupt` stops decoding
+        self.devices, self.version, self._pause_every = devices, -1, pause_every
+        self._eos_ids, self._stop = engine.core.eos_ids, engine.core.stop
+        self._rollouts: dict[tuple[int, int], _Rollout] = {}  # by row and member, oldest first
+        self._decoding: dict[Sequence, _Rollout] = {}
+        self._latest_prompt: dict[
+            PacedDriver, tuple[_Rollout, int]
+        ] = {}  # a member with it, its KV's version
+        self._steps = self._prefilled_tokens = 0
+        core = dataclasses.replace(engine.core, layout=ONE_DEVICE)
+        shares = map(len, np.array_split(np.arange(core.num_slots), len(devices)))
+        engines = [
+            DriverEngine(dataclasses.replace(core, num_slots=slots), engine.model_name, device)
+            for slots, device in zip(shares, devices, strict=True)
+        ]
+        self.drivers = [PacedDriver(each) for each in engines]
+
+    def set_stream(self, prompts: PromptTable, key: jax.Array) -> None:
+        """Sets the prompts and the sampling key, and forgets every rollout."""
+        self._prompts, self._key = jax.device_get(prompts), key
+        self.drop_kv()
+        self._rollouts = {}
+
+    def swap(self, model_on: Callable[[jax.Device], Decoder], version: int) -> None:
+        """Samples every later token with `model_on(device)`, whose arrays nobody else may donate."""
+        for driver in self.drivers:
+            driver.engine.weights.leaves = []  # or the device would hold the model twice
+            driver.engine.weights.set(model_on(driver.engine.device))
+        self.version = version
+
+    def drop_kv(self) -> None:
+        """Takes every slot back. The rollouts keep their tokens, and resume by prefill."""
+        self._abort(self._decoding.values())
+        self._latest_prompt = {}
+
+    def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+        # A transform may call this under `disable_jit`, which makes its loops run in Python.
+        with jax.disable_jit(False):
+            table = self._take_in(pool)
+            running = int(table.running.sum())
+            enough = running if until_groups is None else int(until_groups)
+            pause_at = self._steps + (self._pause_every or math.inf)
+            stopped = self._host.interrupt.is_set if self._host else lambda: False
+            if not table.failed:
+                self._decode(lambda left: running - left >= enough or self._steps >= pause_at or stopped())
+            self._write_out(table)
+            columns = {name: getattr(table, name) for name in _WRITTEN}
+            if self._host and stopped():
+                self._host.errors.append(Interrupted())
+                columns["failed"] = np.array(True)
+            shardings = {name: getattr(pool, name).sharding for name in columns}
+            return pool.replace(**jax.device_put(columns, shardings))
+
+    @contextlib.contextmanager
+    def running_ahead(self, pool: Pool) -> Iterator[None]:
+        """Decodes in the background, for at least one step. The tokens reach the pool in the next call."""
+        self._take_in(pool)
+        halt, steps = threading.Event(), self._steps
+        with concurrent.futures.ThreadPoolExecutor(1, "run-ahead") as executor:
+            work = executor.submit(self._decode, lambda _: halt.is_set() and self._steps > steps)
+            try:
+                yield
+            finally:
+                halt.set()
+        work.result()
+
+    def take_usage(self) -> Usage:
+        """The work done since the last time."""
+        usage = Usage.zeros().replace(
+            steps=np.int32(self._steps),
+            prefills=np.int32(sum(driver.engine.prefills for driver in self.drivers)),
+            prefilled_tokens=np.int32(self._prefilled_tokens),
+        )
+        self._steps = self._prefilled_tokens = 0
+        for driver in self.drivers:
+            driver.engine.prefills = 0
+        return usage
+
+    def close(self) -> None:
+        """Ends every thread."""
+        for driver in self.drivers:
+            driver.stop()
+
+    def _take_in(self, pool: Pool) -> Pool:
+        """Follows what transforms did since the last call. Returns the pool with its columns on the host."""
+        columns, seeds = jax.device_get(
+            ({name: getattr(pool, name) for name in _READ + _WRITTEN}, _seeds(self._key, pool.id))
+        )
+        table: Any = pool.replace(**jax.tree.map(np.array, columns))
+        np.minimum(table.budget, table.tokens.shape[-1], out=table.budget)
+        self._end_at_stop_strings(table)
+        decodable = table.running[:, None] & (table.status == Status.RUNNING)
+        spent = decodable & (table.length >= table.budget)
+        np.putmask(table.status, spent, Status.TRUNCATED)
+
+        previous, self._rollouts = self._rollouts, {}
+        for row, member in sorted(
+            np.argwhere(decodable & ~spent).tolist(), key=lambda at: table.serial[at[0]]
+        ):
+            place = row, member
+            if place in previous and _is_unedited(previous[place], table, place):
+                rollout = previous.pop(place)
+                rollout.budget = int(table.budget[place])
+                if rollout.sequence is not None:
+                    rollout.sequence.budget = rollout.budget
+            else:
+                written = slice(table.length[place])
+                sampled = table.origin[place][written] == Origin.SAMPLED
+                rollout = _Rollout(
+                    id=int(table.id[place]),
+                    row=row,
+                    serial=int(table.serial[row]),
+                    prompt=self._prompt(table, row),
+                    seed=seeds[place],
+                    temperature=float(table.temperature[row]),
+                    budget=int(table.budget[place]),
+                    version=int(table.version[place][written][sampled].max(initial=-1)),
+                    kv_version=int(table.kv_version[place]),
+                    in_pool=np.array(table.tokens[place][written]),
+                    turn_start=int(turn_start(table.origin[place], table.length[place])),
+                )
+            self._rollouts[place] = rollout
+        self._abort(previous.values())
+        return table
+
+    def _end_at_stop_strings(self, table: Any) -> None:
+        """Does what `end_at_stop_strings` does in the step."""
+        if self._stop is None:
+            return
+        for row, member in np.argwhere(table.running[:, None] & (table.status == Status.RUNNING)):
+            origin, length = table.origin[row, member], table.length[row, member]
+            turn = table.tokens[row, member, turn_start(origin, length) : length]
+            if self._stop.read_on_host(turn)[1] and is_written_or_shared(origin[length - 1]):
+                table.status[row, member] = Status.STOPPED
+
+    def _read_turn(self, rollout: _Rollout) -> tuple[np.ndarray | None, bool]:
+        """Its `Request.matched`, and whether its last token completes a stop string."""
+        if self._stop is None:
+            return None, False
+        return self._stop.read_on_host(rollout.response[rollout.turn_start :])
+
+    def _prompt(self, table: Any, row: int) -> np.ndarray:
+        if table.own_prompt is not None and table.own_prompt.length[row]:
+            return table.own_prompt.tokens[row, : table.own_prompt.length[row]]
+        start, end = self._prompts.offsets[table.prompt_id[row] :][:2]
+        return self._prompts.tokens[start:end]
+
+    def _write_out(self, table: Pool) -> None:
+        columns: dict[str, np.ndarray] = {name: getattr(table, name) for name in _WRITTEN}
+        for place, rollout in self._rollouts.items():
+            if not rollout.fresh:
+                continue
+            length = len(rollout.in_pool) + len(rollout.fresh)
+            new = *place, slice(len(rollout.in_pool), length)
+            tokens, columns["version"][new] = zip(*rollout.fresh, strict=True)
+            columns["tokens"][new], columns["behaviour_logprobs"][new] = zip(*tokens, strict=True)
+            columns["origin"][new] = Origin.SAMPLED
+            columns["length"][place], columns["status"][place] = length, rollout.status
+            columns["kv_version"][place] = rollout.kv_version
+            rollout.version = rollout.fresh[-1][1]
+            rollout.in_pool, rollout.fresh = columns["tokens"][place][:length].copy(), []
+        self._rollouts = {at: each for at, each in self._rollouts.items() if each.status == Status.RUNNING}
+
+    def _decode(self, is_enough: Callable[[int], bool]) -> None:
+        """Steps until no work is left, or until `is_enough(groups with work left)`."""
+        running = [each for each in self._rollouts.values() if each.status == Status.RUNNING]
+        waiting = collections.deque(each for each in running if each.sequence is None)
+        unfinished = collections.Counter(each.row for each in running)
+        while unfinished and not is_enough(len(unfinished)):
+            for driver in self.drivers:
+                while waiting and driver.free_slots:
+                    self._start(waiting.popleft(), driver)
+                driver.begin_step()
+            ended = [rollout.row for driver in self.drivers for rollout in self._finish_step(driver)]
+            if ended:
+                unfinished -= collections.Counter(ended)
+            self._steps += 1
+
+    def _start(self, rollout: _Rollout, driver: PacedDriver) -> None:
+        # Members start in order, so remembering the latest prompt is enough for one prefill a group.
+        latest, version = self._latest_prompt.get(driver, (None, -1))
+        same = latest and latest.serial == rollout.serial and np.array_equal(latest.prompt, rollout.prompt)
+        shared = len(rollout.prompt) if same else 0
+        version = version if shared else self.version
+        self._latest_prompt[driver] = rollout, version
+        # A rollout that starts again may already have tokens of these weights, sampled over older KV.
+        restarts = rollout.version == self.version
+        rollout.kv_version = min(version, rollout.kv_version) if restarts else version
+        tokens = np.concatenate([rollout.prompt, rollout.response])
+        generated = len(tokens) - len(rollout.prompt)
+        self._prefilled_tokens += generated
+        matched, _ = self._read_turn(rollout)
+        request = host_request(rollout.seed, rollout.temperature, generated, rollout.budget, matched)
+        rollout.sequence = driver.start(tokens, request, shared)
+        self._decoding[rollout.sequence] = rollout
+
+    def _finish_step(self, driver: PacedDriver) -> Iterator[_Rollout]:
+        """Records the step's tokens, and yields the rollouts that ended."""
+        for sequence, token, ended in driver.finish_step():
+            assert token is not None
+            rollout = self._decoding[sequence]
+            rollout.fresh.append((token, self.version))
+            if ended:
+                stopped = token.id in self._eos_ids or self._read_turn(rollout)[1]
+                rollout.status = Status.STOPPED if stopped else Status.TRUNCATED
+                rollout.sequence = None
+                yield self._decoding.pop(sequence)
+
+    def _abort(self, rollouts: Iterable[_Rollout]) -> None:
+        sequences = [each.sequence for each in rollouts if each.sequence is not None]
+        for driver in self.drivers:
+            driver.abort(sequences)
+        for sequence in sequences:
+            self._decoding.pop(sequence).sequence = None
+
+
+def _is_unedited(rollout: _Rollout, table: Pool, place: tuple[int, int]) -> bool:
+    # Tokens decoded ahead under another budget may have passed the new one, or stopped short of it.
+    return (
+        rollout.id == table.id[place]
+        and np.array_equal(rollout.in_pool, table.tokens[place][: table.length[place]])
+        and not (rollout.fresh and rollout.budget != table.budget[place])
+    )
+
+
+@jax.jit
+def _seeds(key: jax.Array, ids: jax.Array) -> jax.Array:
+    """[R, G, 2] The key data of each rollout."""
+    return jax.random.key_data(jax.vmap(jax.vmap(lambda id_: jax.random.fold_in(key, id_)))(ids))

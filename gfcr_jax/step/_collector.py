@@ -1,0 +1,287 @@
+"""The round loop: runs the chain until a batch of groups is ready. It knows nothing of the model."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from gfcr_jax.core import (
+    Context,
+    GroupStatus,
+    History,
+    Metrics,
+    Origin,
+    Pool,
+    Spec,
+    Status,
+    Transform,
+)
+from gfcr_jax.core._phases import select_phases
+from gfcr_jax.core._pool import map_rows, overwrite_rows, start_members
+from gfcr_jax.core._prompts import Tasks
+from gfcr_jax.step._admission import Cursor, admit, offer
+from gfcr_jax.step._closed_groups import describe_closed, describe_sources
+from gfcr_jax.step._mix import Mix
+
+
+class Rollouts(struct.PyTreeNode):
+    """The state of everything that happens before the update."""
+
+    pool: Pool
+    transforms: dict[str, Any]  # each transform's state, by name
+    cursor: Cursor
+    history: History
+
+
+class Progress(struct.PyTreeNode):
+    """A step between two of its rounds."""
+
+    rollouts: Rollouts
+    metrics: Metrics  # totals so far
+    round: jax.Array  # [] rounds completed
+    spent: jax.Array  # [] groups admitted, plus a charge for each round that admitted none
+
+
+class Round(struct.PyTreeNode):
+    """A round between two of its pieces."""
+
+    rollouts: Rollouts
+    metrics: Metrics
+    index: jax.Array  # [] within the step
+    start: Pool  # as the round found it, to put ready rows back
+    sampled: jax.Array  # [R, G] sampled tokens before the generate phase
+    passes: jax.Array  # [] times that the generate phase has run
+    again: jax.Array  # [] whether it must run once more
+
+    @classmethod
+    def opened(cls, rollouts: Rollouts, metrics: Metrics, index: jax.Array, start: Pool) -> "Round":
+        """A round whose groups are ready to decode."""
+        sampled = sampled_tokens(rollouts.pool).sum(axis=-1)
+        return cls(rollouts, metrics, index, start, sampled, jnp.int32(0), jnp.array(True))
+
+
+class Collector:
+    """Runs one chain over one pool.
+
+    `collect` is a step's rounds as one traced loop. A scheduler that cannot be traced runs the same pieces
+    from Python: `begin`; while `unfilled`: `open_round`, `generate` while `again`, `close_round`,
+    `advance`; then `end`.
+
+    Args:
+        chain: The pipeline, as `chain` returns it.
+        spec: The sizes, with the chain's needs filled in.
+        temperature: What a newly admitted group starts with.
+        max_groups: The most groups that a step admits.
+        mix: The data's sources, if it has several.
+    """
+
+    def __init__(
+        self, chain: Transform, spec: Spec, *, temperature: float, max_groups: int, mix: Mix | None = None
+    ):
+        self.chain, self.spec, self.mix = chain, spec, mix
+        self.temperature, self.max_groups = temperature, max_groups
+
+    def blank(self) -> Pool:
+        pool = Pool.empty(self.spec, self.chain.columns(self.spec))
+        return pool.replace(temperature=pool.temperature * self.temperature)
+
+    def init(self, key: jax.Array) -> Rollouts:
+        history = History.empty(self.spec.num_prompts)
+        pool = self.blank().replace(tasks=Tasks.empty(self.spec) if self.spec.needs.tasks else None)
+        return Rollouts(pool, self.chain.init(self.spec), Cursor.start(key), history)
+
+    def collect(self, rollouts: Rollouts, context: Context) -> tuple[Rollouts, Pool, Metrics]:
+        """One step's rounds. Returns the new state, the batch (`batch_groups` rows) and metrics."""
+
+        @jax.jit  # so that asking for the metrics' shapes and running the loop share one trace
+        def run_round(progress: Progress) -> tuple[Rollouts, Metrics]:
+            return self.close_round(self.generate_all(self.open_round(progress, context), context), context)
+
+        def next_round(progress: Progress) -> Progress:
+            return self.advance(progress, *run_round(progress.replace(metrics={})))
+
+        first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
+        return self.end(jax.lax.while_loop(self.unfilled, next_round, first), context)
+
+    def begin(self, rollouts: Rollouts, metrics: Metrics) -> Progress:
+        """A step before its first round. `metrics` gives the shapes of what a round reports."""
+        zero = jnp.zeros((), jnp.int32)
+        rollouts = rollouts.replace(pool=rollouts.pool.replace(failed=jnp.zeros((), bool)))
+        return Progress(rollouts, jax.tree.map(jnp.zeros_like, metrics), zero, zero)
+
+    def unfilled(self, progress: Progress) -> jax.Array:
+        """Whether another round follows."""
+        pool = progress.rollouts.pool
+        # Groups admitted last may need more rounds, if they are reopened.
+        may_go_on = progress.spent < self.max_groups * jnp.where(pool.running.any(), 2, 1)
+        return (pool.ready.sum() < self.spec.batch_groups) & may_go_on & ~pool.failed
+
+    def open_round(self, progress: Progress, context: Context) -> Round:
+        """Selects prompts, admits them and prepares their groups."""
+        rollouts, start = progress.rollouts, progress.rollouts.pool
+        context = _of_round(context, rollouts, progress.round)
+        limit = jnp.maximum(jnp.minimum(self._vacancies(start), self.max_groups - progress.spent), 0)
+        offered = offer(rollouts.cursor, start, self.spec, limit=limit, mix=self.mix)
+        states, pool, metrics = select_phases(self.chain, "select").apply(
+            rollouts.transforms,
+            start.replace(candidates=offered.candidates),
+            context,
+        )
+        cursor, pool, admission = admit(rollouts.cursor, pool, self.spec, offered, self.blank())
+        states, pool, prepared = select_phases(self.chain, "prepare").apply(states, pool, context)
+        pool, metrics = pool.replace(admitted=jnp.zeros_like(pool.admitted)), metrics | admission | prepared
+        return Round.opened(
+            rollouts.replace(pool=pool, transforms=states, cursor=cursor), metrics, progress.round, start
+        )
+
+    def generate(self, opened: Round, context: Context) -> Round:
+        """Runs the generate phase once."""
+        rollouts, before = opened.rollouts, opened.rollouts.pool
+        states, pool, metrics = select_phases(self.chain, "generate").apply(
+            rollouts.transforms, before, _of_round(context, rollouts, opened.index).fold_in(opened.passes)
+        )
+        moved = ((pool.length != before.length) | (pool.status != before.status)).any()
+        # A pass for every token is the most that real work can need, even through one slot.
+        bounded = opened.passes < min(2 * pool.tokens.size, 2**30)
+        earlier = {
+            name: opened.metrics.get(name, jax.tree.map(jnp.zeros_like, m)) for name, m in metrics.items()
+        }
+        return opened.replace(
+            rollouts=rollouts.replace(pool=pool, transforms=states),
+            metrics=opened.metrics | jax.tree.map(jnp.add, earlier, metrics),
+            passes=opened.passes + 1,
+            again=bool(self.spec.needs.pause_every) & moved & bounded & ~pool.failed,
+        )
+
+    def generate_all(self, opened: Round, context: Context) -> Round:
+        """Runs the generate phase until it has nothing more to do."""
+        if not self.spec.needs.pause_every:
+            return self.generate(opened, context)
+        once = jax.jit(lambda each: self.generate(each, context))
+
+        def next_pass(last: Round) -> Round:
+            new = once(last.replace(metrics={}))
+            return new.replace(metrics=jax.tree.map(jnp.add, last.metrics, new.metrics))
+
+        zeros = jax.tree.map(jnp.zeros_like, once.eval_shape(opened.replace(metrics={})).metrics)
+        generated = jax.lax.while_loop(lambda last: last.again, next_pass, opened.replace(metrics=zeros))
+        return generated.replace(metrics=opened.metrics | generated.metrics)
+
+    def close_round(self, generated: Round, context: Context) -> tuple[Rollouts, Metrics]:
+        """Runs the later phases on the groups that finished. Returns the new state and metrics."""
+        rollouts, start = generated.rollouts, generated.start
+        context = _of_round(context, rollouts, generated.index)
+        states, metrics = rollouts.transforms, dict(generated.metrics)
+
+        def run(pool: Pool, *phases: Any) -> Pool:
+            nonlocal states
+            states, pool, reported = select_phases(self.chain, *phases).apply(states, pool, context)
+            metrics.update(reported)
+            return pool
+
+        before, after = generated.sampled, sampled_tokens(rollouts.pool).sum(axis=-1)
+        pool = run(finish_groups(rollouts.pool), "score")
+        pool = start_members(run(pool.drop(pool.probe & ~pool.failed), "reopen"))
+        # After a failure the finished groups go back, so that a resumed run scores them again.
+        pool = pool.with_group_status(_without_work(pool), GroupStatus.FINISHED)
+        pool = pool.with_group_status(pool.finished & pool.failed, GroupStatus.RUNNING)
+        pool = run(pool, "reuse", "drop", "advantage")
+        pool = overwrite_rows(pool, start.ready & pool.ready, start)
+
+        states, history = self.chain.observe(states, pool, context), rollouts.history.update(pool)
+        metrics |= describe_closed(pool) | (describe_sources(pool, self.mix) if self.mix else {})
+        pool, dropped = self._clear_dropped(pool.with_group_status(pool.finished, GroupStatus.READY))
+        metrics |= dropped | {
+            "tokens/generated": (after - before).sum(),
+            "rollouts/generated": ((before == 0) & (after > 0)).sum(),
+        }
+        return Rollouts(pool.replace(candidates=None), states, rollouts.cursor, history), metrics
+
+    def advance(self, progress: Progress, rollouts: Rollouts, metrics: Metrics) -> Progress:
+        """Takes in what `close_round` returned."""
+        idle = (metrics["tokens/generated"] == 0) & (metrics["groups/closed"] == 0)
+        charge = jnp.maximum(metrics["groups/admitted"], jnp.where(idle, self.spec.batch_groups, 1))
+        total = jax.tree.map(jnp.add, progress.metrics, metrics)
+        return Progress(rollouts, total, progress.round + 1, progress.spent + charge)
+
+    def end(self, progress: Progress, context: Context) -> tuple[Rollouts, Pool, Metrics]:
+        """Takes the batch after the last round. Returns what `collect` does."""
+        rollouts, metrics = progress.rollouts, dict(progress.metrics)
+        pool, batch = self._take(rollouts.pool)
+        if not self.spec.needs.carry_over:
+            pool, surplus = self._clear_dropped(pool.abandon(~pool.failed))
+            metrics |= {name: metrics[name] + count for name, count in surplus.items()}
+            metrics["groups/dropped/surplus"] = surplus["groups/dropped"]
+        in_flight = (pool.group_status != GroupStatus.EMPTY) & ~pool.probe
+        metrics |= {
+            "rounds": progress.round,
+            "prompts/epoch": rollouts.cursor.epoch + rollouts.cursor.offset / self.spec.num_prompts,
+            "groups/trained": batch.ready.sum(),
+            "groups/in_flight": in_flight.sum(),
+            "tokens/in_flight": sampled_tokens(pool).sum(),
+        }
+        transforms = self.chain.end_step(rollouts.transforms, _of_round(context, rollouts, -1))
+        # A failed step is taken again, and must not end twice.
+        transforms = jax.tree.map(functools.partial(jnp.where, pool.failed), rollouts.transforms, transforms)
+        pool = pool.replace(age=pool.age + (in_flight & ~pool.failed))
+        return rollouts.replace(pool=pool, transforms=transforms), batch, metrics
+
+    def _vacancies(self, pool: Pool) -> jax.Array:
+        # Admission fills the first free rows, so leaving the probes' out here keeps it from reaching them.
+        free, running = (pool.group_status == GroupStatus.EMPTY) & ~pool.probe, pool.running & ~pool.probe
+        vacancies = jnp.minimum(free.sum(), self.spec.launch - running.sum())
+        if self.spec.needs.carry_over:
+            return vacancies
+        # Surplus would be thrown away, so launch nothing while reopened groups may yet fill the batch.
+        return jnp.where((pool.ready | running).sum() < self.spec.batch_groups, vacancies, 0)
+
+    def _take(self, pool: Pool) -> tuple[Pool, Pool]:
+        """Moves the oldest ready groups to the batch. A short batch ends in blank rows."""
+        available = pool.ready & ~pool.failed
+        order = jnp.lexsort((pool.serial, ~available))[: self.spec.batch_groups]
+        taken = jnp.zeros_like(available).at[order].set(available[order])
+        blank = self.blank()
+        batch = map_rows(lambda column: column[order], overwrite_rows(blank, taken, pool))
+        batch = batch.replace(probe_rows=0)
+        return overwrite_rows(pool, taken, blank), batch
+
+    def _clear_dropped(self, pool: Pool) -> tuple[Pool, dict[str, jax.Array]]:
+        rows = (pool.group_status == GroupStatus.DROPPED) | (pool.group_status == GroupStatus.ABANDONED)
+        tokens = (sampled_tokens(pool) & rows[:, None, None]).sum()
+        return overwrite_rows(pool, rows, self.blank()), {
+            "groups/dropped": (rows & ~pool.probe).sum(),
+            "tokens/dropped": tokens,
+        }
+
+
+def sampled_tokens(pool: Pool) -> jax.Array:
+    """[R, G, T] The tokens that the sampler produced for these groups."""
+    return pool.token_mask & (pool.origin == Origin.SAMPLED)
+
+
+def finish_groups(pool: Pool) -> Pool:
+    """Marks the groups whose members have all ended, and starts their rewards afresh from their scores.
+
+    A reopened group finishes more than once, and must not keep the penalties of the last time.
+    """
+    rows = _without_work(pool) & ~pool.failed  # after a failure, an episode may still await its next turn
+    members = rows[:, None] & (pool.status != Status.EMPTY)
+    has_score = jnp.isfinite(pool.score)
+    valid = has_score | ~pool.scored
+    return pool.with_group_status(rows, GroupStatus.FINISHED).replace(
+        valid=jnp.where(members, valid, pool.valid),
+        weight=jnp.where(members, valid, pool.weight),
+        reward=jnp.where(members, jnp.where(has_score, pool.score, 0), pool.reward),
+        advantage=jnp.where(members[..., None], 0, pool.advantage),
+    )
+
+
+def _of_round(context: Context, rollouts: Rollouts, index: jax.Array | int) -> Context:
+    return dataclasses.replace(context.fold_in(index + 1), history=rollouts.history)  # -1 is `end_step`
+
+
+def _without_work(pool: Pool) -> jax.Array:
+    return pool.running & ~(pool.status == Status.RUNNING).any(axis=1)

@@ -1,0 +1,79 @@
+"""A decoder split for training: float32 weights that learn, and weights that do not."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, struct
+from jax.typing import DTypeLike
+
+from gfcr_jax import models
+from gfcr_jax.models import ONE_DEVICE, Layout, place
+
+Params = dict[str, Any]
+
+
+class Policy(struct.PyTreeNode):
+    """Everything about the model but its trainable weights. The step reads it and never changes it."""
+
+    frozen: Params  # under LoRA the base weights, in the compute dtype; otherwise empty
+    initial: Params | None  # the reference of a full fine-tune with KL
+    graph: nnx.GraphDef = struct.field(pytree_node=False)
+    dtype: DTypeLike = struct.field(pytree_node=False)
+
+    def model(self, params: Params) -> models.Decoder:
+        """The decoder with these trainable weights, in the compute dtype."""
+        return nnx.merge(self.graph, _cast(params, self.dtype), self.frozen)
+
+    def reference(self, params: Params) -> models.Decoder:
+        """The model before training: under LoRA, simply the adapter switched off."""
+        return models.without_lora(self.model(params)) if self.initial is None else self.model(self.initial)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    targets: list[str] | None
+
+
+def load_policy(name: str, layout: Layout = ONE_DEVICE, **options: Any) -> tuple[Policy, Params, str]:
+    """`split_model` of a stored model, and a fingerprint that recognises it wherever it has moved."""
+    digest = hashlib.sha256()
+
+    def into_shards(tensor_name: str, tensor: np.ndarray) -> jax.Array:
+        digest.update(tensor[:1].tobytes())
+        if options.get("lora"):  # frozen, so the devices need never hold it in float32
+            tensor = tensor.astype(options["dtype"], copy=False)
+        return place(tensor, layout.weight_sharding(tensor_name, tensor.shape))
+
+    policy, params = split_model(models.load(name, place=into_shards), **options)
+    if options.get("lora"):  # the adapters were made here, on one device
+        params = jax.tree.map(lambda weight: place(np.asarray(weight), layout.sharding()), params)
+    return policy, params, digest.hexdigest()
+
+
+def split_model(
+    model: models.Decoder, *, dtype: DTypeLike, lora: Lora | None, seed: int = 0, keep_reference: bool = False
+) -> tuple[Policy, Params]:
+    """The policy and its float32 trainable weights."""
+    graph, weights = nnx.split(model)
+    trainable, frozen = nnx.split_state(weights, nnx.Param, ...)
+    if lora:
+        # An adapter is drawn in its kernel's dtype, and must start the same whatever the base is stored in.
+        shapes = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), weights)
+        adapted = models.add_lora(
+            nnx.merge(graph, shapes), rank=lora.rank, alpha=lora.alpha, targets=lora.targets, seed=seed
+        )
+        graph, trainable, frozen = nnx.graphdef(adapted), nnx.state(adapted, nnx.LoRAParam), weights
+    params = _cast(nnx.to_pure_dict(trainable), jnp.float32)
+    # A copy, because the step donates the trainable weights.
+    initial = jax.tree.map(lambda w: w.astype(dtype).copy(), params) if keep_reference and not lora else None
+    return Policy(_cast(nnx.to_pure_dict(frozen), dtype), initial, graph, dtype), params
+
+
+def _cast(params: Params, dtype: DTypeLike) -> Params:
+    return jax.tree.map(lambda weight: weight.astype(dtype), params)

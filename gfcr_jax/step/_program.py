@@ -1,0 +1,193 @@
+"""The step: rounds of the chain until a batch is ready, then the update. One jitted program."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from gfcr_jax.core import Context, History, Host, Mean, Metrics, Pool, PromptTable, Spec
+from gfcr_jax.core._pool import map_rows
+from gfcr_jax.engine import DecodeState, Engine, InStepScheduler, Usage, initial_state, place_state
+from gfcr_jax.models import Decoder
+from gfcr_jax.step._collector import Collector, Rollouts
+from gfcr_jax.step._learner import Learner
+from gfcr_jax.step._logprobs import PackedForward
+from gfcr_jax.step._policy import Params, Policy
+from gfcr_jax.step._sample import take_sample
+from gfcr_jax.step._warm_start import warm_start
+
+_DATA_ORDER, _SAMPLING, _TRANSFORMS = range(3)  # independent streams from the run's key
+
+
+class State(struct.PyTreeNode):
+    """The whole truth about a run: restoring it continues the run bit for bit."""
+
+    params: Params
+    opt_state: Any
+    rollouts: Rollouts
+    kv: DecodeState | None  # only when the chain keeps KV during the update
+    key: jax.Array  # [2] key data
+    step: jax.Array  # [] steps completed
+    version: jax.Array  # [] those that changed the weights
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """What a `Context` is made from, for one set of prompts."""
+
+    spec: Spec
+    host: Host
+    engine: Engine
+    forward: PackedForward
+    poll_every: int = 0
+
+    def context(
+        self, model: Decoder, prompts: PromptTable, key: jax.Array, step: jax.Array, version: jax.Array
+    ) -> Context:
+        def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return self.forward(model, pool, prompts, members[..., None] & pool.token_mask)
+
+        sampling_key = jax.random.fold_in(key, _SAMPLING)
+        return Context(
+            spec=self.spec,
+            key=jax.random.fold_in(jax.random.fold_in(key, _TRANSFORMS), step),
+            step=step,
+            version=version,
+            prompts=prompts,
+            history=History.empty(self.spec.num_prompts),  # the collector puts in the run's
+            host=self.host,
+            decode=InStepScheduler(
+                engine=self.engine,
+                model=self.forward.layout.constrain_weights(model, compute=True),
+                prompts=prompts,
+                key=sampling_key,
+                version=version,
+                pause_every=self.spec.needs.pause_every,
+                poll=self.host.poll,
+                poll_every=self.poll_every,
+            ),
+            score=score,
+        )
+
+
+Step = Callable[[State, Policy, PromptTable], tuple[State, dict[str, jax.Array]]]
+
+
+class Trainer:
+    """Builds the state and the step.
+
+    `step(state, policy, prompts) -> (state, metrics)` donates its state and compiles once.
+    """
+
+    def __init__(self, sampler: Sampler, collector: Collector, learner: Learner):
+        self.sampler, self.collector, self.learner = sampler, collector, learner
+        self.keeps_kv = sampler.spec.needs.keep_kv
+        self.sample_groups = 0  # if set before the first step, the metrics' "sample" holds this many groups
+        self.step: Step = jax.jit(self._step, donate_argnums=0)
+
+    def init(self, params: Params, seed: int) -> State:
+        """The state before step 1. It takes over `params`."""
+        return jax.jit(self.first_state, donate_argnums=0)(params, seed)
+
+    def first_state(self, params: Params, seed: jax.Array) -> State:
+        """What `init` compiles."""
+        key = jax.random.key(seed)
+        state = State(
+            params=params,
+            opt_state=self.learner.optimizer.init(params),
+            rollouts=self.collector.init(jax.random.fold_in(key, _DATA_ORDER)),
+            kv=initial_state(self.sampler.engine) if self.keeps_kv else None,
+            key=jax.random.key_data(key),
+            step=jnp.zeros((), jnp.int32),
+            version=jnp.zeros((), jnp.int32),
+        )
+        # A weak type would become a strong one in the first step, and the second would compile again.
+        return self._place(jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state))
+
+    def warm(self, state: State, policy: Policy, prompts: PromptTable, history: History) -> State:
+        """The first state, once its transforms have seen `history`. It takes over `state`."""
+
+        def warmed(state: State, policy: Policy, prompts: PromptTable, history: History) -> State:
+            rollouts = warm_start(
+                self.collector, state.rollouts, history, self.context(state, policy, prompts)
+            )
+            return self._place(state.replace(rollouts=rollouts))
+
+        return jax.jit(warmed, donate_argnums=0)(state, policy, prompts, history)
+
+    def close(self) -> None:
+        """Releases whatever runs beside the step, such as environments."""
+        self.sampler.host.close()
+
+    def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
+        kv = initial_state(self.sampler.engine) if state.kv is None else state.kv
+        kv = kv.replace(usage=jax.tree.map(jnp.zeros_like, kv.usage))
+        rollouts = state.rollouts.replace(pool=state.rollouts.pool.replace(decode_state=kv))
+        rollouts, batch, metrics = self.collector.collect(rollouts, self.context(state, policy, prompts))
+        kv = rollouts.pool.decode_state
+        state = state.replace(
+            rollouts=rollouts.replace(pool=rollouts.pool.replace(decode_state=None)),
+            kv=None if state.kv is None else kv,
+        )
+        return self.update(state, policy, prompts, batch, metrics, kv.usage)
+
+    def context(self, state: State, policy: Policy, prompts: PromptTable) -> Context:
+        """What the transforms see during the next step."""
+        key = jax.random.wrap_key_data(state.key)
+        return self.sampler.context(policy.model(state.params), prompts, key, state.step + 1, state.version)
+
+    def update(
+        self, state: State, policy: Policy, prompts: PromptTable, batch: Pool, metrics: Metrics, usage: Usage
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """The step's second half: learns from the batch, counts the step, and completes its metrics."""
+        params, opt_state, learned = self.learner.learn(
+            state.params, state.opt_state, policy, batch, prompts, state.version
+        )
+        slots = self.sampler.engine.max_concurrent_decodes
+        drafted, accepted = (0, 0) if usage.drafts is None else usage.drafts
+        metrics = (
+            metrics
+            | learned
+            | {
+                "decode/steps": usage.steps,
+                "decode/prefills": usage.prefills,
+                "decode/slots": slots,
+                "decode/occupancy": (metrics["tokens/generated"] - accepted) / usage.steps / slots,
+            }
+        )
+        if usage.drafts is not None:
+            metrics |= {"decode/drafted_tokens": drafted, "decode/acceptance": accepted / drafted}
+        if self.sampler.spec.needs.reuse_kv:
+            metrics |= {
+                "decode/copied_tokens": usage.copied_tokens,
+                "decode/prefilled_tokens": usage.prefilled_tokens,
+            }
+        state = state.replace(
+            params=params,
+            opt_state=opt_state,
+            step=state.step + ~state.rollouts.pool.failed,
+            version=state.version + (learned["updates"] > 0),
+        )
+        values: dict[str, Any] = {
+            name: m.value if isinstance(m, Mean) else jnp.asarray(m) for name, m in metrics.items()
+        }
+        if self.sample_groups:
+            values["sample"] = take_sample(batch, self.sample_groups)
+        return self._place(state), self.sampler.forward.layout.constrain(values)
+
+    def _place(self, state: State) -> State:
+        """Pins the state to the mesh, so that it leaves each step as it came in."""
+        layout = self.sampler.forward.layout
+        rest = layout.constrain(state.replace(params=None, opt_state=None, kv=None))
+        pool = map_rows(
+            lambda _, column: layout.constrain(column, "groups"), rest.rollouts.pool, state.rollouts.pool
+        )
+        return rest.replace(
+            params=layout.constrain_weights(state.params),
+            opt_state=layout.constrain_weights(state.opt_state),
+            rollouts=rest.rollouts.replace(pool=pool),
+            kv=None if state.kv is None else place_state(self.sampler.engine, state.kv),
+        )
