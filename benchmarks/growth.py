@@ -16,9 +16,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import gfcr_jax as gfcr
 from gfcr_jax import quickstart
 from gfcr_jax.cli._config_file import loaded_config
-from gfcr_jax.training._job import Job
 
 GROWN = {
     "prompts": lambda config: {"data.train": quickstart.problems("train", 10 * len(config.data.train))},
@@ -37,18 +37,15 @@ def with_long_context(folder: str) -> str:
 
 def measure(config, steps: int) -> tuple[float, float, float]:
     """The mean milliseconds and tokens of a step, and its MiB."""
-    job = Job(config)
-    prompts = job.training_set()
-    trainer, table = job.trainer(prompts), job.prompt_table(prompts)
-    policy, params, _ = job.load_model(for_training=True)
-    state = trainer.init(params, config.seed)
-    step = trainer.step.lower(state, policy, table).compile()
+    algorithm = gfcr.build(config)
+    state, policy, table = algorithm.init(), algorithm.policy, algorithm.prompts
+    step = algorithm.program.step.lower(state, policy, table).compile()
     timed = []
     for _ in range(steps + 1):
         start = time.perf_counter()
         state, metrics = jax.block_until_ready(step(state, policy, table))
         timed.append((1e3 * (time.perf_counter() - start), int(metrics["tokens/generated"])))
-    trainer.close()
+    algorithm.close()
     memory = step.memory_analysis()
     return *np.mean(timed[1:], axis=0), (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**20
 

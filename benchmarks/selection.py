@@ -19,7 +19,6 @@ import gfcr_jax as gfcr
 from gfcr_jax import control, quickstart
 from gfcr_jax.configs.quickstart import get_config
 from gfcr_jax.core import Status
-from gfcr_jax.training._job import Job
 
 PROMPTS = 10_000
 SELECTORS = {
@@ -49,15 +48,13 @@ def seconds_to_choose(selectors, rows, steps):
         gfcr.filter.jax_reward(lambda completion_ids: completion_ids[:, 0] == 0),
     )
     config.pipeline = gfcr.recipes.grpo(config).add(*selectors)
-    job = Job(config)
-    prompts = job.training_set()
-    trainer, (policy, params, _) = job.trainer(prompts), job.load_model(for_training=True)
-    state = trainer.init(params, 0)
+    algorithm = gfcr.build(config)
+    state, program = algorithm.init(), algorithm.program
     context = dataclasses.replace(
-        trainer.context(state, policy, job.prompt_table(prompts)), decode=end_at_once
+        program.context(state, algorithm.policy, algorithm.prompts), decode=end_at_once
     )
     collect = jax.jit(
-        lambda rollouts, step: trainer.collector.collect(rollouts, context.fold_in(step))[0], donate_argnums=0
+        lambda rollouts, step: program.collector.collect(rollouts, context.fold_in(step))[0], donate_argnums=0
     )
     rollouts, times = state.rollouts, []
     for step in range(steps):

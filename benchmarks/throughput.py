@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 import gfcr_jax as gfcr
 from gfcr_jax.cli._config_file import loaded_config
-from gfcr_jax.training._method import resolve_recipe
+from gfcr_jax.training import resolve_recipe
 
 
 def stopwatch(name: str, sign: int, seconds: dict[int, float]) -> gfcr.Transform:

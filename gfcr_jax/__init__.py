@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import StepFailed, UserError
 
 if TYPE_CHECKING:
     from gfcr_jax import (
@@ -19,20 +19,26 @@ if TYPE_CHECKING:
         recipes,
         replay,
         rewards,
+        step,
+        testing,
     )
     from gfcr_jax.checkpoint import export
     from gfcr_jax.configuration import default_config
     from gfcr_jax.core import Mean, Needs, Transform, chain
     from gfcr_jax.recipes import Recipe
     from gfcr_jax.reporting import report
-    from gfcr_jax.training import evaluate, profile, stored_rollouts, train
+    from gfcr_jax.step import Algorithm
+    from gfcr_jax.training import build, evaluate, profile, stored_rollouts, train
 
 __all__ = [
+    "Algorithm",
     "Mean",
     "Needs",
     "Recipe",
+    "StepFailed",
     "Transform",
     "UserError",
+    "build",
     "chain",
     "cluster",
     "control",
@@ -51,7 +57,9 @@ __all__ = [
     "replay",
     "report",
     "rewards",
+    "step",
     "stored_rollouts",
+    "testing",
     "train",
 ]
 
@@ -59,10 +67,11 @@ __all__ = [
 _HOMES = {
     "default_config": "configuration",
     "export": "checkpoint",
+    "Algorithm": "step",
     "Recipe": "recipes",
     "report": "reporting",
     **dict.fromkeys(("Mean", "Needs", "Transform", "chain"), "core"),
-    **dict.fromkeys(("evaluate", "profile", "stored_rollouts", "train"), "training"),
+    **dict.fromkeys(("build", "evaluate", "profile", "stored_rollouts", "train"), "training"),
 }
 
 

@@ -1,7 +1,9 @@
-"""The exception that stands for a user's mistake, and the one for a step that was asked to stop."""
+"""The library's exceptions, and the checks that raise them."""
 
+import inspect
 import math
 from collections.abc import Sequence
+from typing import Any
 
 
 class UserError(ValueError):
@@ -9,6 +11,19 @@ class UserError(ValueError):
 
     The command line prints the message alone and exits with status 2.
     """
+
+
+class StepFailed(UserError):
+    """Host code, such as a reward function, raised during `Algorithm.step`.
+
+    Attributes:
+        cause: What it raised.
+        state: The state to continue from, since the step used up the one it was given. No weight has changed.
+    """
+
+    def __init__(self, cause: Exception, state: Any):
+        super().__init__(str(cause) if isinstance(cause, UserError) else f"Host code raised {cause!r}.")
+        self.cause, self.state = cause, state
 
 
 class Interrupted(Exception):
@@ -38,3 +53,31 @@ def require_column(owner: str, column: str, columns: Sequence[str]) -> None:
         column in columns,
         f"{owner} reads the column {column!r}, but the data has only {', '.join(columns)}. Name one.",
     )
+
+
+def describe(value: Any) -> str:
+    """An array's dtype and shape, a tuple's parts, or the type of anything else.
+
+    >>> import numpy as np
+    >>> describe((np.zeros((2, 3), np.int32), {}, None))
+    '(int32[2,3], a dict, None)'
+    """
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(describe, value))})"
+    if value is None or isinstance(value, int | float | str):
+        return f"{value!r:.40}"
+    return f"a {type(value).__name__}"
+
+
+def require_function(function: Any, name: str, arguments: tuple[str, ...]) -> None:
+    """Checks that `function` can be called with so many positional arguments."""
+    wanted = f"{name} must be a function of ({', '.join(arguments)})"
+    require(callable(function), f"{wanted}, not {describe(function)}.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise UserError(f"{wanted}, but the call would fail: {error}.") from None
+    except ValueError:  # a compiled function need not have a signature
+        return

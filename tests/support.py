@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -28,35 +27,12 @@ from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._in_step import InStepScheduler, initial_state
 from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.engine._sampling import Truncation
-from gfcr_jax.step._collector import Collector, finish_groups
+from gfcr_jax.step._collector import finish_groups
 from gfcr_jax.step._logprobs import PackedForward
+from gfcr_jax.testing import RIGHT, ScriptedRun
+from gfcr_jax.testing._stand_ins import NUMERALS, ListRows
 
-RIGHT, WRONG = 1, 2
 NO_TRUNCATION = Truncation()
-NUMERALS = types.SimpleNamespace(  # a tokenizer whose texts are the ids, with spaces between
-    encode=lambda text: [int(word) for word in text.split()],
-    decode=lambda sequences: [" ".join(map(str, ids)) for ids in sequences],
-)
-
-
-class ListRows:
-    format = types.SimpleNamespace(  # every prompt is one token, and every turn between the model's is a 7
-        encode=lambda prompt: [3],
-        with_text=lambda prompt, text: f"{prompt} {text}",
-        with_examples=lambda prompt, examples: f"{len(examples)} examples, {prompt}",
-        next_turn=lambda prompt, messages, ended_with: [7],
-        count_tokens=lambda text: 1,
-        messages=lambda prompt, turns: [],
-    )
-
-    def __init__(self, rows):
-        self._rows, self.column_names = rows, tuple(rows[0])
-
-    def __len__(self):
-        return len(self._rows)
-
-    def rows(self, indices):
-        return [self._rows[index] for index in indices]
 
 
 def table(prompts):
@@ -146,81 +122,13 @@ def scripted(completion_ids):
 
 
 def coin(rate):
-    """For `ScriptedRun(right=...)`: each rollout is right with probability `rate(prompt_id)`."""
+    """For `ScriptedRun(outcomes=...)`: each rollout is right with probability `rate(prompt_id)`."""
 
     def right(pool, step):
         draws = jax.vmap(jax.vmap(lambda i: jax.random.uniform(jax.random.key(i))))(pool.id)
         return draws < jnp.broadcast_to(rate(pool.prompt_id), pool.prompt_id.shape)[:, None]
 
     return right
-
-
-class ScriptedRun:
-    """The real round loop over a decoder that writes one token a tick, with no limit on slots.
-
-    `length(pool)` gives the rollouts' true lengths, and `right(pool, step)` their verdicts.
-    """
-
-    def __init__(self, *parts, right, length=lambda pool: 3, max_groups=None, seed=0, rows=None, **sizes):
-        self.chain = gfcr.chain(*parts)
-        self.spec = make_spec(self.chain, **sizes)
-        max_groups = max_groups or 10 * self.spec.batch_groups
-        self.collector = Collector(self.chain, self.spec, temperature=1.0, max_groups=max_groups)
-        self.state, self.steps = jax.jit(self.collector.init)(jax.random.key(seed)), 0
-        context = make_context(self.spec, seed=seed, rows=rows)
-        self.host = context.host
-
-        def collect(state, step):
-            decode = functools.partial(_scripted_decode, length, right, step, self.spec.needs.pause_every)
-            now = dataclasses.replace(
-                context.fold_in(step), step=step, version=step - 1, decode=decode, score=_scripted_score
-            )
-            return self.collector.collect(state, now)
-
-        self.collect = jax.jit(collect)
-
-    def step(self):
-        self.steps += 1
-        self.state, batch, metrics = self.collect(self.state, self.steps)
-        return jax.device_get(batch), numbers(metrics)
-
-
-def _scripted_score(pool, members):
-    """Log-probs of -0.5, and each token's id as its entropy."""
-    inside = members[..., None] & pool.token_mask
-    return jnp.where(inside, -0.5, 0), jnp.where(inside, pool.tokens, 0.0)
-
-
-def _scripted_decode(length, right, step, pause_every, pool, *, until_groups=None):
-    def active(pool):
-        return pool.running[:, None] & (pool.status == Status.RUNNING)
-
-    def more(pool):
-        done = (pool.running & ~active(pool).any(axis=1)).sum()
-        return active(pool).any() & (True if until_groups is None else done < until_groups)
-
-    def tick(pool):
-        writes = active(pool)[..., None] & (jnp.arange(pool.tokens.shape[-1]) == pool.length[..., None])
-        token = jnp.broadcast_to(jnp.where(right(pool, step), RIGHT, WRONG), pool.length.shape)
-        grown = pool.length + active(pool)
-        ends = jnp.select(
-            [grown >= length(pool), grown >= pool.budget], [Status.STOPPED, Status.TRUNCATED], 1
-        )
-        return pool.replace(
-            tokens=jnp.where(writes, token[..., None], pool.tokens),
-            behaviour_logprobs=jnp.where(writes, -0.1 * step, pool.behaviour_logprobs),
-            version=jnp.where(writes, step - 1, pool.version),
-            length=grown,
-            status=jnp.where(active(pool), ends.astype(jnp.int8), pool.status),
-        )
-
-    spent = active(pool) & (pool.length >= pool.budget)
-    pool = pool.replace(status=jnp.where(spent, Status.TRUNCATED, pool.status))
-    return jax.lax.while_loop(
-        lambda carry: more(carry[0]) & (carry[1] < (pause_every or 2**30)),
-        lambda carry: (tick(carry[0]), carry[1] + 1),
-        (pool, 0),
-    )[0]
 
 
 @functools.cache
@@ -341,12 +249,29 @@ def known(samples, correct, lengths=0.0):
 def candidate_pool(spec, limit=None):
     """An empty pool in the select phase, with every prompt on offer."""
     ids = jnp.arange(spec.num_prompts)
-    offered = Candidates(ids, ids >= 0, 0.0 * ids, spec.group_size + 0 * ids, jnp.int32(limit or spec.launch))
+    offered = Candidates(
+        ids,
+        ids >= 0,
+        0.0 * ids,
+        spec.group_size + 0 * ids,
+        jnp.int32(limit or spec.launch),
+        0 * ids,
+        jnp.zeros(spec.launch, int),
+    )
     return Pool.empty(spec).replace(candidates=offered)
 
 
-def recipe_run(name, *, size=8, tokens=8, keys=None, **options):
+def recipe_run(name, *, group_size=8, max_new_tokens=8, keys=None, **options):
     """A `ScriptedRun` of the recipe that goes by `name`."""
-    defaults = {"batch__group_size": size, "sampling__max_new_tokens": tokens, "reward": scripted}
+    defaults = {
+        "batch__group_size": group_size,
+        "sampling__max_new_tokens": max_new_tokens,
+        "reward": scripted,
+    }
     config = small_config(**defaults | (keys or {}))
-    return ScriptedRun(getattr(gfcr.recipes, name)(config).chain, size=size, tokens=tokens, **options)
+    return ScriptedRun(
+        getattr(gfcr.recipes, name)(config).chain,
+        group_size=group_size,
+        max_new_tokens=max_new_tokens,
+        **options,
+    )

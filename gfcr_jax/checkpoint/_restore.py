@@ -16,8 +16,7 @@ from gfcr_jax.checkpoint import _arrays
 from gfcr_jax.checkpoint._arrays import Flat, flatten, layout_of, with_arrays
 from gfcr_jax.checkpoint._checkpoints import Checkpoint
 from gfcr_jax.checkpoint._manifest import Shapes
-from gfcr_jax.core import GroupStatus
-from gfcr_jax.core._prompts import Tasks
+from gfcr_jax.core import GroupStatus, Tasks
 from gfcr_jax.errors import require
 from gfcr_jax.step import Params, Rollouts, State
 
@@ -36,17 +35,17 @@ def restore(checkpoint: Checkpoint, fresh: State, prompts: int) -> tuple[State, 
     """The state, and a phrase for each part that no longer fits. The data has so many `prompts`."""
     items = {name: _Item(checkpoint, name, tree) for name, tree in items_of(fresh).items()}
     params = restore_params(checkpoint, fresh.params)
-    opt_state, let_go = _optimizer(items["optimizer"])
+    opt_state, discarded = _optimizer(items["optimizer"])
     rollouts, kept_pool, lost = _rollouts(items["rollouts"], prompts)
-    let_go += lost
+    discarded += lost
     kv = fresh.kv
     if kept_pool and "kv" in items and items["kv"].stored:
         if items["kv"].fits():
             kv = items["kv"].restored()
         else:
-            let_go.append("the KV of paused rollouts, whose sizes have changed (a prefill rebuilds it)")
+            discarded.append("the KV of paused rollouts, whose sizes have changed (a prefill rebuilds it)")
     counters = items["counters"].restored()
-    return State(params=params, opt_state=opt_state, rollouts=rollouts, kv=kv, **counters), let_go
+    return State(params=params, opt_state=opt_state, rollouts=rollouts, kv=kv, **counters), discarded
 
 
 def restore_params(checkpoint: Checkpoint, fresh: Params) -> Params:
@@ -130,7 +129,7 @@ def _optimizer(item: _Item) -> tuple[Any, list[str]]:
 
 def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:
     """Also returns whether the pool was kept."""
-    paths, others, let_go = list(_under(item.layout, "cursor")), {}, []
+    paths, others, discarded = list(_under(item.layout, "cursor")), {}, []
 
     # After the data's prompts come the tasks that transforms propose. They outlast the pool's groups.
     same_places, lost_tasks = item.fits("history"), 0
@@ -139,7 +138,7 @@ def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:
     elif "pool.tasks.count" in item.stored:
         lost_tasks = int(item.on_host("pool.tasks.count", like="pool.next_id"))
     if lost_tasks:
-        let_go.append(f"{lost_tasks} proposed task(s), since the room for them has changed")
+        discarded.append(f"{lost_tasks} proposed task(s), since the room for them has changed")
 
     for path in _under(item.layout, "history"):
         if item.stored.get(path) == item.layout[path] and not lost_tasks:
@@ -155,9 +154,9 @@ def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:
     for name in sorted(before):
         if not item.fits(f"transforms.{name}"):
             cause = "whose sizes have changed" if name in now else "which has left the pipeline"
-            let_go.append(f"the state of {unquote(name)}, {cause}")
+            discarded.append(f"the state of {unquote(name)}, {cause}")
         elif lost_tasks and same_places:  # a table by prompt still fits, and new tasks would inherit its rows
-            let_go.append(f"the state of {unquote(name)}, which may remember those tasks")
+            discarded.append(f"the state of {unquote(name)}, which may remember those tasks")
         else:
             paths += _under(item.layout, f"transforms.{name}")
 
@@ -172,8 +171,8 @@ def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:
         paths.append("pool.next_id")  # an id seeds its rollout, and replay stores hold the old ones
         status = item.on_host("pool.group_status", like="pool.next_id")
         if groups := int((status != GroupStatus.EMPTY).sum()):
-            let_go.append(f"{groups} unfinished or waiting group(s), since the pool's sizes have changed")
-    return item.restored(dict.fromkeys(paths), others), kept_pool, let_go
+            discarded.append(f"{groups} unfinished or waiting group(s), since the pool's sizes have changed")
+    return item.restored(dict.fromkeys(paths), others), kept_pool, discarded
 
 
 def _under(layout: Shapes, prefix: str) -> Shapes:

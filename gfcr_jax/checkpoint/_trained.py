@@ -53,9 +53,10 @@ def load_trained(
     """The policy and weights of a run or a checkpoint, and the base model's name."""
     folder, identity, checkpoint = open_run(source, "params")
     base_model = base_model or identity.model
-    policy, params, fingerprint = load_policy(base_model, layout, dtype=dtype, lora=identity.lora)
+    base = models.StoredModel(base_model)
+    policy, params = load_policy(base, layout, dtype=dtype, lora=identity.lora)
     require(
-        fingerprint == identity.model_fingerprint,
+        base.fingerprint == identity.model_fingerprint,
         f"The run in {folder.path} started from {identity.model}, and the weights of {base_model} are "
         "not the ones that it had then. Name the model that it started from.",
     )

@@ -18,9 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.training._check import check
-    from gfcr_jax.training._target import Target
+    from gfcr_jax.training import check, tpu_target
 
-    target = Target.tpu_slice(args.tpu) if args.tpu else None
+    target = tpu_target(args.tpu) if args.tpu else None
     with loaded_config(args.config, args.overrides) as config:
         print(check(config, target))

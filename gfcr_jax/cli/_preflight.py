@@ -7,14 +7,8 @@ from ml_collections import ConfigDict
 
 from gfcr_jax.cli._inputs import find_data, find_model
 from gfcr_jax.cluster import Launch
-from gfcr_jax.configuration import check_config
 from gfcr_jax.errors import require
-from gfcr_jax.models import MESH_AXES, check_mesh
-from gfcr_jax.training._check import StandInPrompts
-from gfcr_jax.training._job import Job
-from gfcr_jax.training._learning_rate import check_schedule
-from gfcr_jax.training._method import build_optimizer, resolve_recipe
-from gfcr_jax.training._target import Target
+from gfcr_jax.training import check_config, check_plan
 
 
 def preflight(config: ConfigDict, job: Launch) -> list[Path]:
@@ -25,16 +19,5 @@ def preflight(config: ConfigDict, job: Launch) -> list[Path]:
         require(importlib.util.find_spec("gcsfs"), "A gs:// workdir needs gcsfs: pip install gcsfs")
     data_paths = find_data(config, job)
     model_paths, model = find_model(config, job)
-    devices = job.hardware.devices or config.devices
-    target = Target.planned(job.hardware.platform, devices) if devices else None
-    if target and model:
-        # The shortest prompts, so that nothing is refused that the real ones might pass.
-        prompts = StandInPrompts(config.check.prompts, 1)
-        Job(config, target, model).trainer(prompts).close()  # type: ignore[arg-type]
-    else:
-        build_optimizer(config.optimizer)
-        if target:
-            sizes = {axis: config.mesh[axis] for axis in MESH_AXES}
-            check_mesh(target.learner_devices(config), sizes, config.mesh.rules or {})
-    check_schedule(config, resolve_recipe(config).minibatches)
+    check_plan(config, job.hardware, model)
     return [*model_paths, *data_paths]

@@ -75,7 +75,7 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     from gfcr_jax.data import checked_stop
     from gfcr_jax.engine import DecodeCore, Truncation, stop_strings
     from gfcr_jax.serving import DriverEngine, Servicer
-    from gfcr_jax.training._target import Target
+    from gfcr_jax.step import Target
 
     stop = checked_stop(args.stop, "--stop")
     identity = RunFolder(args.model).read_identity()

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.training._loop import train_in
+    from gfcr_jax.training import train_in
 
     workdir = args.workdir
     if workdir is None:

@@ -49,10 +49,10 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
     require_shares("control.category_bandit", rate=rate)
     require(temperature > 0, f"control.category_bandit: temperature must be above 0, not {temperature}.")
 
-    def categories(host: Host, tasks: int = 0) -> tuple[list[str], np.ndarray]:
+    def categories(host: Host, num_prompts: int) -> tuple[list[str], np.ndarray]:
         """Their names, and each prompt's index among them. The tasks that a run makes are one category."""
         require_column("control.category_bandit (data.category_column)", column, host.data.column_names)
-        labels = [str(row[column]) for row in host.all_rows()] + ["proposed"] * tasks
+        labels = [str(row[column]) for row in host.all_rows()] + ["proposed"] * (num_prompts - len(host.data))
         index = {name: place for place, name in enumerate(sorted(set(labels)))}
         require(
             2 <= len(index) <= _MAX_CATEGORIES,
@@ -67,7 +67,7 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
     def apply(state: BanditState, pool: Pool, context: Context) -> tuple[BanditState, Pool, Metrics]:
         candidates = pool.candidates
         assert candidates is not None
-        names, of_prompt = categories(context.host, context.spec.needs.tasks)
+        names, of_prompt = categories(context.host, context.spec.num_prompts)
         category = jnp.asarray(of_prompt)[candidates.prompt_id]
         log_share = jax.nn.log_softmax(state.value[: len(names)] / temperature)
         offered = jnp.zeros(len(names), bool).at[category].max(candidates.allowed)
@@ -85,7 +85,7 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
 
     def observe(state: BanditState, pool: Pool, context: Context) -> BanditState:
         members = pool.closed[:, None] & pool.judged
-        category = jnp.asarray(categories(context.host, context.spec.needs.tasks)[1])[pool.prompt_id]
+        category = jnp.asarray(categories(context.host, context.spec.num_prompts)[1])[pool.prompt_id]
         magnitude, count = (
             group_mean(jnp.abs(standardise(pool.outcome, members)), members),
             members.sum(axis=1),
@@ -99,12 +99,12 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
         return init(context.spec).replace(value=jnp.where(state.count > 0, moved, state.value))
 
     def check(host: Host) -> None:
-        categories(host)
+        categories(host, len(host.data))
 
     return Transform(
         name="category_bandit",
         phase="select",
-        needs=lambda spec: Needs(candidates=spec.num_prompts, strata=True),
+        needs=lambda spec: Needs(candidates=spec.num_prompts),
         init=init,
         apply=apply,
         observe=observe,

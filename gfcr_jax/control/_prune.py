@@ -5,8 +5,18 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Metrics, Needs, Pool, Status, Transform, group_mean, recorded, top_members
-from gfcr_jax.core._status import is_written_or_shared
+from gfcr_jax.core import (
+    Context,
+    Metrics,
+    Needs,
+    Pool,
+    Status,
+    Transform,
+    group_mean,
+    is_written_or_shared,
+    recorded,
+    top_members,
+)
 from gfcr_jax.errors import require
 
 
@@ -37,11 +47,7 @@ def prune_branches(
     )
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
-        decoding = (
-            (pool.running & ~pool.probe)[:, None]
-            & (pool.status == Status.RUNNING)
-            & pool.written.any(axis=-1)
-        )
+        decoding = pool.running[:, None] & (pool.status == Status.RUNNING) & pool.written.any(axis=-1)
         weak = decoding & ~top_members(promise(pool), decoding, keep)
         pool = pool.replace(status=jnp.where(weak, Status.TRUNCATED, pool.status), scored=pool.scored | weak)
         return state, pool, {"rollouts": weak.sum()}

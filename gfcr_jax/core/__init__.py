@@ -1,22 +1,27 @@
 """The protocol: the pool, the transforms that edit it, and `chain`."""
 
-from gfcr_jax.core._call import recorded
+from gfcr_jax.core._call import Call, recorded
 from gfcr_jax.core._context import Context
+from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
 from gfcr_jax.core._history import History
 from gfcr_jax.core._host import Host
-from gfcr_jax.core._metrics import Mean, Metrics
-from gfcr_jax.core._pool import Candidates, Pool
-from gfcr_jax.core._prompts import PromptTable
-from gfcr_jax.core._rollout import Group, Rollout
+from gfcr_jax.core._phases import insert, select_phases
+from gfcr_jax.core._pool import Candidates, Pool, map_rows, overwrite_rows, start_members, where_rows
+from gfcr_jax.core._prompts import OwnPrompts, PromptTable, Tasks
+from gfcr_jax.core._rollout import ENVIRONMENT_REWARD, Group, Rollout
 from gfcr_jax.core._spec import Needs, Spec
-from gfcr_jax.core._statistics import group_mean, group_std, is_flat, standardise, top_members
-from gfcr_jax.core._status import GroupStatus, Origin, Status
-from gfcr_jax.core._transform import Transform, chain
+from gfcr_jax.core._statistics import Mean, Metrics, group_mean, group_std, is_flat, standardise, top_members
+from gfcr_jax.core._status import GroupStatus, Origin, Status, is_written, is_written_or_shared
+from gfcr_jax.core._tasks import add_tasks, set_prompts, start_probes
+from gfcr_jax.core._transform import Drafter, Transform, Verifier, chain
 from gfcr_jax.core._tree import fork
 
 __all__ = [
+    "ENVIRONMENT_REWARD",
+    "Call",
     "Candidates",
     "Context",
+    "Drafter",
     "Group",
     "GroupStatus",
     "History",
@@ -25,18 +30,35 @@ __all__ = [
     "Metrics",
     "Needs",
     "Origin",
+    "OwnPrompts",
     "Pool",
     "PromptTable",
     "Rollout",
     "Spec",
     "Status",
+    "Strength",
+    "Tasks",
     "Transform",
+    "Verifier",
+    "add_tasks",
     "chain",
+    "chooser",
     "fork",
     "group_mean",
     "group_std",
+    "help_in_prompt",
+    "insert",
     "is_flat",
+    "is_written",
+    "is_written_or_shared",
+    "map_rows",
+    "overwrite_rows",
     "recorded",
+    "select_phases",
+    "set_prompts",
     "standardise",
+    "start_members",
+    "start_probes",
     "top_members",
+    "where_rows",
 ]

@@ -37,6 +37,7 @@ class Context:
     version: jax.Array
     """The current policy's version: how many steps have changed the weights."""
     prompts: PromptTable
+    """Every prompt's tokens by prompt id, the run's own tasks included."""
     history: History
     host: Host
     decode: Decode

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from gfcr_jax.core._context import Context
 from gfcr_jax.core._edits import Edits, recording
-from gfcr_jax.core._metrics import Metrics
 from gfcr_jax.core._pool import Pool
 from gfcr_jax.core._results import checked_apply
 from gfcr_jax.core._spec import Spec
+from gfcr_jax.core._statistics import Metrics
 from gfcr_jax.core._status import Status
 from gfcr_jax.core._transform import PHASES, Phase, Transform
 from gfcr_jax.errors import require

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax.core._context import Context
-from gfcr_jax.core._metrics import Metrics
 from gfcr_jax.core._pool import Pool
+from gfcr_jax.core._statistics import Metrics
 from gfcr_jax.errors import require
 
 Strength = float | Literal["adaptive"] | Callable[[jax.Array], jax.Array]
@@ -27,20 +27,12 @@ def chooser(owner: str, strength: Strength) -> Callable[[Pool, Context], jax.Arr
         f"rate, not {strength!r}.",
     )
 
+    chance_at: Any = (lambda rate: _ADAPTIVE_MOST * (1 - rate)) if strength == "adaptive" else strength
+
     def choose(pool: Pool, context: Context) -> jax.Array:
         rate = context.history.success_rate[pool.prompt_id]
-        chance = (
-            strength(rate)
-            if callable(strength)
-            else _ADAPTIVE_MOST * (1 - rate)
-            if strength == "adaptive"
-            else strength
-        )
-        return (
-            (jax.random.uniform(context.key, rate.shape) < jnp.asarray(chance))
-            & pool.fresh.any(axis=1)
-            & ~pool.probe
-        )
+        chance = chance_at(rate) if callable(chance_at) else chance_at
+        return (jax.random.uniform(context.key, rate.shape) < jnp.asarray(chance)) & pool.fresh.any(axis=1)
 
     return choose
 

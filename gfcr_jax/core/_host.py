@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 from gfcr_jax.core._pool import Pool, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, read_record, write_record
 from gfcr_jax.core._rollout import Group, Rollout
-from gfcr_jax.errors import Interrupted, UserError, require
+from gfcr_jax.errors import UserError, require
 
 _ROWS_PER_READ = 1024
 
@@ -42,12 +41,12 @@ class Host:
     mesh: Mesh | None = None
     held_out: Callable[[], Sequence[Any]] = tuple
     """Returns the evaluation sets' prompts, as their files give them."""
-    interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
-    """While it is set, decoding stops at its next poll and the step fails."""
+    prompt_sets: Callable[[], Sequence[Rows]] = tuple
+    """Returns all of the run's sets, for training and for evaluation."""
     errors: list[Exception] = dataclasses.field(default_factory=list)
     """What `call` caught."""
     logged: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """Values from host code, whose names are unknown when the step compiles. The loop logs their means."""
+    """What `log` was given during this step."""
     _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -78,7 +77,7 @@ class Host:
         blank = dict.fromkeys(self.data.column_names)
         rows = [blank | own["row"] if "row" in own else next(from_data) for own in contents]
         return [
-            Group(row=row, prompt=own.get("prompt", row.get("prompt")))
+            Group(row=row, prompt=own.get("prompt", row.get("prompt")), is_task="row" in own)
             for row, own in zip(rows, contents, strict=True)
         ]
 
@@ -104,17 +103,6 @@ class Host:
         return (
             self.errors[0] if self.errors else UserError("Host code failed in another process; see its log.")
         )
-
-    def poll(self) -> jax.Array:
-        """From inside the step, whether `interrupt` is set in any process."""
-
-        def check(rows: np.ndarray) -> int:
-            if self.interrupt.is_set():
-                raise Interrupted
-            return 0
-
-        one_each = jnp.ones(len(_first_devices(self.mesh)) if self.mesh else 1, bool)
-        return self.call(check, np.int32(0), one_each)[1]
 
     def call(
         self, function: Callable[..., Any], like: Any, rows: jax.Array, *args: Any, pinned: bool = False
@@ -183,7 +171,7 @@ class Host:
 
         def on_host(rows: np.ndarray, members: np.ndarray, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
             places = np.nonzero(members & rows[:, None])
-            found = function(self.rollouts(places, *columns[: len(needed)]), *columns[len(needed) :])
+            found = function(self._rollouts(places, *columns[: len(needed)]), *columns[len(needed) :])
             values = tuple(np.zeros(each.shape, each.dtype) for each in results)
             for table, column in zip(
                 values, zip(*found, strict=True) if like is parts else [found], strict=True
@@ -191,19 +179,23 @@ class Host:
                 table[places] = column
             return values
 
-        needed = rollout_columns(pool)
+        needed = _rollout_columns(pool)
         values, failed = self.call(
             on_host, results, members.any(axis=1), members, *needed, *args, pinned=pinned
         )
         return values if like is parts else values[0], pool.replace(failed=pool.failed | failed)
 
-    def rollouts(self, places: tuple[np.ndarray, ...], *columns: np.ndarray) -> list[Rollout]:
-        """The rollouts at `places`, which are rows and members, from a pool's `rollout_columns`."""
+    def rollouts(self, pool: Pool, members: np.ndarray) -> list[Rollout]:
+        """Outside the step, the rollouts that `members[R, G]` marks."""
+        return self._rollouts(np.nonzero(members), *jax.device_get(_rollout_columns(pool)))
+
+    def _rollouts(self, places: tuple[np.ndarray, ...], *columns: np.ndarray) -> list[Rollout]:
         prompt_id, records, ids, length, tokens, origin = columns
         return [
             Rollout(
                 **vars(group),
                 id=int(ids[at]),
+                place=(int(at[0]), int(at[1])),
                 tokens=tokens[at][: length[at]].tolist(),
                 origin=origin[at][: length[at]].tolist(),
             )
@@ -247,11 +239,8 @@ class Host:
                 if record is None or len(tokens) > new.tokens.shape[1]:
                     new.length[row] = -1
                 else:
-                    new.tokens[row, : len(tokens)], new.length[row], new.record[row] = (
-                        tokens,
-                        len(tokens),
-                        record,
-                    )
+                    new.tokens[row, : len(tokens)] = tokens
+                    new.length[row], new.record[row] = len(tokens), record
             return new
 
         new, failed = self.call(on_host, own, rows, pool.prompt_id, own.record, *args)
@@ -260,18 +249,13 @@ class Host:
         return pool, rewritten, new.length < 0
 
 
-def rollout_columns(pool: Pool) -> tuple[jax.Array, ...]:
-    """The arrays from which `Host.rollouts` works."""
+def _rollout_columns(pool: Pool) -> tuple[jax.Array, ...]:
     return pool.prompt_id, pool.records, pool.id, pool.length, pool.tokens, pool.origin
-
-
-def _first_devices(mesh: Mesh) -> np.ndarray:
-    return np.unique([device.process_index for device in mesh.devices.flat], return_index=True)[1]
 
 
 def _once_a_process(run: Callable[..., Any], mesh: Mesh, pinned: bool) -> Callable[..., Any]:
     """Deals the marked rows out to the first device of each process, and adds up what they return."""
-    first_devices = _first_devices(mesh)
+    first_devices = np.unique([device.process_index for device in mesh.devices.flat], return_index=True)[1]
 
     def on_each_device(rows: jax.Array, *args: jax.Array) -> Any:
         turn = jnp.arange(len(rows)) if pinned else jnp.cumsum(rows)

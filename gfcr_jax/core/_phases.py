@@ -1,21 +1,9 @@
 """Cuts a chain into its phases, and places the transforms that declare none."""
 
-import dataclasses
 import math
 
 from gfcr_jax.core._guards import guarded
 from gfcr_jax.core._transform import PHASES, Phase, Transform, chain
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Continuation(Transform):
-    """A part of the generate phase that sends ended rollouts back to decode.
-
-    Each must see a rollout only once those of lower rank have let it end, so these run first in their phase
-    and in order of rank, wherever they stand in it.
-    """
-
-    rank: int
 
 
 def with_phases(whole: Transform) -> list[tuple[Transform, Phase]]:
@@ -32,7 +20,7 @@ def with_phases(whole: Transform) -> list[tuple[Transform, Phase]]:
 def select_phases(whole: Transform, *phases: Phase) -> Transform:
     """The chain of those parts of the chain `whole` that run in `phases`."""
     placed = with_phases(whole)
-    placed.sort(key=lambda pair: (PHASES.index(pair[1]), getattr(pair[0], "rank", math.inf)))
+    placed.sort(key=lambda pair: (PHASES.index(pair[1]), math.inf if pair[0].rank is None else pair[0].rank))
     return chain(*(guarded(placed, index) for index, (_, at) in enumerate(placed) if at in phases))
 
 

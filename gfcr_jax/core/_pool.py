@@ -24,9 +24,10 @@ class Candidates(struct.PyTreeNode):
     priority: jax.Array  # [C] selectors add to it; the highest are admitted first
     wanted: jax.Array  # [C] rollouts to start with
     limit: jax.Array  # [] admit at most this many; selectors may lower it
-    # Under `Needs.strata`: the n-th admission is the best candidate of `turns[n]`, or of any if it has none.
-    stratum: jax.Array | None = None  # [C]
-    turns: jax.Array | None = None  # [launch]
+    # A selector can share the admissions out among kinds of prompt. Admission n then takes the best candidate
+    # whose `stratum` is `turns[n]`, or the best of all if that stratum has run out.
+    stratum: jax.Array  # [C]
+    turns: jax.Array  # [launch]
 
 
 class Pool(struct.PyTreeNode):
@@ -46,7 +47,8 @@ class Pool(struct.PyTreeNode):
     status: jax.Array  # [R, G] a Status
     length: jax.Array  # [R, G] tokens so far, EOS included
     budget: jax.Array  # [R, G] the length at which it is truncated
-    kv_version: jax.Array  # [R, G] the policy version of the oldest KV behind its newest version's tokens
+    # The oldest policy version in the rollout's KV cache. The drift metric leaves out tokens with stale KV.
+    kv_version: jax.Array  # [R, G]
     scored: jax.Array  # [R, G] whether the verifier has seen it
     score: jax.Array  # [R, G] the weighted sum of the reward functions; NaN if none could score it
     outcome: jax.Array  # [R, G] the first reward function's value; NaN if it gave none
@@ -73,7 +75,6 @@ class Pool(struct.PyTreeNode):
     candidates: Candidates | None = None  # present while a round runs
     decode_state: Any = None  # the engine's slots and KV; only `Context.decode` reads it
     tasks: Tasks | None = None  # under `Needs.tasks`
-    probe_rows: int = struct.field(pytree_node=False, default=0)
     spare_members: int = struct.field(pytree_node=False, default=0)  # places that only `append` may fill
 
     @classmethod
@@ -120,7 +121,6 @@ class Pool(struct.PyTreeNode):
             },
             next_id=jnp.zeros((), jnp.uint32),
             failed=jnp.zeros((), bool),
-            probe_rows=spec.needs.probes,
             spare_members=spec.needs.spare_members,
         )
 
@@ -137,12 +137,12 @@ class Pool(struct.PyTreeNode):
     @property
     def closed(self) -> jax.Array:
         """[R] The groups that finished this round, dropped ones too: what `observe` learns from."""
-        return (self.finished | (self.group_status == GroupStatus.DROPPED)) & ~self.probe
+        return self.finished | (self.group_status == GroupStatus.DROPPED)
 
     @property
-    def probe(self) -> jax.Array:
-        """[R] The rows of `Needs.probes`. They are dropped after the score phase, and are never `closed`."""
-        return jnp.arange(len(self.serial)) >= len(self.serial) - self.probe_rows
+    def discarded(self) -> jax.Array:
+        """[R] The groups that were dropped or abandoned this round."""
+        return (self.group_status == GroupStatus.DROPPED) | (self.group_status == GroupStatus.ABANDONED)
 
     @property
     def ready(self) -> jax.Array:
@@ -166,7 +166,7 @@ class Pool(struct.PyTreeNode):
 
     @property
     def written(self) -> jax.Array:
-        """[R, G, T] The tokens that each rollout answers for, and is trained on."""
+        """[R, G, T] The tokens that count as the rollout's own, and are trained on."""
         return self.token_mask & is_written(self.origin)
 
     @property
@@ -189,7 +189,7 @@ class Pool(struct.PyTreeNode):
         return self.with_group_status(self._marked("drop", rows) & self.finished, GroupStatus.DROPPED)
 
     def abandon(self, rows: jax.Array) -> "Pool":
-        """Gives up the running or ready groups that `rows[R]` marks. They are counted like dropped ones."""
+        """Discards the running or ready groups that `rows[R]` marks. They are counted like dropped ones."""
         rows = self._marked("abandon", rows)
         return self.with_group_status(rows & (self.running | self.ready), GroupStatus.ABANDONED)
 
@@ -330,9 +330,10 @@ class Pool(struct.PyTreeNode):
 
     def takeable(self, num_prompts: int) -> jax.Array:
         """[N] The prompts that exist and are not in the pool."""
-        unfilled = 0 if self.tasks is None else len(self.tasks.prompts.length) - self.tasks.count
-        held = (self.group_status != GroupStatus.EMPTY) & ~self.probe
-        return self.by_prompt(jnp.arange(num_prompts) < num_prompts - unfilled, held, False)
+        existing = num_prompts if self.tasks is None else self.tasks.first_id + self.tasks.count
+        return self.by_prompt(
+            jnp.arange(num_prompts) < existing, self.group_status != GroupStatus.EMPTY, False
+        )
 
     def by_prompt(self, table: jax.Array, rows: jax.Array, values: ArrayLike) -> jax.Array:
         """`table[N]` with `values[R]` written at the prompts of the groups that `rows[R]` marks."""
@@ -348,8 +349,7 @@ class Pool(struct.PyTreeNode):
 _ROW_FIELDS = tuple(
     field.name
     for field in dataclasses.fields(Pool)
-    if field.name
-    not in {"next_id", "failed", "candidates", "decode_state", "tasks", "probe_rows", "spare_members"}
+    if field.name not in {"next_id", "failed", "candidates", "decode_state", "tasks", "spare_members"}
 )
 
 
@@ -377,16 +377,6 @@ def start_members(pool: Pool) -> Pool:
         next_id=pool.next_id + new.sum(dtype=jnp.uint32),
     )
     return pool.with_group_status(new.any(axis=1), GroupStatus.RUNNING)
-
-
-def load_tasks(pool: Pool, rows: jax.Array, spec: Spec) -> Pool:
-    """Gives the groups that `rows[R]` marks their prompts, if those are tasks that the run made."""
-    if pool.tasks is None:
-        return pool
-    index = pool.prompt_id - spec.data_prompts
-    return pool.replace(
-        own_prompt=where_rows(rows & (index >= 0), pool.tasks.prompts[index], pool.own_prompt)
-    )
 
 
 def where_rows(mask: jax.Array, new: Any, old: Any) -> Any:

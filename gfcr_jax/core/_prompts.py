@@ -16,7 +16,7 @@ _RECORD_SPARE_WORDS = 512
 
 
 class OwnPrompts(struct.PyTreeNode):
-    """Prompts that are not the data's. They carry their text, so that the state stays the whole truth."""
+    """Prompts that are not the data's. They carry their text, so a checkpoint needs nothing from the host."""
 
     tokens: jax.Array  # [n, P]
     length: jax.Array  # [n] 0 where there is none
@@ -31,16 +31,25 @@ class OwnPrompts(struct.PyTreeNode):
     def __getitem__(self, index: Any) -> "OwnPrompts":
         return jax.tree.map(lambda column: column[index], self)
 
+    def token_at(self, index: jax.Array, position: jax.Array) -> jax.Array:
+        """The token of prompt `index` at `position`, or 0 past its end. The arguments broadcast."""
+        return self.tokens.at[index, position].get(mode="clip") * (position < self.length[index])
+
 
 class Tasks(struct.PyTreeNode):
-    """The end of the prompt table, which a run fills itself. Task k has the id `spec.data_prompts` + k."""
+    """The end of the prompt table, which a run fills itself. Task k has the id `first_id` + k."""
 
     prompts: OwnPrompts  # [K]
     count: jax.Array  # [] filled so far; a task is never replaced, since transforms remember it by its id
+    first_id: int = struct.field(pytree_node=False)
 
     @classmethod
     def empty(cls, spec: Spec) -> "Tasks":
-        return cls(OwnPrompts.empty(spec.needs.tasks, spec), jnp.zeros((), jnp.int32))
+        return cls(OwnPrompts.empty(spec.needs.tasks, spec), jnp.zeros((), jnp.int32), spec.data_prompts)
+
+    def row(self, prompt_id: int) -> dict[str, Any]:
+        """Outside the step, a task's row of data."""
+        return read_record(self.prompts.record[prompt_id - self.first_id])["row"]
 
 
 class PromptTable(struct.PyTreeNode):
@@ -48,14 +57,22 @@ class PromptTable(struct.PyTreeNode):
 
     tokens: jax.Array  # [total]
     offsets: jax.Array  # [N + 1]
+    tasks: Tasks | None = None  # the prompts that follow the data's, if the run makes any
 
     def lengths(self, prompt_id: jax.Array) -> jax.Array:
         """The number of tokens in each prompt."""
-        return self.offsets[prompt_id + 1] - self.offsets[prompt_id]
+        length = self.offsets[prompt_id + 1] - self.offsets[prompt_id]
+        if self.tasks is None:
+            return length
+        task = prompt_id - self.tasks.first_id
+        return jnp.where(task >= 0, self.tasks.prompts.length[task], length)
 
     def token_at(self, prompt_id: jax.Array, position: jax.Array) -> jax.Array:
         """Each prompt's token at `position`, or 0 past its end. The arguments broadcast."""
         token = self.tokens.at[self.offsets[prompt_id] + position].get(mode="clip")
+        if self.tasks is not None:
+            task = prompt_id - self.tasks.first_id
+            token = jnp.where(task >= 0, self.tasks.prompts.token_at(task, position), token)
         return jnp.where(position < self.lengths(prompt_id), token, 0)
 
 
@@ -76,10 +93,7 @@ class RowPrompts(struct.PyTreeNode):
         token = self.table.token_at(self.prompt_id[row], position)
         if self.own is None:
             return token
-        length = self.own.length[row]
-        return jnp.where(
-            length, self.own.tokens.at[row, position].get(mode="clip") * (position < length), token
-        )
+        return jnp.where(self.own.length[row], self.own.token_at(row, position), token)
 
 
 def write_record(content: dict[str, Any], words: int) -> np.ndarray | None:

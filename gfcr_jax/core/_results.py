@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core._describe import describe
-from gfcr_jax.core._metrics import Mean, Metrics
 from gfcr_jax.core._pool import Pool
 from gfcr_jax.core._spec import Needs
-from gfcr_jax.errors import UserError, require
+from gfcr_jax.core._statistics import Mean, Metrics
+from gfcr_jax.errors import UserError, describe, require
 
 
 def first_state(state: Any, where: str) -> Any:

@@ -19,6 +19,8 @@ class Group:
     """Of the data, or of a proposed task."""
     prompt: Any
     """As the model sees it: the row's, unless a transform has rewritten it."""
+    is_task: bool = False
+    """Whether the run made the row, and the data does not have it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,8 @@ class Rollout(Group):
     id: int
     tokens: list[int]
     origin: list[int]
+    place: tuple[int, int] = (0, 0)
+    """Its row and member in the pool, for reading `[R, G]` arrays."""
 
     @property
     def turns(self) -> list[tuple[str, list[int]]]:

@@ -3,6 +3,9 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from gfcr_jax.errors import require
 
@@ -24,8 +27,6 @@ class Needs:
     """Further places in each group, for `Pool.append`."""
     candidates: int = 0
     """Prompts that selectors choose among in a round."""
-    strata: bool = False
-    """Whether a selector sets `Candidates.turns`, and leaves the choice within each stratum to the rest."""
     carry_over: bool = False
     """Whether groups left over at a step's end stay in the pool. Otherwise they are dropped and counted."""
     keep_kv: bool = False
@@ -36,13 +37,10 @@ class Needs:
     own_prompts: bool = False
     """Whether groups may get prompts of their own. Caches then hold `sampling.max_prompt_tokens`."""
     tasks: int = 0
-    """Places at the end of the prompt table, for tasks that the run makes. It needs `own_prompts`."""
+    """Places at the end of the prompt table, for `add_tasks`. It needs `own_prompts`."""
     probes: int = 0
-    """Further rows, which a transform starts itself. They are decoded and scored, but never trained on."""
-    scored_tokens: int = 0
-    """Tokens by which the rollouts given to `Context.score` may exceed the limit on new tokens."""
-    draft_tokens: int = 0
-    """Tokens that each forward pass checks beyond the next one, as `replay.speculate` drafts them."""
+    """Extra rows for `start_probes`. A probe is decoded and scored as in evaluation, and never trained on.
+    The other transforms see its row as empty."""
     pause_every: int = 0
     """If set, `decode` returns after this many forward passes, and the generate phase runs again and again
     until it changes no rollout's length or status. Its transforms can thus act on rollouts mid-way."""
@@ -77,7 +75,7 @@ class Spec:
     needs: Needs = Needs()
 
     def meeting(self, needs: Callable[["Spec"], Needs]) -> "Spec":
-        """These sizes with a chain's requests filled in. Some follow N, which the chain's tasks raise."""
+        """These sizes with a chain's needs filled in. It asks twice, since room for tasks raises N."""
         tasks = needs(self).tasks
         grown = dataclasses.replace(self, num_prompts=self.data_prompts + tasks, needs=Needs(tasks=tasks))
         return dataclasses.replace(grown, needs=needs(grown))
@@ -96,6 +94,11 @@ class Spec:
     def rows(self) -> int:
         """R, the pool's group rows. The probes' come last."""
         return max(self.needs.rows, self.launch, self.batch_groups) + self.needs.probes
+
+    @property
+    def is_probe(self) -> Any:
+        """[R] The rows that `Needs.probes` asked for, as a NumPy mask."""
+        return np.arange(self.rows) >= self.rows - self.needs.probes
 
     @property
     def members(self) -> int:

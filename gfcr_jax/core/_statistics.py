@@ -1,7 +1,10 @@
-"""Statistics over the members of each group. All take `[R, G]` values and a mask."""
+"""Masked statistics: over the members of each group, and for metrics."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import ArrayLike
 
 
@@ -36,3 +39,29 @@ def top_members(values: jax.Array, where: jax.Array, count: ArrayLike) -> jax.Ar
     """[R, G] Marks the `count` (a number, or `[R]`) largest of the marked members. Ties go to the earlier."""
     order = jnp.lexsort((-values.astype(jnp.float32), ~where), axis=-1)
     return where & (jnp.argsort(order, axis=-1) < jnp.asarray(count)[..., None])
+
+
+class Mean(struct.PyTreeNode):
+    """An average that stays exact when rounds of different sizes are added up.
+
+    >>> float(Mean.of(jnp.array([1.0, 2.0, 9.0]), where=jnp.array([True, True, False])).value)
+    1.5
+    """
+
+    total: jax.Array  # []
+    count: jax.Array  # []
+
+    @classmethod
+    def of(cls, values: ArrayLike, where: ArrayLike = True) -> "Mean":
+        """The mean of `values` over the entries that `where` marks."""
+        values, where = jnp.broadcast_arrays(jnp.asarray(values, jnp.float32), where)
+        return cls(total=jnp.sum(values, where=where), count=jnp.sum(where, dtype=jnp.float32))
+
+    @property
+    def value(self) -> jax.Array:
+        """NaN for the mean of nothing, which the log leaves out."""
+        return self.total / self.count
+
+
+Metrics = dict[str, Any]
+"""Scalars and `Mean`s, by name. Scalars add up over a step's rounds, and a `Mean` averages over them."""

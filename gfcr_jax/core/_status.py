@@ -14,7 +14,7 @@ class GroupStatus:
     FINISHED: Final = 2  # its last member ended this round
     READY: Final = 3  # waits for an update; frozen
     DROPPED: Final = 4  # finished this round, then dropped; `observe` still sees it
-    ABANDONED: Final = 5  # given up while running or ready; `observe` does not see it
+    ABANDONED: Final = 5  # discarded while running or ready; `observe` does not see it
 
 
 class Status:
@@ -30,16 +30,16 @@ class Origin:
     """The values of `Pool.origin`. Only sampled, replayed and steered tokens are trained."""
 
     SAMPLED: Final = 0
-    FORCED: Final = 1  # put in the model's mouth: part of its turn
+    FORCED: Final = 1  # written by a transform, as part of the model's turn
     ENVIRONMENT: Final = 2  # a turn of an environment or a tool
     REPLAYED: Final = 3
     STEERED: Final = 4  # chosen by a transform, whose chance of choosing it is the behaviour log-prob
     SHARED: Final = 5  # a fork's copy of what an ancestor sampled, which is trained there
-    GUIDANCE: Final = 6  # a turn that a transform speaks
+    GUIDANCE: Final = 6  # a user's turn that a transform wrote
 
 
 def is_written(origin: Any) -> Any:
-    """Whether a rollout answers for its tokens of this origin. For NumPy and JAX arrays."""
+    """Whether tokens of this origin count as the rollout's own, and are trained. For NumPy and JAX arrays."""
     return (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
 
 

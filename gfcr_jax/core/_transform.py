@@ -6,23 +6,20 @@ import itertools
 import operator
 import typing
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gfcr_jax.core._call import Call
 from gfcr_jax.core._context import Context
-from gfcr_jax.core._describe import require_function
 from gfcr_jax.core._host import Host
-from gfcr_jax.core._metrics import Metrics
 from gfcr_jax.core._pool import Pool
 from gfcr_jax.core._results import checked_apply, checked_columns, checked_needs, first_state, unchanged_form
 from gfcr_jax.core._spec import Needs, Spec
-from gfcr_jax.core._status import GroupStatus
-from gfcr_jax.errors import UserError, require
+from gfcr_jax.core._statistics import Metrics
+from gfcr_jax.errors import UserError, require, require_function
 
 Phase = Literal["select", "prepare", "generate", "score", "reopen", "reuse", "drop", "advantage"]
 PHASES: tuple[Phase, ...] = typing.get_args(Phase)
@@ -35,6 +32,23 @@ _ARGUMENTS = {
     "columns": ("spec",),
     "check": ("host",),
 }
+
+
+Drafter = Callable[[Pool, jax.Array, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verifier:
+    """Declares that a transform decides what is correct, so that evaluation judges as training does."""
+
+    transform: "Transform | None" = None
+    """What evaluation runs. By default it is the transform that declares this."""
+    check: Callable[[Host], None] = lambda host: None
+    """Like `Transform.check`, for an evaluation set."""
+    final_answer: Callable[[str], Hashable | None] | None = None
+    """Maps a completion to its answer, or None, for majority votes."""
+    num_tasks: int = 1
+    """How many kinds of task it judges. `final_answer` is for the first."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +86,16 @@ class Transform:
     in_evaluation: bool = False
     """Whether evaluation runs it too, from its initial state, as it must if it decides where an answer ends.
     Only for the generate phase."""
+    rank: int | None = None
+    """For a generate-phase transform that sends ended rollouts back to decode. These run before the rest of
+    the phase, lowest rank first: `plan_first` is 0, `interact` 1, `reflect` 2 and the forks 3."""
+    draft: Drafter | None = None
+    """`draft(pool, row[S], member[S])` guesses `[S, n]` next tokens for the rollouts in the sampler's slots,
+    with -1 for no guess. A guess is kept only if the sampler draws it anyway. A chain has at most one."""
+    tools: Sequence[Any] = ()
+    """Schemas of tools that every prompt must show."""
+    verifier: Verifier | None = None
+    """Set by the transform that decides what is correct, as `filter.reward` does. A chain has at most one."""
     parts: tuple["Transform", ...] | None = None
     """Set by `chain`: the transforms inside, flat."""
     made_by: Call | None = dataclasses.field(default=None, compare=False, repr=False)
@@ -82,6 +106,12 @@ class Transform:
             raise UserError(f"Transform {self.name!r} has the phase {self.phase!r}. Use one of {PHASES}.")
         for hook, arguments in _ARGUMENTS.items():
             require_function(getattr(self, hook), f"{self.name}.{hook}", arguments)
+        if self.draft is not None:
+            require_function(self.draft, f"{self.name}.draft", ("pool", "row", "member"))
+        require(
+            self.rank is None or self.phase == "generate",
+            f"Transform {self.name!r} has a rank, which orders the generate phase. Give it phase='generate'.",
+        )
         require(
             not self.in_evaluation or self.phase == "generate",
             f"Transform {self.name!r} has in_evaluation=True, but evaluation runs only the generate phase. "
@@ -142,6 +172,8 @@ def chain(*transforms: Transform) -> Transform:
         for part in parts:
             part.check(host)
 
+    drafter, judge = _only_one(parts, "draft"), _only_one(parts, "verifier")
+    verifier = judge and judge.verifier
     return Transform(
         name="+".join(part.name for part in parts),
         init=lambda spec: {part.name: first_state(part.init(spec), f"{part.name}.init") for part in parts},
@@ -151,8 +183,21 @@ def chain(*transforms: Transform) -> Transform:
         needs=needs,
         columns=columns,
         check=check,
+        draft=drafter.draft if drafter else None,
+        tools=tuple(tool for part in parts for tool in part.tools),
+        verifier=dataclasses.replace(verifier, transform=verifier.transform or judge) if verifier else None,
         parts=parts,
     )
+
+
+def _only_one(parts: tuple[Transform, ...], field: str) -> Transform | None:
+    """The part that declares `field`, if any does."""
+    declaring = [part for part in parts if getattr(part, field) is not None]
+    names = " and ".join(repr(part.name) for part in declaring)
+    require(
+        len(declaring) < 2, f"The chain's {names} each have a {field}, and it can use only one. Keep one."
+    )
+    return declaring[0] if declaring else None
 
 
 def _check_names(parts: tuple[Transform, ...]) -> None:
@@ -181,13 +226,8 @@ def _apply_part(part: Transform, state: Any, pool: Pool, context: Context) -> tu
     new_state, new_pool, reported = checked_apply(result, state, pool, f"{part.name}.apply")
     metrics = {f"{part.name}/{name}": value for name, value in reported.items()}
     if new_pool.group_status is not pool.group_status:
-        metrics[f"groups/dropped/{part.name}"] = _count_dropped(new_pool) - _count_dropped(pool)
+        metrics[f"groups/dropped/{part.name}"] = new_pool.discarded.sum() - pool.discarded.sum()
     return new_state, new_pool, metrics
-
-
-def _count_dropped(pool: Pool) -> jax.Array:
-    dropped = jnp.isin(pool.group_status, jnp.array([GroupStatus.DROPPED, GroupStatus.ABANDONED]))
-    return (dropped & ~pool.probe).sum()
 
 
 def _own(context: Context, part: Transform, hook: str) -> Context:

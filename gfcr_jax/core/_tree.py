@@ -71,18 +71,6 @@ def fork(pool: Pool, wanted: jax.Array, parent: jax.Array, at: jax.Array) -> tup
     ), new
 
 
-def roots(pool: Pool) -> jax.Array:
-    """[R, G] The member, not itself a fork, from which each descends."""
-    members = jnp.broadcast_to(jnp.arange(pool.parent.shape[1]), pool.parent.shape)
-    return _owner(pool, members, jnp.full_like(members, -1))
-
-
-def has_fork_at(pool: Pool, positions: jax.Array) -> jax.Array:
-    """[R, G, n] Whether each member has a fork that keeps `positions[R, G, n]` of its tokens."""
-    is_child = pool.parent[:, None, :] == jnp.arange(pool.parent.shape[1])[:, None]  # [R, parent, child]
-    return (is_child[:, :, None, :] & (pool.forked_at[:, None, None, :] == positions[..., None])).any(axis=-1)
-
-
 def _owner(pool: Pool, member: jax.Array, position: jax.Array) -> jax.Array:
     """The member that first held the token at `position` of `member`. Both are `[R, n]`."""
     rows = jnp.arange(len(member))[:, None]

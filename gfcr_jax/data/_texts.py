@@ -20,7 +20,7 @@ class RolloutText:
     """
 
     def __init__(self, format: Any, tokenizer: Any, stop: Sequence[str] | str | None = None):
-        self._format, self.tokenizer, self._stop = format, tokenizer, checked_stop(stop)
+        self._format, self.tokenizer, self.stop = format, tokenizer, checked_stop(stop)
         self._pieces: dict[int, str] = {}
 
     def completions(self, rollouts: Sequence[Any]) -> list[str]:
@@ -36,13 +36,13 @@ class RolloutText:
 
     def action(self, message: str, prompt: Any, turns: Turns) -> str:
         """The assistant's message that ends `turns`, read as `completions` would read it."""
-        text = cut_at_stop(message, turns[-1][1], self._stop, self.tokenizer)
+        text = cut_at_stop(message, turns[-1][1], self.stop, self.tokenizer)
         return ReasoningReader(self._format, self.tokenizer).marked(text, prompt, turns)
 
     def texts(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Decodes the model's tokens. A text that a stop string ended ends exactly with it."""
         decoded = zip(self.tokenizer.decode(sequences), sequences, strict=True)
-        return [cut_at_stop(text, tokens, self._stop, self.tokenizer) for text, tokens in decoded]
+        return [cut_at_stop(text, tokens, self.stop, self.tokenizer) for text, tokens in decoded]
 
     def transcript(self, rollout: Any) -> list[dict[str, Any]]:
         """A rollout's turns as chat messages."""
@@ -52,7 +52,7 @@ class RolloutText:
         messages = self._format.messages(rollout.prompt, turns)
         for message, (_, tokens) in itertools.product(messages, (turn for turn in turns if turn[0])):
             if message["role"] == "assistant":
-                message["content"] = cut_at_stop(message["content"], tokens, self._stop, self.tokenizer)
+                message["content"] = cut_at_stop(message["content"], tokens, self.stop, self.tokenizer)
         return messages
 
     def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:

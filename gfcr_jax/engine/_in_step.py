@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.core import Origin, Pool, PromptTable, Status
-from gfcr_jax.core._drafts import look_up_drafts
 from gfcr_jax.engine._core import Prefix, Request, Slots
 from gfcr_jax.engine._jetstream import Engine, unpack
 from gfcr_jax.engine._turns import end_at_stop_strings, matched_so_far
+from gfcr_jax.errors import describe, require
 from gfcr_jax.models import Decoder
 
 
@@ -65,7 +65,7 @@ def initial_state(engine: Engine) -> DecodeState:
         prefix=prefix,
         prefix_serial=jnp.full((), -1, jnp.int32),
         prefix_version=jnp.zeros((), jnp.int32),
-        usage=Usage.zeros(drafts=engine.draft_tokens > 0),
+        usage=Usage.zeros(drafts=engine.draft is not None),
         held=Held(jnp.tile(prefix.tokens, (count, 1)), zeros - 1, zeros) if engine.reuse_kv else None,
     )
 
@@ -126,7 +126,7 @@ class InStepScheduler:
         given = pool if stop is None else end_at_stop_strings(stop, pool)
         decoded = jax.lax.while_loop(more_to_do, fill_and_generate, _reconcile(given))
         state = decoded.decode_state.replace(signature=_signature(decoded))
-        # The very array that came in, by which `chain` knows that no group was dropped.
+        # Decoding drops no group. Returning the same array tells `chain` not to report a count of drops.
         return decoded.replace(decode_state=state, group_status=pool.group_status)
 
     def _start_oldest(self, pool: Pool) -> Pool:
@@ -205,7 +205,7 @@ class InStepScheduler:
         state: DecodeState = pool.decode_state
         before, usage = state.slots, state.usage.replace(steps=state.usage.steps + 1)
         if usage.drafts is not None:
-            drafts = look_up_drafts(pool, state.row, state.member, self.engine.draft_tokens)
+            drafts = _drafts(self.engine, pool)
             slots, tokens, logprobs = self.engine.core.extend(self.model, before, drafts)
             counts = (drafts >= 0).sum(axis=1), slots.position - before.position - 1
             usage = usage.replace(drafts=usage.drafts + (jnp.stack(counts) * before.active).sum(axis=1))
@@ -232,6 +232,19 @@ class InStepScheduler:
             status=pool.status.at[rollout].set(status.astype(pool.status.dtype), mode="drop"),
             decode_state=state.replace(slots=slots, usage=usage),
         )
+
+
+def _drafts(engine: Engine, pool: Pool) -> jax.Array:
+    """[S, n] The drafter's guesses, with -1 for any that is not a token of the vocabulary."""
+    assert engine.draft is not None
+    state: DecodeState = pool.decode_state
+    drafts = engine.draft(pool, state.row, state.member)
+    require(
+        getattr(drafts, "ndim", 0) == 2 and len(drafts) == len(state.row) and drafts.dtype.kind == "i",
+        f"A transform's draft function must return token ids for each slot, int32[{len(state.row)},n], not "
+        f"{describe(drafts)}.",
+    )
+    return jnp.where(drafts < engine.core.config.vocab_size, drafts, -1).astype(jnp.int32)
 
 
 def _decodable(pool: Pool) -> jax.Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax import models
+from gfcr_jax.core import Drafter
 from gfcr_jax.engine._compat import import_jetstream
 from gfcr_jax.engine._core import DecodeCore, Prefix, Slots
 
@@ -23,10 +24,12 @@ _TOKEN, _LOGPROB, _VALID, _LENGTH = 0, 1, 3, 6
 class Engine(engine_api.Engine):  # type: ignore[name-defined]
     """Its `params` are a `Decoder`, and a prefix carries its `Request`: seed, temperature and budget."""
 
-    def __init__(self, core: DecodeCore, model_name: str, *, reuse_kv: bool = False, draft_tokens: int = 0):
+    def __init__(
+        self, core: DecodeCore, model_name: str = "", *, reuse_kv: bool = False, draft: Drafter | None = None
+    ):
         self.core = core
         self.reuse_kv = reuse_kv  # whether the in-step scheduler tracks what each slot holds
-        self.draft_tokens = draft_tokens  # how many it drafts for each pass
+        self.draft = draft  # what it asks for guesses before each pass
         self.model_name = model_name
 
     def prefill(

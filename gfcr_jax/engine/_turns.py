@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import Origin, Pool, Status
-from gfcr_jax.core._status import is_written_or_shared
+from gfcr_jax.core import Origin, Pool, Status, is_written_or_shared
 from gfcr_jax.engine._stop import StopStrings
 
 

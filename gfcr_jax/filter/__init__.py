@@ -6,7 +6,7 @@ from gfcr_jax.filter._jax_reward import jax_reward
 from gfcr_jax.filter._keep import keep_balanced, keep_concise, keep_varied
 from gfcr_jax.filter._length import length_discount, length_target, shortest_correct
 from gfcr_jax.filter._overlong import mask_truncated, overlong_penalty
-from gfcr_jax.filter._redundancy import pace_easy_groups, redundancy_advantage
+from gfcr_jax.filter._redundancy import mentions_answer, pace_easy_groups, redundancy_advantage
 from gfcr_jax.filter._reward import reward
 from gfcr_jax.filter._steps import process_advantage, step_rewards
 from gfcr_jax.filter._thinking import thinking_advantage
@@ -25,6 +25,7 @@ __all__ = [
     "length_target",
     "majority_vote",
     "mask_truncated",
+    "mentions_answer",
     "overlong_penalty",
     "pace_easy_groups",
     "process_advantage",

@@ -5,7 +5,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Metrics, Pool, Transform, group_mean, is_flat, recorded, standardise
+from gfcr_jax.core import Context, Metrics, Pool, Spec, Transform, group_mean, is_flat, recorded, standardise
 from gfcr_jax.errors import require
 
 
@@ -51,7 +51,14 @@ def group_advantage(
         advantage = jnp.stack([relative(pool.reward, members) for members in sets]).sum(axis=0)
         return state, pool.add_advantage(advantage[..., None]), {}
 
-    return Transform(name="group_advantage", phase="advantage", apply=apply)
+    def init(spec: Spec) -> tuple:
+        require(
+            spec.members > 1,
+            "batch.group_size is 1, and a rollout alone in its group has no advantage. Use 2 or more.",
+        )
+        return ()
+
+    return Transform(name="group_advantage", phase="advantage", init=init, apply=apply)
 
 
 @recorded

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.core import Context, Host, Pool
-from gfcr_jax.core._describe import describe
-from gfcr_jax.errors import UserError, require
+from gfcr_jax.errors import UserError, describe, require
 
 _ROLLOUT_ARGUMENTS = ("prompt_ids", "prompt_lengths", "completion_ids", "completion_lengths")
 _NEEDS_VALUES = (
@@ -51,7 +50,8 @@ class JaxReward:
     def __call__(self, pool: Pool, context: Context) -> jax.Array:
         """[R, G] The function's value for every place in the pool."""
         require(
-            not context.spec.needs.tasks or all(name.startswith("completion_") for name in self.arguments),
+            context.spec.num_prompts == len(context.host.data)
+            or all(name.startswith("completion_") for name in self.arguments),
             f"The JAX reward {self.name!r} reads the data's prompts or columns, which proposed tasks are not "
             "among. Write it as a Python function.",
         )

@@ -1,7 +1,7 @@
 """Scores finished groups with weighted reward functions, on the host or on the device."""
 
-import dataclasses
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
@@ -11,24 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import Context, Host, Mean, Metrics, Needs, Pool, Transform, recorded
-from gfcr_jax.core._host import rollout_columns
-from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
+from gfcr_jax.core import (
+    ENVIRONMENT_REWARD,
+    Context,
+    Host,
+    Mean,
+    Metrics,
+    Pool,
+    Rollout,
+    Transform,
+    Verifier,
+    recorded,
+)
 from gfcr_jax.errors import require
 from gfcr_jax.filter._reward_functions import RewardFunctions
 from gfcr_jax.filter._tasks import judge_tasks, together
 from gfcr_jax.filter._without_gold import Labeller
 from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Verifier(Transform):
-    """What `reward` returns. Evaluation finds it in the chain, so that it judges as training does."""
-
-    final_answer: Callable[[str], Hashable | None] | None
-    functions: RewardFunctions
-    by_gold: "Verifier | None" = None
-    """The same without its `without_gold`, if it has one: a model must not mark its own evaluation."""
 
 
 @recorded
@@ -69,7 +68,7 @@ def reward(
     >>> reward(["math", short], weights=[1.0, 0.1]).phase
     'score'
     """
-    if isinstance(functions, Verifier):
+    if isinstance(functions, Transform) and functions.verifier:
         require(
             (weights, correct_at, num_tasks, final_answer, without_gold, timeout)
             == (None, 1.0, None, None, None, DEFAULT_TIMEOUT),
@@ -79,7 +78,7 @@ def reward(
     require(functions is not None, "Set config.reward to 'math', 'code', 'sql' or your own function.")
     functions = jax.tree.leaves(functions, is_leaf=lambda item: not isinstance(item, list | tuple))
     require(
-        not any(isinstance(function, Verifier) for function in functions),
+        not any(isinstance(function, Transform) for function in functions),
         "filter.reward got a list that holds the result of another filter.reward, as config.reward may be. "
         "List the functions themselves, with all their weights.",
     )
@@ -127,18 +126,13 @@ def reward(
             metrics["without_gold"] = Mean.of(no_gold, where=due)
         tasks = jnp.array(listed.declared)
         if scorer:
-            (host_values, failures, found), failed = context.host.call(
+            like = jnp.zeros(len(on_host)), jnp.zeros((len(on_host), 2), int), jnp.zeros(len(functions), int)
+            (host_values, failures, found), pool = context.host.for_rollouts(
                 functools.partial(_score_on_host, listed, other_scorer, context.host, context.spec.steps),
-                (
-                    jnp.zeros((*due.shape, len(on_host))),
-                    jnp.zeros((len(on_host), 2), jnp.int32),
-                    jnp.zeros((len(due), 1, len(functions)), jnp.int32),
-                ),
-                *(due.any(axis=1), jnp.stack([due & ~no_gold, due & no_gold]), context.step, values),
+                *(like, pool, due, context.step, no_gold, values),
                 jnp.full(due.shape, jnp.nan) if earned is None else earned.sum(axis=-1),
-                *rollout_columns(pool),
             )
-            pool, due = pool.replace(failed=pool.failed | failed), due & ~failed
+            due, failures = due & ~pool.failed, failures.sum(axis=(0, 1))
             values, tasks = values.at[..., np.array(on_host)].set(host_values), tasks | (found > 0)
             for column, index in enumerate(on_host):
                 metrics[f"{names[index]}/timeouts"], metrics[f"{names[index]}/crashes"] = failures[column]
@@ -173,28 +167,16 @@ def reward(
         return state, pool, metrics
 
     options: dict[str, Any] = {"correct_at": correct_at, "final_answer": final_answer, "timeout": timeout}
-    by_gold: Any = without_gold and reward(functions, weights, num_tasks=num_tasks, **options)
-    return Verifier(
-        name="rewards",
-        phase="score",
-        apply=apply,
-        check=functools.partial(listed.check, only_with_gold=without_gold is not None),
-        needs=lambda spec: without_gold.needs if without_gold else Needs(),
+    # A model must not mark its own evaluation, so that goes by gold alone.
+    by_gold = reward(functions, weights, num_tasks=num_tasks, **options) if without_gold else None
+    verifier = Verifier(
+        transform=by_gold,
+        check=by_gold.verifier.check if by_gold and by_gold.verifier else listed.check_held_out,
         final_answer=final_answer,
-        functions=listed,
-        by_gold=by_gold,
+        num_tasks=sum(listed.declared),
     )
-
-
-def verifier_of(rollouts: Transform) -> Verifier:
-    """The chain's `filter.reward`, as evaluation judges with it."""
-    verifiers = [part for part in rollouts.parts or () if isinstance(part, Verifier)]
-    require(
-        len(verifiers) == 1,
-        f"The pipeline needs one gfcr.filter.reward(config.reward), which decides what is correct, and has "
-        f"{len(verifiers)}. A reward of your own is a function to pass to it; see gfcr.filter.jax_reward.",
-    )
-    return verifiers[0].by_gold or verifiers[0]
+    check = functools.partial(listed.check, only_with_gold=without_gold is not None)
+    return Transform(name="rewards", phase="score", apply=apply, check=check, verifier=verifier)
 
 
 def _score_on_host(
@@ -202,30 +184,28 @@ def _score_on_host(
     without_first: Scorer | None,
     host: Host,
     steps: int,
-    own_rows: np.ndarray,
-    due: np.ndarray,
+    rollouts: list[Rollout],
     step: np.ndarray,
-    values: np.ndarray,
-    earned: np.ndarray,
-    *columns: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The host functions' values and failures, and for each row the functions found to judge tasks.
+    *tables: np.ndarray,
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each rollout: the host functions' values and failures, and the functions found to judge tasks.
 
-    `due[2, R, G]` marks the rollouts with gold, and those without. `values[R, G, K]` holds the device's.
+    The `[R, G, ...]` tables say which rollouts have no gold, the JAX functions' values, and what the
+    environment paid.
     """
-    due, on_host = due & own_rows[:, None], np.array(functions.on_host)
-    failures = np.zeros((len(on_host), 2), np.int32)
-    for scorer, members in zip((functions.scorer, without_first), due, strict=True):
-        if scorer is None or not members.any():
+    places = tuple(np.transpose([each.place for each in rollouts]))
+    no_gold, values, earned = (table[places] for table in tables)
+    on_host = np.array(functions.on_host)
+    failures = np.zeros((len(rollouts), len(on_host), 2), np.int32)
+    for scorer, chosen in ((functions.scorer, ~no_gold), (without_first, no_gold)):
+        if scorer is None or not chosen.any():
             continue
-        places, last = np.nonzero(members), slice(-len(scorer.names), None)
-        rewards = [None if math.isnan(value) else value for value in earned[places].tolist()]
-        scores = scorer.rollouts(host, host.rollouts(places, *columns), int(step), steps, rewards)
+        paid = [None if math.isnan(value) else value for value in earned[chosen].tolist()]
+        scores = scorer.rollouts(host, list(itertools.compress(rollouts, chosen)), int(step), steps, paid)
         for name, value in scores.metrics.items():
-            host.logged.setdefault(f"rewards/logged/{name}", []).append(value)
-        values[places[0][:, None], places[1][:, None], on_host[last]] = scores.values
-        failures[last] += scores.failures
-    found = functions.tasks(np.isfinite(values[due[0]]))
-    # The processes' results are added up, so each gives 0 for the others' rollouts.
-    own_values = np.where(due.any(axis=0)[..., None], values[..., on_host], 0)
-    return own_values, failures, own_rows[:, None, None] & found
+            host.log(f"rewards/logged/{name}", value)
+        scored = slice(-len(scorer.names), None)
+        values[np.ix_(chosen, on_host[scored])] = scores.values
+        failures[0, scored] += scores.failures  # only their sum is reported
+    found = functions.tasks(np.isfinite(values[~no_gold]))
+    return [(own, failed, found) for own, failed in zip(values[:, on_host], failures, strict=True)]

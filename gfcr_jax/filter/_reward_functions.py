@@ -1,7 +1,7 @@
 """A run's list of reward functions: where each runs, what data it needs, and which judge tasks."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,13 +49,6 @@ class RewardFunctions:
         self.finder = None
         if num_tasks is None and not all(self.declared):
             self.finder = TaskFinder(self.names, self.declared, self.executed, self._score_stand_ins)
-        self._sets: Callable[[], Sequence[Any]] = tuple
-
-    def expect(self, sets: Callable[[], Sequence[Any]]) -> None:
-        """Takes a function that gives all of a run's prompt sets. Only several rewards need it."""
-        self._sets = sets
-        if self.finder:
-            self.finder.expect(lambda: [row for each in sets() for row in sample_rows(each)])
 
     def tasks(self, given: np.ndarray) -> np.ndarray:
         """[K] The functions that judge tasks. `given[n, K]` says which scored each of some new rollouts."""
@@ -67,6 +60,8 @@ class RewardFunctions:
         return tasks
 
     def check(self, host: Host, *, only_with_gold: bool = False) -> None:
+        if self.finder:
+            self.finder.expect(host.prompt_sets)
         if self.scorer:
             sample = sample_rows(host.data) if len(self.names) > 1 else []
             rows = (row for row in host.all_rows() if not only_with_gold or row["answer"] is not None)
@@ -78,7 +73,7 @@ class RewardFunctions:
     def check_held_out(self, host: Host) -> None:
         """`check`, for an evaluation set, which need hold only one of several tasks."""
         if self.scorer and len(self.names) > 1 and not all(self._built_in):
-            for each in self._sets():
+            for each in host.prompt_sets():
                 self.scorer.add_columns(_columns_of_one_task(sample_rows(each)))
         try:
             self.check(host)
@@ -86,7 +81,7 @@ class RewardFunctions:
             tasks = self.finder.settled() if self.finder else self.declared
             if not self.scorer or sum(tasks) < 2:
                 raise
-            self.scorer.add_columns(name for each in self._sets() for name in each.column_names)
+            self.scorer.add_columns(name for each in host.prompt_sets() for name in each.column_names)
             user_tasks = any(task and not known for task, known in zip(tasks, self._built_in, strict=True))
             self.scorer.check_some_task(host.data.column_names, host.all_rows(), user_tasks)
             for function in self.on_device.values():

@@ -73,12 +73,14 @@ class TaskFinder:
         self._certain = certain
         self._names, self._declared, self._score = names, declared, score
         self._together = np.zeros((len(names), len(names)), bool)
-        self._untried: Callable[[], Iterable[dict[str, Any]]] | None = None
+        self._sets: Callable[[], Iterable[Any]] = tuple
+        self._has_tried = True
         self._lock = threading.Lock()
 
-    def expect(self, rows: Callable[[], Iterable[dict[str, Any]]]) -> None:
-        """Takes a function that gives some rows from all of a run's data. It is called only if needed."""
-        self._untried = rows
+    def expect(self, sets: Callable[[], Iterable[Any]]) -> None:
+        """Takes a function that gives all of a run's prompt sets. It is called only if needed."""
+        if sets != self._sets:
+            self._sets, self._has_tried = sets, False
 
     def tasks(self, given: np.ndarray) -> np.ndarray:
         """[K] The functions that judge tasks, once it has seen which of them scored some rollouts."""
@@ -105,14 +107,13 @@ class TaskFinder:
         return unseen & ~(tasks & self._together).any(axis=0) & ~np.array(self._declared)
 
     def _try_other_rows(self) -> None:
-        if self._untried is None or not self._in_doubt().any():
+        if self._has_tried or not self._in_doubt().any():
             return
-        rows, self._untried = list(self._untried()), None
+        rows, self._has_tried = [row for each in self._sets() for row in sample_rows(each)], True
         random.Random(0).shuffle(rows)
         for start in range(0, len(rows), _ROWS_A_TRIAL):
-            with contextlib.suppress(
-                UserError
-            ):  # a function may well refuse a completion that no model wrote
+            # A function may well refuse a completion that no model wrote.
+            with contextlib.suppress(UserError):
                 self._together |= together(np.isfinite(self._score(rows[start : start + _ROWS_A_TRIAL])))
             if not self._in_doubt().any():
                 return

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import Context, Needs, Origin, Pool, Rollout
+from gfcr_jax.core import Context, Origin, Pool, Rollout
 from gfcr_jax.errors import require
 
 FinalAnswer = Callable[[str], Hashable | None]
@@ -21,7 +21,6 @@ class Labeller:
 
     label: Callable[[Pool, jax.Array, Context, FinalAnswer | None], tuple[jax.Array, Pool]]
     """Returns `[R, G]` outcomes, NaN for none, of which those of the marked members are used."""
-    needs: Needs = Needs()  # noqa: RUF009 (it is frozen)
     compares_answers: bool = False
 
 
@@ -129,7 +128,7 @@ def self_judge(
         shares /= shares.sum(axis=0)
         return jnp.where(due, jnp.tensordot(jnp.array(list(values.values())), shares, 1), jnp.nan), pool
 
-    return Labeller(label=label, needs=Needs(scored_tokens=room))
+    return Labeller(label=label)
 
 
 def _exclusive(replies: list[list[int]]) -> np.ndarray:

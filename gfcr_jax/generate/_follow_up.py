@@ -6,9 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import Context, Metrics, Needs, Origin, Pool, Rollout, Spec, Status, Transform, recorded
-from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
-from gfcr_jax.core._phases import Continuation
+from gfcr_jax.core import (
+    Context,
+    Metrics,
+    Needs,
+    Origin,
+    Pool,
+    Rollout,
+    Spec,
+    Status,
+    Strength,
+    Transform,
+    chooser,
+    help_in_prompt,
+    recorded,
+)
 from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import PLAN, REFLECT, TURN_PAUSE
 from gfcr_jax.rewards import Scorer
@@ -118,7 +130,7 @@ def _follow_up(
     def columns(spec: Spec) -> dict[str, Any]:
         return {choice: np.int32(_UNDECIDED), handled: np.zeros((spec.members, spec.max_new_tokens), bool)}
 
-    return Continuation(
+    return Transform(
         name=name,
         phase="generate",
         rank=rank,

@@ -15,11 +15,9 @@ from gfcr_jax.core import (
     Status,
     Transform,
     fork,
+    is_written_or_shared,
     recorded,
 )
-from gfcr_jax.core._phases import Continuation
-from gfcr_jax.core._status import is_written_or_shared
-from gfcr_jax.core._tree import has_fork_at, roots
 from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import FORK
 from gfcr_jax.reasoning import answer_marks
@@ -60,14 +58,14 @@ def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3
         count = jnp.cumsum(pool.token_mask & is_written_or_shared(pool.origin), axis=-1)
         at = (count[:, :, None, :] <= spacing(context.spec) * jnp.arange(1, depth)[:, None]).sum(axis=-1)
         wanted = _may_fork(pool)[..., None] & (at < pool.length[..., None]) & (at > pool.forked_at[..., None])
-        pool, metrics = _fork_all(pool, wanted & ~has_fork_at(pool, at), at, branches - 1)
+        pool, metrics = _fork_all(pool, wanted & ~_has_fork_at(pool, at), at, branches - 1)
         return state, pool, metrics
 
     def needs(spec: Spec) -> Needs:
         members = spec.group_size * branches ** (depth - 1)
         return Needs(members=members, reuse_kv=True, pause_every=spacing(spec) + 1)
 
-    return Continuation(name="fork_every", phase="generate", rank=FORK, needs=needs, apply=apply)
+    return Transform(name="fork_every", phase="generate", rank=FORK, needs=needs, apply=apply)
 
 
 @recorded
@@ -120,7 +118,7 @@ def fork_surprising(
         surprisal, at = jax.lax.top_k(
             jnp.where(open_, -pool.behaviour_logprobs, -jnp.inf), min(points, len(positions))
         )
-        tree = jnp.repeat(roots(pool), at.shape[-1], axis=1)
+        tree = jnp.repeat(_roots(pool), at.shape[-1], axis=1)
         rank = jnp.argsort(jnp.argsort(-surprisal.reshape(tree.shape), axis=1), axis=1)
         ahead = ((tree[:, None, :] == tree[..., None]) & (rank[:, None, :] < rank[..., None])).sum(axis=-1)
         pool = pool.replace(columns=pool.columns | {_ROUNDS: pool.columns[_ROUNDS] + members.any(axis=1)})
@@ -133,7 +131,7 @@ def fork_surprising(
         members = spec.group_size * (1 + points * branches * rounds)
         return Needs(members=members, reuse_kv=True, pause_every=spec.max_new_tokens)
 
-    return Continuation(
+    return Transform(
         name="fork_surprising",
         phase="generate",
         rank=FORK,
@@ -144,7 +142,7 @@ def fork_surprising(
 
 
 def _may_fork(pool: Pool) -> jax.Array:
-    return (pool.running & ~pool.probe)[:, None] & pool.fresh & ~pool.scored & ~pool.failed
+    return pool.running[:, None] & pool.fresh & ~pool.scored & ~pool.failed
 
 
 def _fork_all(pool: Pool, wanted: jax.Array, at: jax.Array, times: int) -> tuple[Pool, Metrics]:
@@ -156,3 +154,17 @@ def _fork_all(pool: Pool, wanted: jax.Array, at: jax.Array, times: int) -> tuple
     # The groups were running already. The very same array tells `chain` that none was dropped.
     metrics = {"forks": new.sum(), "shared_tokens": grown.forked_at.sum(where=new)}
     return grown.replace(group_status=pool.group_status), metrics
+
+
+def _has_fork_at(pool: Pool, positions: jax.Array) -> jax.Array:
+    """[R, G, n] Whether each member has a fork that keeps `positions[R, G, n]` of its tokens."""
+    is_child = pool.parent[:, None, :] == jnp.arange(pool.parent.shape[1])[:, None]  # [R, parent, child]
+    return (is_child[:, :, None, :] & (pool.forked_at[:, None, None, :] == positions[..., None])).any(axis=-1)
+
+
+def _roots(pool: Pool) -> jax.Array:
+    """[R, G] The member that each descends from, and that is no fork itself."""
+    root = jnp.where(pool.parent < 0, jnp.arange(pool.parent.shape[1]), pool.parent)
+    for _ in range(root.shape[1].bit_length()):  # each pass doubles the number of generations covered
+        root = jnp.take_along_axis(root, root, axis=1)
+    return root

@@ -1,6 +1,5 @@
 """Multi-turn episodes: an environment answers each of the model's turns."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from gfcr_jax import environments
 from gfcr_jax.core import (
+    ENVIRONMENT_REWARD,
     Context,
     Group,
     Host,
@@ -24,22 +24,12 @@ from gfcr_jax.core import (
     Transform,
     recorded,
 )
-from gfcr_jax.core._phases import Continuation
-from gfcr_jax.core._rollout import ENVIRONMENT_REWARD
 from gfcr_jax.environments import Episode, Episodes, declared
 from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import INTERACT, TURN_PAUSE
 
 _OPENED, _ANSWERED = "interact/opened", "interact/answered"
 _FLAGS = ("done", "lost", "errors", "timeouts", "at_turn_limit")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Interaction(Continuation):
-    """What `interact` returns. The job finds it in the chain, to show its tools in the prompts."""
-
-    tools: Sequence[Any]
-    """The schemas that every prompt shows."""
 
 
 @recorded
@@ -70,7 +60,7 @@ def interact(
     >>> interact([environments.calculator], max_turns=3).phase
     'generate'
     """
-    if isinstance(environment, Interaction):
+    if isinstance(environment, Transform) and environment.phase == "generate":
         return environment
     make: Any = environments.tools(environment) if isinstance(environment, list | tuple) else environment
     require(
@@ -101,15 +91,15 @@ def interact(
     def episodes(host: Host) -> Episodes:
         return host.keep("interact", functools.partial(new_episodes, host))
 
-    def opened(host: Host, limit: int, groups: list[Group], probes: np.ndarray) -> list[Any]:
-        def with_opening(group: Group, text: str, is_probe: bool) -> Any:
-            # Help gives way to the opening, which is part of the task.
+    def opened(host: Host, limit: int, groups: list[Group]) -> list[Any]:
+        def with_opening(group: Group, text: str) -> Any:
+            # The opening is part of the task, so a hint is left out if both do not fit.
             for base in (group.prompt, group.row["prompt"]):
                 prompt = host.data.format.with_text(base, text)
                 if (length := len(host.data.format.encode(prompt))) <= limit:
                     return prompt
             require(
-                is_probe,  # a proposed task may be of any length, and is only refused
+                group.is_task,  # a proposed task may be of any length, and is discarded
                 f"With the text from the environment's reset, a prompt has {length:,} tokens. Raise "
                 "sampling.max_prompt_tokens.",
             )
@@ -117,8 +107,7 @@ def interact(
 
         texts = episodes(host).openings([group.row for group in groups])
         return [
-            with_opening(group, text, is_probe) if text else None
-            for group, text, is_probe in zip(groups, texts, probes, strict=True)
+            with_opening(group, text) if text else None for group, text in zip(groups, texts, strict=True)
         ]
 
     def answer(
@@ -139,7 +128,7 @@ def interact(
         if has_openings:
             new = open_.any(axis=1) & ~pool.columns[_OPENED]
             pool, _, overlong = host.rewrite_prompts(
-                functools.partial(opened, host, spec.max_prompt_tokens), pool, new, pool.probe
+                functools.partial(opened, host, spec.max_prompt_tokens), pool, new
             )
             pool = pool.abandon(overlong).replace(
                 columns=pool.columns | {_OPENED: pool.columns[_OPENED] | (new & ~pool.failed)}
@@ -187,7 +176,7 @@ def interact(
         finally:
             trial.close()
 
-    return Interaction(
+    return Transform(
         name="interact",
         phase="generate",
         rank=INTERACT,
@@ -198,8 +187,3 @@ def interact(
         apply=apply,
         check=check,
     )
-
-
-def interaction_of(rollouts: Transform) -> Interaction | None:
-    """The chain's `interact`, if it has one."""
-    return next((part for part in rollouts.parts or () if isinstance(part, Interaction)), None)

@@ -3,8 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax.core import Context, Group, Host, Metrics, Needs, Pool, Transform, recorded
-from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
+from gfcr_jax.core import (
+    Context,
+    Group,
+    Host,
+    Metrics,
+    Needs,
+    Pool,
+    Strength,
+    Transform,
+    chooser,
+    help_in_prompt,
+    recorded,
+)
 from gfcr_jax.data import as_prompt
 from gfcr_jax.errors import UserError, require, require_column
 

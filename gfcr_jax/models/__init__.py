@@ -9,6 +9,7 @@ from gfcr_jax.models._lora import add_lora, without_lora
 from gfcr_jax.models._rope import RopeScaling
 from gfcr_jax.models._save import save
 from gfcr_jax.models._sharding import MESH_AXES, ONE_DEVICE, Axes, Layout, check_mesh, make_layout, place
+from gfcr_jax.models._stored import StoredModel
 
 __all__ = [
     "HUB_NAME",
@@ -20,6 +21,7 @@ __all__ = [
     "DecoderConfig",
     "Layout",
     "RopeScaling",
+    "StoredModel",
     "add_lora",
     "attention",
     "check_mesh",

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax.core import Origin
-from gfcr_jax.core._call import Call
-from gfcr_jax.core._describe import describe, require_function
-from gfcr_jax.errors import require
+from gfcr_jax.core import Call, Origin
+from gfcr_jax.errors import describe, require, require_function
 
 Correction = Literal["truncate", "reject", "mask_stale", "none"]
 

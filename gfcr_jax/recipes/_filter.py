@@ -4,8 +4,6 @@ from ml_collections import ConfigDict
 
 from gfcr_jax import filter, generate, objectives
 from gfcr_jax.core import chain
-from gfcr_jax.filter._redundancy import mentions_answer
-from gfcr_jax.filter._reward import verifier_of
 from gfcr_jax.recipes._basic import dr_grpo, grpo
 from gfcr_jax.recipes._recipe import Recipe
 
@@ -30,7 +28,8 @@ def gfpo(config: ConfigDict) -> Recipe:
 def seed_grpo(config: ConfigDict) -> Recipe:
     """Dr. GRPO, with less weight on groups whose answers disagree."""
     recipe = dr_grpo(config)
-    return recipe.add(filter.answer_agreement(verifier_of(recipe.chain).final_answer))
+    verifier = recipe.chain.verifier
+    return recipe.add(filter.answer_agreement(verifier.final_answer if verifier else None))
 
 
 def starpo_s(config: ConfigDict) -> Recipe:
@@ -54,7 +53,7 @@ def prm(config: ConfigDict) -> Recipe:
 def decs(config: ConfigDict) -> Recipe:
     """Penalises the reasoning after the first step that `reasoning.has_answer` accepts."""
     reasoning = config.reasoning
-    judge = reasoning.has_answer or mentions_answer
+    judge = reasoning.has_answer or filter.mentions_answer
     rollouts = chain(
         generate.sync(),
         filter.reward(config.reward),

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 
 from gfcr_jax import objectives
-from gfcr_jax.core import Transform
-from gfcr_jax.core._phases import insert
+from gfcr_jax.core import Transform, insert
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,10 @@ from gfcr_jax.replay._reuse_members import reuse_members
 from gfcr_jax.replay._scaffold import scaffold
 from gfcr_jax.replay._skills import retrieve_skills
 from gfcr_jax.replay._speculate import speculate
+from gfcr_jax.replay._store import Store
 
 __all__ = [
+    "Store",
     "propose_tasks",
     "retrieve_skills",
     "retry_with_hint",

@@ -1,7 +1,7 @@
 """A self-made curriculum: new tasks are tried, and those of middling difficulty join the prompt table."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,14 +16,17 @@ from gfcr_jax.core import (
     Host,
     Metrics,
     Needs,
+    OwnPrompts,
     Pool,
     Spec,
     Transform,
+    add_tasks,
     group_mean,
     recorded,
+    set_prompts,
+    start_probes,
+    where_rows,
 )
-from gfcr_jax.core._pool import load_tasks, start_members, where_rows
-from gfcr_jax.core._prompts import OwnPrompts, Tasks
 from gfcr_jax.data import as_prompt, as_row
 from gfcr_jax.errors import UserError, require, require_shares
 from gfcr_jax.replay._novelty import Novelty
@@ -52,6 +55,17 @@ class ProposerState(struct.PyTreeNode):
     trial: Provenance  # [R]
     kept: Provenance  # [K] beside `Pool.tasks`
     started_at: jax.Array  # [] the latest step that began proposals
+
+    def listing(self, host: Host) -> Iterator[dict[str, Any]]:
+        """What `gfcr replay` prints."""
+        for at in np.flatnonzero(self.kept.step):
+            yield {
+                "prompt_id": len(host.data) + int(at),
+                "step": int(self.kept.step[at]),
+                "seed_prompt_id": int(self.kept.seed[at]),
+                "policy_versions": [int(self.kept.version[at])],
+                "success_rate": float(self.kept.success_rate[at]),
+            }
 
 
 @recorded
@@ -141,37 +155,32 @@ def propose_tasks(
         ]
 
     def apply(state: ProposerState, pool: Pool, context: Context) -> tuple[ProposerState, Pool, Metrics]:
-        spec, free = context.spec, pool.probe & (pool.group_status == GroupStatus.EMPTY)
-        state, tasks, metrics = _file_verdicts(state, pool, spec)
+        spec, free = context.spec, context.spec.is_probe & (pool.group_status == GroupStatus.EMPTY)
+        state, pool, metrics = _file_verdicts(state, pool)
+        assert pool.tasks is not None
         replied = free & (state.stage == _REPLIED)
         is_due = (state.started_at < context.step) & ((context.step - 1) % every == 0)
-        fresh = free & ~replied & is_due & (tasks.count < spec.needs.tasks)
+        fresh = free & ~replied & is_due & (pool.tasks.count < spec.needs.tasks)
         asking = fresh & (ask is not None)
 
         seed_key, draft_key = jax.random.split(context.key)
-        drawn = jax.random.randint(seed_key, free.shape, 0, spec.data_prompts + tasks.count)
+        drawn = jax.random.randint(seed_key, free.shape, 0, spec.data_prompts + pool.tasks.count)
         seed = jnp.where(fresh, drawn, state.trial.seed)
-        seeded = pool.replace(tasks=tasks, prompt_id=jnp.where(fresh | replied, seed, pool.prompt_id))
         written, started, overlong = context.host.rewrite_prompts(
             lambda *args: write(context.host, *args),
-            load_tasks(seeded, fresh | replied, spec),
+            set_prompts(pool, fresh | replied, seed),
             fresh | replied,
             *(jax.random.bits(draft_key, (len(free), 2)), asking, state.reply, state.reply_length),
         )
         assert written.own_prompt is not None
-        repeats = started & ~asking & _is_among(written.own_prompt, tasks)
+        repeats = started & ~asking & _is_among(written.own_prompt, pool.tasks.prompts)
         started &= ~repeats
-        pool = pool.with_group_status(started, GroupStatus.RUNNING).replace(
-            tasks=tasks,
+        pool = set_prompts(pool, started, seed).replace(
             failed=written.failed,
-            prompt_id=jnp.where(started, seed, pool.prompt_id),
             own_prompt=where_rows(started, written.own_prompt, pool.own_prompt),
-            wanted=jnp.where(started, jnp.where(asking, 1, spec.group_size), pool.wanted),
             scored=pool.scored | (started & asking)[:, None],  # a proposal is no answer to its seed
         )
-        pool = start_members(pool)
-        # Unique, as the engine needs, and older than every admitted group, so that they get slots first.
-        serial = -2 - (pool.id[:, 0] % 2**30).astype(jnp.int32)
+        pool = start_probes(pool, spec, started, wanted=jnp.where(asking, 1, spec.group_size))
         state = state.replace(
             stage=jnp.select([started & asking, started, free], [_ASKING, _ON_TRIAL, _IDLE], state.stage),
             draft=where_rows(started, written.own_prompt, state.draft),
@@ -184,10 +193,10 @@ def propose_tasks(
             "repeated": metrics["repeated"] + repeats.sum(),
             "overlong": overlong.sum(),
         }
-        return state, pool.replace(serial=jnp.where(started, serial, pool.serial)), metrics
+        return state, pool, metrics
 
     def observe(state: ProposerState, pool: Pool, context: Context) -> ProposerState:
-        ended = pool.probe & (pool.group_status == GroupStatus.DROPPED)
+        ended = context.spec.is_probe & pool.closed
         known = pool.fresh & jnp.isfinite(pool.outcome)
         rate = group_mean(pool.correct, known)
         verdict = jnp.select(
@@ -212,32 +221,27 @@ def propose_tasks(
     )
 
 
-def _file_verdicts(state: ProposerState, pool: Pool, spec: Spec) -> tuple[ProposerState, Tasks, Metrics]:
+def _file_verdicts(state: ProposerState, pool: Pool) -> tuple[ProposerState, Pool, Metrics]:
     """Adds the tasks that passed their trial to the table, and counts the others."""
     assert pool.tasks is not None
-    tasks, passed, tokens = pool.tasks, state.stage == _PASSED, state.draft.tokens
+    passed, tokens = state.stage == _PASSED, state.draft.tokens
     twins = jnp.tril((tokens[:, None] == tokens).all(axis=-1) & passed, -1).any(axis=1)
-    repeated = passed & (twins | _is_among(state.draft, tasks))
-    place = tasks.count + jnp.cumsum(passed & ~repeated) - 1
-    kept = passed & ~repeated & (place < spec.needs.tasks)
-    prompts, provenance = jax.tree.map(
-        lambda table, new: table.at[jnp.where(kept, place, len(table))].set(new, mode="drop"),
-        (tasks.prompts, state.kept),
-        (state.draft, state.trial),
-    )
+    repeated = passed & (twins | _is_among(state.draft, pool.tasks.prompts))
+    pool, place = add_tasks(pool, passed & ~repeated, state.draft)
+    kept = jax.tree.map(lambda table, new: table.at[place].set(new, mode="drop"), state.kept, state.trial)
     verdicts = {"unverifiable": _UNVERIFIABLE, "too_hard": _TOO_HARD, "too_easy": _TOO_EASY}
     metrics = {name: (state.stage == stage).sum() for name, stage in verdicts.items()}
-    state = state.replace(kept=provenance, stage=jnp.where(state.stage >= _PASSED, _IDLE, state.stage))
+    metrics |= {"kept": (place < len(kept.step)).sum(), "repeated": repeated.sum()}
     return (
-        state,
-        Tasks(prompts, tasks.count + kept.sum()),
-        metrics | {"kept": kept.sum(), "repeated": repeated.sum()},
+        state.replace(kept=kept, stage=jnp.where(state.stage >= _PASSED, _IDLE, state.stage)),
+        pool,
+        metrics,
     )
 
 
-def _is_among(drafts: OwnPrompts, tasks: Tasks) -> jax.Array:
-    same = (drafts.tokens[:, None] == tasks.prompts.tokens).all(axis=-1)
-    return (same & (drafts.length[:, None] == tasks.prompts.length) & (tasks.prompts.length > 0)).any(axis=1)
+def _is_among(drafts: OwnPrompts, tasks: OwnPrompts) -> jax.Array:
+    same = (drafts.tokens[:, None] == tasks.tokens).all(axis=-1)
+    return (same & (drafts.length[:, None] == tasks.length) & (tasks.length > 0)).any(axis=1)
 
 
 def _draft(host: Host, novelty: Novelty, seed: dict[str, Any], task: Any) -> dict[str, Any] | None:

@@ -6,9 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import Context, Group, Host, Mean, Metrics, Needs, Pool, Spec, Status, Transform, recorded
-from gfcr_jax.core._pool import where_rows
-from gfcr_jax.core._prompts import OwnPrompts
+from gfcr_jax.core import (
+    Context,
+    Group,
+    Host,
+    Mean,
+    Metrics,
+    Needs,
+    OwnPrompts,
+    Pool,
+    Spec,
+    Status,
+    Transform,
+    recorded,
+    where_rows,
+)
 from gfcr_jax.errors import require
 
 _STAGE, _HINTED = "retry_with_hint/stage", "retry_with_hint/hinted"

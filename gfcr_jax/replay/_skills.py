@@ -1,6 +1,6 @@
 """A skill store: earlier successful episodes become examples in the prompts of similar tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,12 +18,14 @@ from gfcr_jax.core import (
     Pool,
     Rollout,
     Spec,
+    Strength,
     Transform,
+    chooser,
     group_mean,
+    help_in_prompt,
     recorded,
     top_members,
 )
-from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
 from gfcr_jax.errors import require
 
 _FEATURE_BITS = 9
@@ -43,6 +45,20 @@ class Skills(struct.PyTreeNode):
     uses: jax.Array  # [K] groups that were shown it
     successes: jax.Array  # [K] the sum of their success rates
 
+    def listing(self, host: Host) -> Iterator[dict[str, Any]]:
+        """What `gfcr replay` prints."""
+        for at in np.flatnonzero(self.prompt_id >= 0):
+            uses, length = int(self.uses[at]), int(self.length[at])
+            yield {
+                "prompt_id": int(self.prompt_id[at]),
+                "id": int(self.id[at]),
+                "step": int(self.step[at]),
+                "reuses": uses,
+                "success_rate": float(self.successes[at]) / uses if uses else None,
+                "length": length,
+                "completion": host.tokenizer.decode([self.tokens[at, :length].tolist()])[0],
+            }
+
 
 @recorded
 def retrieve_skills(
@@ -55,7 +71,7 @@ def retrieve_skills(
     """Stores each solved prompt's shortest correct episode, and shows a group those of similar prompts.
 
     A prompt is never shown its own episode. Only the data's prompts are stored, and only episodes that had no
-    help. When the store is full, the skill that has helped least makes way.
+    help. A full store evicts the skill that has helped least.
 
     Args:
         shots: Examples in a prompt. If they do not fit in `sampling.max_prompt_tokens`, it gets none.
@@ -75,15 +91,9 @@ def retrieve_skills(
 
     def features(pool: Pool, context: Context) -> jax.Array:
         """Of the task itself, whatever has been added to its prompt."""
-        task = pool.replace(own_prompt=None)
-        if pool.tasks is not None:
-            index = pool.prompt_id - context.spec.data_prompts
-            own = pool.tasks.prompts[index]
-            task = pool.replace(own_prompt=own.replace(length=own.length * (index >= 0)))
-        prompts, rows = task.prompts(context.prompts), jnp.arange(len(pool.serial))
-        return features_of(
-            prompts.token_at(rows[:, None], jnp.arange(context.spec.max_prompt_tokens)), prompts.lengths(rows)
-        ).astype(jnp.float32)
+        ids, positions = pool.prompt_id, jnp.arange(context.spec.max_prompt_tokens)
+        tokens = context.prompts.token_at(ids[:, None], positions)
+        return features_of(tokens, context.prompts.lengths(ids)).astype(jnp.float32)
 
     def init(spec: Spec) -> Skills:
         size, zeros = (

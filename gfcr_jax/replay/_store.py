@@ -1,14 +1,17 @@
 """A ring of tokens with a per-prompt index, so that memory never grows as prompts x length."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from gfcr_jax.core import Context, Needs, Origin, Pool, Spec, Status
-from gfcr_jax.core._status import is_written_or_shared
-from gfcr_jax.errors import require
+from gfcr_jax.core import Context, Host, Needs, Origin, Pool, Spec, Status, is_written, is_written_or_shared
+from gfcr_jax.errors import describe, require
 
 DEFAULT_CAPACITY = 2**22
 _LAPS = 8
@@ -28,7 +31,10 @@ _ROLLOUT_FIELDS = (
 
 
 class Store(struct.PyTreeNode):
-    """Up to K rollouts for each of N prompts. When the ring is full, the oldest tokens are overwritten."""
+    """Up to K rollouts for each of N prompts. When the ring is full, the oldest tokens are overwritten.
+
+    Keep one anywhere in a transform's state. It is then checkpointed, and `gfcr replay` lists it.
+    """
 
     ring: dict[str, jax.Array]  # [capacity] each of _TOKEN_FIELDS
     entries: dict[str, jax.Array]  # [N, K] each of _ROLLOUT_FIELDS
@@ -37,7 +43,8 @@ class Store(struct.PyTreeNode):
     head: jax.Array  # [] where the next token goes
 
     @classmethod
-    def empty(cls, spec: Spec, capacity: int, per_prompt: int) -> "Store":
+    def empty(cls, spec: Spec, capacity: int = DEFAULT_CAPACITY, per_prompt: int = 4) -> "Store":
+        """A store of at most `capacity` tokens, with K = `per_prompt` places for each prompt."""
         require(per_prompt >= 1, f"A replay store's per_prompt must be at least 1, not {per_prompt}.")
         require(
             spec.max_new_tokens <= capacity < 2**30,
@@ -72,9 +79,9 @@ class Store(struct.PyTreeNode):
         places = (self.start[at][..., None] + offsets) % self.capacity
         inside = offsets < fields["length"][..., None]
         fields |= {name: jnp.where(inside, column[places], 0) for name, column in self.ring.items()}
-        # A fork is stored without its ancestors, so it answers for what it shared with them.
-        answers_for = is_written_or_shared(fields["origin"])
-        fields["origin"] = jnp.where(answers_for, Origin.REPLAYED, fields["origin"])
+        # A fork is stored without its ancestors, so it is trained on the tokens that it shared with them.
+        trained = is_written_or_shared(fields["origin"])
+        fields["origin"] = jnp.where(trained, Origin.REPLAYED, fields["origin"])
         sizes = dataclasses.replace(
             spec, group_size=self.live.shape[1], needs=Needs(rows=len(pool.prompt_id))
         )
@@ -89,9 +96,10 @@ class Store(struct.PyTreeNode):
     def add(self, pool: Pool, members: jax.Array, step: jax.Array, evict: jax.Array | None = None) -> "Store":
         """Stores the rollouts that `members[R, G]` marks, at most K a group.
 
-        A prompt with no free place gives up its entries with the highest `evict[R, K]`, which is laid out
+        A prompt with no free place evicts its entries with the highest `evict[R, K]`, which is laid out
         like `view`. By default those are the oldest.
         """
+        _require_mask("add", "members", members, pool.length.shape, "the pool's")
         pool = pool.replace(source_step=jnp.full_like(pool.source_step, step))
         rank = jnp.cumsum(members, axis=1) - 1
         members &= (rank < self.live.shape[1]) & (pool.length > 0)
@@ -138,13 +146,48 @@ class Store(struct.PyTreeNode):
     def replay(
         self, pool: Pool, chosen: jax.Array, context: Context, weight: float = 1.0
     ) -> tuple["Store", Pool, jax.Array]:
-        """Appends the entries that `chosen[R, K]` marks in `view`. Also returns the new members' mask."""
+        """Appends the entries that `chosen[R, K]` marks in `view` to their finished or just admitted groups.
+
+        They keep their reward and their behaviour log-probs. `Needs.spare_members` asks for places.
+
+        Returns:
+            The store, the pool, and the `[R, G]` mask of the new members.
+        """
+        _require_mask("replay", "chosen", chosen, (len(pool.length), self.live.shape[1]), "the view's")
+        chosen &= (pool.finished | pool.admitted)[:, None]
+        chosen &= self.entries["source_step"][pool.prompt_id[:, None], self._oldest_first(pool)] > 0
         chosen &= jnp.cumsum(chosen, axis=1) <= (pool.status == Status.EMPTY).sum(axis=1, keepdims=True)
         store = self.count_reuse(pool, chosen)
         stored = store.view(pool, context.spec)
         fields = {name: getattr(stored, name) for name in _ROLLOUT_FIELDS + _TOKEN_FIELDS}
         return store, *pool.append(chosen, **fields, scored=True, valid=True, weight=weight)
 
+    def listing(self, host: Host) -> Iterator[dict[str, Any]]:
+        """What `gfcr replay` prints. It is called outside the step, when the arrays are NumPy's."""
+        store: Any = self
+        for at in zip(*np.nonzero(store.entries["source_step"]), strict=True):
+            entry = {field: column[at].item() for field, column in store.entries.items()}
+            places = (store.start[at] + np.arange(entry["length"] * store.live[at])) % store.capacity
+            sampled = places[is_written(store.ring["origin"][places])]
+            tokens = store.ring["tokens"][places].tolist()
+            yield {
+                "prompt_id": int(at[0]),
+                "id": entry["id"],
+                "step": entry["source_step"],
+                "policy_versions": np.unique(store.ring["version"][sampled]).tolist(),
+                **{key: entry[key] if math.isfinite(entry[key]) else None for key in ("score", "outcome")},
+                **{key: entry[key] for key in ("correct", "reuses", "length")},
+                "completion": host.tokenizer.decode([tokens])[0] if tokens else None,
+            }
+
     def _oldest_first(self, pool: Pool) -> jax.Array:
         distance = (self.start[pool.prompt_id] - self.head) % self.capacity
         return jnp.argsort(jnp.where(self.live[pool.prompt_id], distance, -1), axis=1)
+
+
+def _require_mask(method: str, name: str, mask: Any, shape: tuple[int, ...], whose: str) -> None:
+    require(
+        getattr(mask, "shape", None) == shape and mask.dtype == bool,
+        f"Store.{method} needs `{name}` to be a mask over {whose} rollouts, bool{list(shape)}, not "
+        f"{describe(mask)}.",
+    )

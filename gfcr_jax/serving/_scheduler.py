@@ -15,10 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax.core import Host, Origin, Pool, PromptTable, Status
-from gfcr_jax.core._status import is_written_or_shared
+from gfcr_jax.core import Origin, Pool, PromptTable, Status, is_written_or_shared
 from gfcr_jax.engine import Engine, Usage, turn_start
-from gfcr_jax.errors import Interrupted
 from gfcr_jax.models import ONE_DEVICE, Decoder
 from gfcr_jax.serving._driver import Sequence, Token, host_request
 from gfcr_jax.serving._engine import DriverEngine
@@ -59,16 +57,19 @@ class DriverScheduler:
     """
 
     def __init__(
-        self, engine: Engine, devices: list[jax.Device], pause_every: int = 0, host: Host | None = None
+        self,
+        engine: Engine,
+        devices: list[jax.Device],
+        pause_every: int = 0,
+        is_interrupted: Callable[[], bool] = bool,
     ):
-        self._host = host  # whose `interrupt` stops decoding
+        self._is_interrupted = is_interrupted
         self.devices, self.version, self._pause_every = devices, -1, pause_every
         self._eos_ids, self._stop = engine.core.eos_ids, engine.core.stop
         self._rollouts: dict[tuple[int, int], _Rollout] = {}  # by row and member, oldest first
         self._decoding: dict[Sequence, _Rollout] = {}
-        self._latest_prompt: dict[
-            PacedDriver, tuple[_Rollout, int]
-        ] = {}  # a member with it, its KV's version
+        # For each Driver, a rollout with the prompt that it prefilled last, and the version of that KV.
+        self._latest_prompt: dict[PacedDriver, tuple[_Rollout, int]] = {}
         self._steps = self._prefilled_tokens = 0
         core = dataclasses.replace(engine.core, layout=ONE_DEVICE)
         shares = map(len, np.array_split(np.arange(core.num_slots), len(devices)))
@@ -103,13 +104,12 @@ class DriverScheduler:
             running = int(table.running.sum())
             enough = running if until_groups is None else int(until_groups)
             pause_at = self._steps + (self._pause_every or math.inf)
-            stopped = self._host.interrupt.is_set if self._host else lambda: False
+            stopped = self._is_interrupted
             if not table.failed:
                 self._decode(lambda left: running - left >= enough or self._steps >= pause_at or stopped())
             self._write_out(table)
             columns = {name: getattr(table, name) for name in _WRITTEN}
-            if self._host and stopped():
-                self._host.errors.append(Interrupted())
+            if stopped():
                 columns["failed"] = np.array(True)
             shardings = {name: getattr(pool, name).sharding for name in columns}
             return pool.replace(**jax.device_put(columns, shardings))

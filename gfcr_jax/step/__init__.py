@@ -1,31 +1,40 @@
 """The pure library: `Algorithm`, and the pieces of its step. It knows no config, file or signal."""
 
+from gfcr_jax.step._algorithm import Algorithm, Application, learnable_chain, with_extra_arguments
 from gfcr_jax.step._collector import Collector, Progress, Rollouts, Round, finish_groups
-from gfcr_jax.step._learner import AppliedRate, Learner
-from gfcr_jax.step._logprobs import PackedForward
-from gfcr_jax.step._mix import Mix, checked_weights
+from gfcr_jax.step._learner import AppliedRate
+from gfcr_jax.step._mix import checked_weights
 from gfcr_jax.step._policy import Lora, Params, Policy, load_policy, split_model
-from gfcr_jax.step._program import Sampler, State, Trainer
-from gfcr_jax.step._sample import describe
+from gfcr_jax.step._program import Program, State
+from gfcr_jax.step._settings import Rule, Settings, above, at_least, check_value, one_of
+from gfcr_jax.step._setup import Setup
+from gfcr_jax.step._target import Target
 
 __all__ = [
+    "Algorithm",
+    "Application",
     "AppliedRate",
     "Collector",
-    "Learner",
     "Lora",
-    "Mix",
-    "PackedForward",
     "Params",
     "Policy",
+    "Program",
     "Progress",
     "Rollouts",
     "Round",
-    "Sampler",
+    "Rule",
+    "Settings",
+    "Setup",
     "State",
-    "Trainer",
+    "Target",
+    "above",
+    "at_least",
+    "check_value",
     "checked_weights",
-    "describe",
     "finish_groups",
+    "learnable_chain",
     "load_policy",
+    "one_of",
     "split_model",
+    "with_extra_arguments",
 ]

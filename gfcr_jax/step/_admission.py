@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax.core import Candidates, GroupStatus, Metrics, Pool, Spec
-from gfcr_jax.core._pool import load_tasks, overwrite_rows, start_members
+from gfcr_jax.core import (
+    Candidates,
+    GroupStatus,
+    Metrics,
+    Pool,
+    Spec,
+    overwrite_rows,
+    set_prompts,
+    start_members,
+)
 from gfcr_jax.step._mix import Mix
 
 _FEISTEL_ROUNDS = 8
@@ -78,7 +86,7 @@ def weighted(key: jax.Array, epoch: jax.Array, place: jax.Array, mix: Mix) -> ja
 def offer(cursor: Cursor, pool: Pool, spec: Spec, limit: jax.Array, mix: Mix | None = None) -> Offer:
     """The next distinct prompts that are not in the pool."""
     count, size = spec.num_prompts, spec.candidates
-    # Twice the need is always enough: of two neighbouring epochs, one holds half of the window.
+    # The window may span two epochs, and so repeat prompts. At twice the size, its longer part has enough.
     distance = jnp.arange(2 * min(size + spec.rows + spec.needs.tasks, count))
     epochs, index = jnp.divmod(cursor.offset + distance, count)
     key = jax.random.wrap_key_data(cursor.key)
@@ -94,18 +102,19 @@ def offer(cursor: Cursor, pool: Pool, spec: Spec, limit: jax.Array, mix: Mix | N
         priority=jnp.zeros(size, jnp.float32),
         wanted=jnp.full(size, spec.group_size, jnp.int32),
         limit=limit.astype(jnp.int32),
+        stratum=jnp.zeros(size, jnp.int32),
+        turns=jnp.zeros(spec.launch, jnp.int32),
     )
-    if spec.needs.strata:
-        candidates = candidates.replace(
-            stratum=jnp.zeros(size, jnp.int32), turns=jnp.zeros(spec.launch, jnp.int32)
-        )
     return Offer(candidates, kept)
 
 
 def admit(
     cursor: Cursor, pool: Pool, spec: Spec, offered: Offer, blank: Pool
 ) -> tuple[Cursor, Pool, Metrics]:
-    """Moves the best allowed of `pool.candidates` into free rows, and the cursor past the furthest."""
+    """Moves the best allowed of `pool.candidates` into free rows.
+
+    The data cursor moves just past the last admitted prompt, so later candidates are offered again.
+    """
     chosen, eligible = pool.candidates, offered.candidates.allowed
     assert chosen is not None
     allowed = chosen.allowed & eligible & (chosen.wanted > 0)
@@ -113,7 +122,10 @@ def admit(
     limit = jnp.clip(chosen.limit, 0, offered.candidates.limit - recalled)
     count = jnp.minimum(limit, allowed.sum())
     ranks = min(spec.launch, spec.candidates)
-    best = _best(chosen, jnp.where(allowed, jnp.nan_to_num(chosen.priority), -jnp.inf), ranks)
+    priority = jnp.where(allowed, jnp.nan_to_num(chosen.priority), -jnp.inf)
+    # With one stratum both ways agree, and ties go to the earlier in the data. The first is just faster.
+    has_one_stratum = chosen.stratum is offered.candidates.stratum
+    best = jax.lax.top_k(priority, ranks)[1] if has_one_stratum else _in_turns(chosen, priority, ranks)
 
     free = pool.group_status == GroupStatus.EMPTY
     rank = jnp.cumsum(free) - 1
@@ -128,7 +140,7 @@ def admit(
     serial = cursor.admitted + jnp.cumsum(pool.admitted) - 1
     pool = pool.replace(serial=jnp.where(pool.admitted, serial, pool.serial))
     pool = start_members(overwrite_rows(pool, free & (rank < count), newcomers))
-    pool = load_tasks(pool, pool.admitted, spec)
+    pool = set_prompts(pool, pool.admitted, pool.prompt_id)
 
     # If the allowed candidates ran out, every one of the others has had its turn.
     furthest = jnp.where(jnp.arange(ranks) < count, best, -1).max()
@@ -146,10 +158,8 @@ def admit(
     return cursor, pool, metrics
 
 
-def _best(candidates: Candidates, priority: jax.Array, count: int) -> jax.Array:
-    """[count] The candidates to admit, in order. Ties go to the earlier in the data."""
-    if candidates.turns is None:
-        return jax.lax.top_k(priority, count)[1]
+def _in_turns(candidates: Candidates, priority: jax.Array, count: int) -> jax.Array:
+    """[count] The candidates to admit, in order, each the best of the stratum whose turn it is."""
 
     def take(left: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         within = jnp.where(candidates.stratum == turn, left, -jnp.inf)

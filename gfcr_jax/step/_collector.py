@@ -17,14 +17,17 @@ from gfcr_jax.core import (
     Pool,
     Spec,
     Status,
+    Tasks,
     Transform,
+    map_rows,
+    overwrite_rows,
+    select_phases,
+    start_members,
 )
-from gfcr_jax.core._phases import select_phases
-from gfcr_jax.core._pool import map_rows, overwrite_rows, start_members
-from gfcr_jax.core._prompts import Tasks
 from gfcr_jax.step._admission import Cursor, admit, offer
 from gfcr_jax.step._closed_groups import describe_closed, describe_sources
 from gfcr_jax.step._mix import Mix
+from gfcr_jax.step._probes import Probes
 
 
 class Rollouts(struct.PyTreeNode):
@@ -83,6 +86,7 @@ class Collector:
     ):
         self.chain, self.spec, self.mix = chain, spec, mix
         self.temperature, self.max_groups = temperature, max_groups
+        self._probes = Probes(chain, spec)
 
     def blank(self) -> Pool:
         pool = Pool.empty(self.spec, self.chain.columns(self.spec))
@@ -124,14 +128,12 @@ class Collector:
         rollouts, start = progress.rollouts, progress.rollouts.pool
         context = _of_round(context, rollouts, progress.round)
         limit = jnp.maximum(jnp.minimum(self._vacancies(start), self.max_groups - progress.spent), 0)
-        offered = offer(rollouts.cursor, start, self.spec, limit=limit, mix=self.mix)
-        states, pool, metrics = select_phases(self.chain, "select").apply(
-            rollouts.transforms,
-            start.replace(candidates=offered.candidates),
-            context,
+        offered = offer(rollouts.cursor, self._probes.hidden(start), self.spec, limit=limit, mix=self.mix)
+        states, pool, metrics = self._apply(
+            rollouts.transforms, start.replace(candidates=offered.candidates), context, "select"
         )
         cursor, pool, admission = admit(rollouts.cursor, pool, self.spec, offered, self.blank())
-        states, pool, prepared = select_phases(self.chain, "prepare").apply(states, pool, context)
+        states, pool, prepared = self._apply(states, pool, context, "prepare")
         pool, metrics = pool.replace(admitted=jnp.zeros_like(pool.admitted)), metrics | admission | prepared
         return Round.opened(
             rollouts.replace(pool=pool, transforms=states, cursor=cursor), metrics, progress.round, start
@@ -140,9 +142,8 @@ class Collector:
     def generate(self, opened: Round, context: Context) -> Round:
         """Runs the generate phase once."""
         rollouts, before = opened.rollouts, opened.rollouts.pool
-        states, pool, metrics = select_phases(self.chain, "generate").apply(
-            rollouts.transforms, before, _of_round(context, rollouts, opened.index).fold_in(opened.passes)
-        )
+        context = _of_round(context, rollouts, opened.index).fold_in(opened.passes)
+        states, pool, metrics = self._apply(rollouts.transforms, before, context, "generate")
         moved = ((pool.length != before.length) | (pool.status != before.status)).any()
         # A pass for every token is the most that real work can need, even through one slot.
         bounded = opened.passes < min(2 * pool.tokens.size, 2**30)
@@ -178,21 +179,22 @@ class Collector:
 
         def run(pool: Pool, *phases: Any) -> Pool:
             nonlocal states
-            states, pool, reported = select_phases(self.chain, *phases).apply(states, pool, context)
+            states, pool, reported = self._apply(states, pool, context, *phases)
             metrics.update(reported)
             return pool
 
         before, after = generated.sampled, sampled_tokens(rollouts.pool).sum(axis=-1)
         pool = run(finish_groups(rollouts.pool), "score")
-        pool = start_members(run(pool.drop(pool.probe & ~pool.failed), "reopen"))
+        pool = start_members(run(pool.drop(self.spec.is_probe & ~pool.failed), "reopen"))
         # After a failure the finished groups go back, so that a resumed run scores them again.
         pool = pool.with_group_status(_without_work(pool), GroupStatus.FINISHED)
         pool = pool.with_group_status(pool.finished & pool.failed, GroupStatus.RUNNING)
         pool = run(pool, "reuse", "drop", "advantage")
         pool = overwrite_rows(pool, start.ready & pool.ready, start)
 
-        states, history = self.chain.observe(states, pool, context), rollouts.history.update(pool)
-        metrics |= describe_closed(pool) | (describe_sources(pool, self.mix) if self.mix else {})
+        states, admitted = self._probes.observe(states, pool, context), self._probes.hidden(pool)
+        history = rollouts.history.update(admitted)
+        metrics |= describe_closed(admitted) | (describe_sources(admitted, self.mix) if self.mix else {})
         pool, dropped = self._clear_dropped(pool.with_group_status(pool.finished, GroupStatus.READY))
         metrics |= dropped | {
             "tokens/generated": (after - before).sum(),
@@ -215,7 +217,7 @@ class Collector:
             pool, surplus = self._clear_dropped(pool.abandon(~pool.failed))
             metrics |= {name: metrics[name] + count for name, count in surplus.items()}
             metrics["groups/dropped/surplus"] = surplus["groups/dropped"]
-        in_flight = (pool.group_status != GroupStatus.EMPTY) & ~pool.probe
+        in_flight = (pool.group_status != GroupStatus.EMPTY) & ~self.spec.is_probe
         metrics |= {
             "rounds": progress.round,
             "prompts/epoch": rollouts.cursor.epoch + rollouts.cursor.offset / self.spec.num_prompts,
@@ -229,9 +231,13 @@ class Collector:
         pool = pool.replace(age=pool.age + (in_flight & ~pool.failed))
         return rollouts.replace(pool=pool, transforms=transforms), batch, metrics
 
+    def _apply(self, states: Any, pool: Pool, context: Context, *phases: Any) -> tuple[Any, Pool, Metrics]:
+        return self._probes.apply(select_phases(self.chain, *phases), states, pool, context)
+
     def _vacancies(self, pool: Pool) -> jax.Array:
         # Admission fills the first free rows, so leaving the probes' out here keeps it from reaching them.
-        free, running = (pool.group_status == GroupStatus.EMPTY) & ~pool.probe, pool.running & ~pool.probe
+        ordinary = ~self.spec.is_probe
+        free, running = (pool.group_status == GroupStatus.EMPTY) & ordinary, pool.running & ordinary
         vacancies = jnp.minimum(free.sum(), self.spec.launch - running.sum())
         if self.spec.needs.carry_over:
             return vacancies
@@ -245,14 +251,13 @@ class Collector:
         taken = jnp.zeros_like(available).at[order].set(available[order])
         blank = self.blank()
         batch = map_rows(lambda column: column[order], overwrite_rows(blank, taken, pool))
-        batch = batch.replace(probe_rows=0)
         return overwrite_rows(pool, taken, blank), batch
 
     def _clear_dropped(self, pool: Pool) -> tuple[Pool, dict[str, jax.Array]]:
-        rows = (pool.group_status == GroupStatus.DROPPED) | (pool.group_status == GroupStatus.ABANDONED)
+        rows = pool.discarded
         tokens = (sampled_tokens(pool) & rows[:, None, None]).sum()
         return overwrite_rows(pool, rows, self.blank()), {
-            "groups/dropped": (rows & ~pool.probe).sum(),
+            "groups/dropped": (rows & ~self.spec.is_probe).sum(),
             "tokens/dropped": tokens,
         }
 
@@ -280,7 +285,9 @@ def finish_groups(pool: Pool) -> Pool:
 
 
 def _of_round(context: Context, rollouts: Rollouts, index: jax.Array | int) -> Context:
-    return dataclasses.replace(context.fold_in(index + 1), history=rollouts.history)  # -1 is `end_step`
+    """The context of a round, or at -1 of `end_step`."""
+    prompts = context.prompts.replace(tasks=rollouts.pool.tasks)
+    return dataclasses.replace(context.fold_in(index + 1), history=rollouts.history, prompts=prompts)
 
 
 def _without_work(pool: Pool) -> jax.Array:

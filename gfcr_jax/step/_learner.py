@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status
-from gfcr_jax.core._pool import map_rows
+from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status, map_rows
 from gfcr_jax.errors import require
 from gfcr_jax.objectives import Batch, Correction, Objective, has_kl
 from gfcr_jax.step._collector import sampled_tokens

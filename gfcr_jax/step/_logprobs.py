@@ -29,6 +29,11 @@ class PackedForward:
     attention: str = "dense"
     layout: Layout = ONE_DEVICE
 
+    def holding(self, tokens: int) -> "PackedForward":
+        """These settings, with microbatches of at least so many tokens."""
+        fits = tokens <= self.microbatch_tokens
+        return self if fits else dataclasses.replace(self, microbatch_tokens=round_up(tokens, 16))
+
     def plan(self, pool: Pool, prompts: PromptTable, wanted: jax.Array) -> _packing.Plan:
         """Packs the rollouts that hold any of the tokens `wanted[R, G, T]`."""
         return _packing.plan(pool, prompts, wanted.any(axis=-1), self.microbatch_tokens)
@@ -93,3 +98,7 @@ class PackedForward:
             lambda which, tables: self.fill_pass(tables, model, pool, prompts, wanted, plan, which),
             (zeros, zeros),
         )
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

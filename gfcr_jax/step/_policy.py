@@ -1,7 +1,6 @@
 """A decoder split for training: float32 weights that learn, and weights that do not."""
 
 import dataclasses
-import hashlib
 from typing import Any
 
 import jax
@@ -40,28 +39,35 @@ class Lora:
     targets: list[str] | None
 
 
-def load_policy(name: str, layout: Layout = ONE_DEVICE, **options: Any) -> tuple[Policy, Params, str]:
-    """`split_model` of a stored model, and a fingerprint that recognises it wherever it has moved."""
-    digest = hashlib.sha256()
+def load_policy(
+    model: models.Decoder | models.StoredModel, layout: Layout = ONE_DEVICE, **options: Any
+) -> tuple[Policy, Params]:
+    """`split_model` of a new copy of the model, in the layout's shards."""
 
-    def into_shards(tensor_name: str, tensor: np.ndarray) -> jax.Array:
-        digest.update(tensor[:1].tobytes())
+    def into_shards(name: str, tensor: np.ndarray) -> jax.Array:
         if options.get("lora"):  # frozen, so the devices need never hold it in float32
             tensor = tensor.astype(options["dtype"], copy=False)
-        return place(tensor, layout.weight_sharding(tensor_name, tensor.shape))
+        return place(tensor, layout.weight_sharding(name, tensor.shape))
 
-    policy, params = split_model(models.load(name, place=into_shards), **options)
+    if isinstance(model, models.StoredModel):
+        copy = model.load(into_shards)
+    else:
+        copy = jax.tree.map_with_path(
+            lambda path, w: into_shards(jax.tree_util.keystr(path), np.array(w)), model
+        )
+    policy, params = split_model(copy, **options)
     if options.get("lora"):  # the adapters were made here, on one device
         params = jax.tree.map(lambda weight: place(np.asarray(weight), layout.sharding()), params)
-    return policy, params, digest.hexdigest()
+    return policy, params
 
 
 def split_model(
     model: models.Decoder, *, dtype: DTypeLike, lora: Lora | None, seed: int = 0, keep_reference: bool = False
 ) -> tuple[Policy, Params]:
-    """The policy and its float32 trainable weights."""
+    """The policy, and its trainable weights in float32: the adapters if there are any, or else all."""
     graph, weights = nnx.split(model)
-    trainable, frozen = nnx.split_state(weights, nnx.Param, ...)
+    has_adapters = bool(nnx.filter_state(weights, nnx.LoRAParam))
+    trainable, frozen = nnx.split_state(weights, nnx.LoRAParam if has_adapters else nnx.Param, ...)
     if lora:
         # An adapter is drawn in its kernel's dtype, and must start the same whatever the base is stored in.
         shapes = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), weights)
@@ -70,8 +76,9 @@ def split_model(
         )
         graph, trainable, frozen = nnx.graphdef(adapted), nnx.state(adapted, nnx.LoRAParam), weights
     params = _cast(nnx.to_pure_dict(trainable), jnp.float32)
+    needs_copy = keep_reference and not (lora or has_adapters)
     # A copy, because the step donates the trainable weights.
-    initial = jax.tree.map(lambda w: w.astype(dtype).copy(), params) if keep_reference and not lora else None
+    initial = jax.tree.map(lambda w: w.astype(dtype).copy(), params) if needs_copy else None
     return Policy(_cast(nnx.to_pure_dict(frozen), dtype), initial, graph, dtype), params
 
 

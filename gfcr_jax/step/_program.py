@@ -1,16 +1,17 @@
 """The step: rounds of the chain until a batch is ready, then the update. One jitted program."""
 
 import dataclasses
-from collections.abc import Callable
+import threading
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from gfcr_jax.core import Context, History, Host, Mean, Metrics, Pool, PromptTable, Spec
-from gfcr_jax.core._pool import map_rows
+from gfcr_jax.core import Context, History, Host, Mean, Metrics, Pool, PromptTable, Spec, map_rows
 from gfcr_jax.engine import DecodeState, Engine, InStepScheduler, Usage, initial_state, place_state
+from gfcr_jax.errors import Interrupted
 from gfcr_jax.models import Decoder
 from gfcr_jax.step._collector import Collector, Rollouts
 from gfcr_jax.step._learner import Learner
@@ -23,7 +24,7 @@ _DATA_ORDER, _SAMPLING, _TRANSFORMS = range(3)  # independent streams from the r
 
 
 class State(struct.PyTreeNode):
-    """The whole truth about a run: restoring it continues the run bit for bit."""
+    """Everything that changes during a run. Restoring it continues the run bit for bit."""
 
     params: Params
     opt_state: Any
@@ -42,13 +43,30 @@ class Sampler:
     host: Host
     engine: Engine
     forward: PackedForward
+    interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
     poll_every: int = 0
+
+    def is_interrupted(self) -> bool:
+        """Whether decoding must stop. If so, that becomes the step's failure."""
+        if interrupted := self.interrupt.is_set():
+            self.host.errors.append(Interrupted())
+        return interrupted
+
+    def _poll(self) -> jax.Array:
+        """From inside the step, whether any process is interrupted."""
+        mesh = self.host.mesh
+        processes = len({device.process_index for device in mesh.devices.flat}) if mesh else 1
+        return (
+            self.host.call(lambda rows: self.is_interrupted(), np.int32(0), jnp.ones(processes, bool))[0] > 0
+        )
 
     def context(
         self, model: Decoder, prompts: PromptTable, key: jax.Array, step: jax.Array, version: jax.Array
     ) -> Context:
         def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return self.forward(model, pool, prompts, members[..., None] & pool.token_mask)
+            # A transform may score a pool that it has made wider than the limit on new tokens.
+            forward = self.forward.holding(self.spec.max_prompt_tokens + pool.tokens.shape[-1] - 1)
+            return forward(model, pool, prompts, members[..., None] & pool.token_mask)
 
         sampling_key = jax.random.fold_in(key, _SAMPLING)
         return Context(
@@ -66,30 +84,39 @@ class Sampler:
                 key=sampling_key,
                 version=version,
                 pause_every=self.spec.needs.pause_every,
-                poll=self.host.poll,
+                poll=self._poll,
                 poll_every=self.poll_every,
             ),
             score=score,
         )
 
 
-Step = Callable[[State, Policy, PromptTable], tuple[State, dict[str, jax.Array]]]
+class Program:
+    """The pure functions of an `Algorithm`.
 
+    `step(state, policy, prompts) -> (state, metrics)` donates its state and compiles once. `context` and
+    `update` are its pieces, for a scheduler that cannot be traced.
 
-class Trainer:
-    """Builds the state and the step.
-
-    `step(state, policy, prompts) -> (state, metrics)` donates its state and compiles once.
+    Args:
+        keeps_kv: Whether the state holds the KV of paused rollouts between steps.
+        logged_groups: How many of the batch's groups the metrics hold, as "sample".
     """
 
-    def __init__(self, sampler: Sampler, collector: Collector, learner: Learner):
+    def __init__(
+        self,
+        sampler: Sampler,
+        collector: Collector,
+        learner: Learner,
+        *,
+        keeps_kv: bool,
+        logged_groups: int = 0,
+    ):
         self.sampler, self.collector, self.learner = sampler, collector, learner
-        self.keeps_kv = sampler.spec.needs.keep_kv
-        self.sample_groups = 0  # if set before the first step, the metrics' "sample" holds this many groups
-        self.step: Step = jax.jit(self._step, donate_argnums=0)
+        self.keeps_kv, self.logged_groups = keeps_kv, logged_groups
+        self.step = jax.jit(self._step, donate_argnums=0)
 
     def init(self, params: Params, seed: int) -> State:
-        """The state before step 1. It takes over `params`."""
+        """The state before step 1. It reuses the memory of `params`."""
         return jax.jit(self.first_state, donate_argnums=0)(params, seed)
 
     def first_state(self, params: Params, seed: jax.Array) -> State:
@@ -108,7 +135,7 @@ class Trainer:
         return self._place(jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state))
 
     def warm(self, state: State, policy: Policy, prompts: PromptTable, history: History) -> State:
-        """The first state, once its transforms have seen `history`. It takes over `state`."""
+        """The first state, once its transforms have seen `history`. It reuses the memory of `state`."""
 
         def warmed(state: State, policy: Policy, prompts: PromptTable, history: History) -> State:
             rollouts = warm_start(
@@ -117,10 +144,6 @@ class Trainer:
             return self._place(state.replace(rollouts=rollouts))
 
         return jax.jit(warmed, donate_argnums=0)(state, policy, prompts, history)
-
-    def close(self) -> None:
-        """Releases whatever runs beside the step, such as environments."""
-        self.sampler.host.close()
 
     def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
         kv = initial_state(self.sampler.engine) if state.kv is None else state.kv
@@ -174,8 +197,8 @@ class Trainer:
         values: dict[str, Any] = {
             name: m.value if isinstance(m, Mean) else jnp.asarray(m) for name, m in metrics.items()
         }
-        if self.sample_groups:
-            values["sample"] = take_sample(batch, self.sample_groups)
+        if self.logged_groups:
+            values["sample"] = take_sample(batch, self.logged_groups)
         return self._place(state), self.sampler.forward.layout.constrain(values)
 
     def _place(self, state: State) -> State:

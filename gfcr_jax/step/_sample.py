@@ -16,13 +16,13 @@ _FIELDS = ("prompt_id", "id", "status", "length", "reward", "valid", "correct", 
 
 
 def take_sample(batch: Pool, groups: int) -> dict[str, jax.Array]:
-    """What `describe` needs of the batch's first groups."""
+    """What `describe_sample` needs of the batch's first groups."""
     columns = {name: getattr(batch, name) for name in (*_FIELDS, "parent", "reuses", "source_step")}
     columns |= {"advantage": group_mean(batch.advantage, batch.written), "record": batch.records}
     return {name: column[:groups] for name, column in columns.items()}
 
 
-def describe(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
+def describe_sample(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
     """One JSON object for each rollout. Its `spans` are the stretches of one origin and policy version."""
     sample, lines = jax.device_get(sample), []
     groups = host.groups(sample["prompt_id"], sample["record"])

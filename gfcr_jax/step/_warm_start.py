@@ -16,14 +16,16 @@ def warm_start(collector: Collector, rollouts: Rollouts, history: History, conte
     history = jax.tree.map(lambda column: jnp.pad(column, (0, spec.needs.tasks)), history)
     context = dataclasses.replace(context.fold_in(2**31 - 1), step=jnp.int32(0), history=history)
     (ids,) = jnp.nonzero(history.seen, size=spec.num_prompts + spec.rows, fill_value=0)
-    count = history.seen.sum()
+    count, at_once = history.seen.sum(), spec.rows - spec.needs.probes
 
     def observe(chunk: jax.Array, states: Any) -> Any:
-        places = chunk * spec.rows + jnp.arange(spec.rows)
-        pool = _as_groups(collector.blank(), history, ids[places], places < count, spec.group_size)
+        places = chunk * at_once + jnp.arange(spec.rows)
+        pool = _as_groups(
+            collector.blank(), history, ids[places], (places < count) & ~spec.is_probe, spec.group_size
+        )
         return chain.observe(states, pool, context.fold_in(chunk))
 
-    states = jax.lax.fori_loop(0, -(-count // spec.rows), observe, rollouts.transforms)
+    states = jax.lax.fori_loop(0, -(-count // at_once), observe, rollouts.transforms)
     return rollouts.replace(transforms=chain.end_step(states, context), history=history)
 
 

@@ -1,8 +1,25 @@
 """The application: it builds an `Algorithm` from a config, and trains or evaluates it."""
 
+from gfcr_jax.training._check import check, check_plan, tpu_target
+from gfcr_jax.training._check_config import check_config
 from gfcr_jax.training._evaluate import evaluate
-from gfcr_jax.training._loop import train
+from gfcr_jax.training._job import Job, build
+from gfcr_jax.training._loop import train, train_in
+from gfcr_jax.training._method import resolve_recipe
 from gfcr_jax.training._profiling_pass import profile
 from gfcr_jax.training._stored import stored_rollouts
 
-__all__ = ["evaluate", "profile", "stored_rollouts", "train"]
+__all__ = [
+    "Job",
+    "build",
+    "check",
+    "check_config",
+    "check_plan",
+    "evaluate",
+    "profile",
+    "resolve_recipe",
+    "stored_rollouts",
+    "tpu_target",
+    "train",
+    "train_in",
+]

@@ -1,28 +1,33 @@
 """`gfcr check`: validates a run and compiles its real step, with shapes in place of the weights."""
 
 import dataclasses
+import importlib.util
 import math
+import os
 import re
+import types
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental import topologies
 from ml_collections import ConfigDict
 
 from gfcr_jax import models
-from gfcr_jax.cluster import Hardware
-from gfcr_jax.configuration import check_config
+from gfcr_jax.cluster import Hardware, TpuSlice
 from gfcr_jax.core import PromptTable
 from gfcr_jax.engine import initial_state
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.step import Policy, State, Trainer, split_model
-from gfcr_jax.training._job import Job
+from gfcr_jax.step import Policy, Program, State, Target, split_model
+from gfcr_jax.training._check_config import check_config
+from gfcr_jax.training._job import Job, divide_devices
 from gfcr_jax.training._learning_rate import check_schedule
-from gfcr_jax.training._target import Target
+from gfcr_jax.training._method import build_optimizer, resolve_recipe
 
 _GIB = 2**30
+_TPU_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}  # what a program may use of each chip
 _ADVICE = {
     "weights": "use more devices or a larger mesh.fsdp",
     "optimiser": "set lora.rank, or use more devices or optimizer.algorithm='adafactor'",
@@ -56,7 +61,8 @@ class StandInPrompts:
 
     column_names = ("prompt", "answer")
 
-    def __init__(self, count: int, length: int):
+    def __init__(self, count: int, length: int, tokenizer: Any):
+        self.format = types.SimpleNamespace(tokenizer=tokenizer)
         self.offsets, self.sources = np.arange(count + 1) * length, {"train": count}
 
     def __len__(self) -> int:
@@ -65,9 +71,9 @@ class StandInPrompts:
 
 def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
     """Raises `UserError` if the run cannot start, or does not fit on `target` (by default, this machine)."""
-    job, trainer, inputs, notes = abstract_step(config, target)
+    job, program, inputs, notes = abstract_step(config, target)
     state, policy, prompts = inputs
-    kv = state.kv or _shapes_of(lambda: initial_state(trainer.sampler.engine))
+    kv = state.kv or _shapes_of(lambda: initial_state(program.sampler.engine))
     if config.sampling.scheduler == "driver":
         notes.append(_check_driver(job, (state.params, policy.frozen), kv))
     parts = {
@@ -77,13 +83,13 @@ def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
         "pool": (state.rollouts, prompts),
     }
     report = MemoryReport(
-        notes, {name: _bytes_per_device(tree) for name, tree in parts.items()}, job.target.memory
+        notes, {name: _bytes_per_device(tree) for name, tree in parts.items()}, job.setup.target.memory
     )
     known = sum(report.memory.values())
     if report.limit and known > report.limit:
         raise report.refusal()
     try:
-        used = jax.jit(trainer.step, donate_argnums=0).lower(*inputs).compile().memory_analysis()
+        used = program.step.lower(*inputs).compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -101,8 +107,8 @@ def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
 
 def abstract_step(
     config: ConfigDict, target: Target | None
-) -> tuple[Job, Trainer, tuple[State, Policy, PromptTable], list[str]]:
-    """The trainer, the sharded shapes of its step's arguments, and what was found or assumed."""
+) -> tuple[Job, Program, tuple[State, Policy, PromptTable], list[str]]:
+    """The program, the sharded shapes of its step's arguments, and what was found or assumed."""
     notes, has_data = [], config.data.train is not None
     stand_in = None if has_data else config.check.model
     require(
@@ -114,7 +120,7 @@ def abstract_step(
         Hardware(target.platform, len(target.devices), target.processes).check(config)
     job = Job(config, target, stand_in)
     check_schedule(config, job.recipe.minibatches)
-    prompts: Any = StandInPrompts(config.check.prompts, config.sampling.max_prompt_tokens)
+    prompts: Any = StandInPrompts(config.check.prompts, config.sampling.max_prompt_tokens, job.tokenizer)
     if has_data:
         prompts = job.training_set(job.datasets.leaked())
         job.evaluation_sets()
@@ -123,13 +129,15 @@ def abstract_step(
         notes.append(
             f"data.train is unset, so this assumes {len(prompts):,} prompts of the longest size{model}."
         )
-    trainer, layout = job.trainer(prompts), job.layout
-    if config.sampling.scheduler == "driver":  # whose step is a Python loop, with no one program to compile
-        trainer = Trainer(trainer.sampler, trainer.collector, trainer.learner)
+    program, setup, layout = job.algorithm(prompts).program, job.setup, job.setup.layout
+    # The Driver's step is a Python loop, which cannot be compiled, so the jitted step stands in for it.
+    program.keeps_kv = program.sampler.spec.needs.keep_kv
 
     def load() -> tuple[Policy, Any]:
-        model = models.Decoder(job.model_config, nnx.Rngs(0))
-        return split_model(model, dtype=job.dtype, lora=job.lora, keep_reference=config.learner.kl_weight > 0)
+        model = models.Decoder(job.model.config, nnx.Rngs(0))
+        return split_model(
+            model, dtype=setup.dtype, lora=job.lora, keep_reference=config.learner.kl_weight > 0
+        )
 
     policy, params = jax.tree.map_with_path(
         lambda path, x: x.update(sharding=layout.weight_sharding(jax.tree_util.keystr(path), x.shape)),
@@ -137,22 +145,22 @@ def abstract_step(
     )
     sizes = int(prompts.offsets[-1]), len(prompts.offsets)
     columns: Any = [jax.ShapeDtypeStruct((n,), jnp.int32, sharding=layout.sharding()) for n in sizes]
-    state = _shapes_of(trainer.first_state, params, config.seed)
+    state = _shapes_of(program.first_state, params, config.seed)
     mesh = (
         ", ".join(f"{axis}={size}" for axis, size in layout.mesh.shape.items()) if layout.mesh else "no mesh"
     )
-    forward = trainer.sampler.forward
+    forward = program.sampler.forward
     notes.append(
-        f"{job.target.learner_devices(config)} x {job.target.devices[0].device_kind} ({mesh}), {job.dtype}, "
-        f"{job.slots} slots, {forward.microbatch_tokens}-token microbatches, {forward.attention} attention."
+        f"{len(setup.target.devices)} x {setup.target.devices[0].device_kind} ({mesh}), {setup.dtype}, "
+        f"{setup.slots} slots, {forward.microbatch_tokens}-token microbatches, {forward.attention} attention."
     )
-    return job, trainer, (state, policy, PromptTable(*columns)), notes
+    return job, program, (state, policy, PromptTable(*columns)), notes
 
 
 def _check_driver(job: Job, weights: Any, kv: Any) -> str:
     """A Driver shards nothing: its device holds all the weights, and the KV of its share of the slots."""
-    count, limit = len(job.driver_devices), job.target.memory
-    needed = sum(leaf.size for leaf in jax.tree.leaves(weights)) * job.dtype.itemsize
+    count, limit = len(job.driver_devices), job.setup.target.memory
+    needed = sum(leaf.size for leaf in jax.tree.leaves(weights)) * job.setup.dtype.itemsize
     needed += sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kv)) // max(count, 1)
     where = f"each of its {count} device(s)" if count else "the learner's first device"
     found = f"The Driver needs about {needed / _GIB:.3f} GiB for weights and KV on {where}"
@@ -183,3 +191,41 @@ def _bytes_per_device(tree: Any) -> int:
         * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(tree)
     )
+
+
+def tpu_target(name: str) -> Target:
+    """A slice such as "v5e:4x4" that can be compiled for but not run on. Call it before using JAX."""
+    parsed = re.fullmatch(rf"({'|'.join(_TPU_GIB)}):\d+(x\d+){{1,2}}", name)
+    if not parsed:
+        raise UserError(f"{name!r} is no TPU slice. Write one of {', '.join(_TPU_GIB)} and a shape: v5e:4x4.")
+    hosts = TpuSlice.parse(name).hosts
+    require(
+        importlib.util.find_spec("libtpu"),
+        f'This needs the TPU compiler, though no TPU: pip install "jax[tpu]=={jax.__version__}"',
+    )
+    # Without these, libtpu asks a cloud metadata server what machine it is on.
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
+    os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-4", JAX_PLATFORMS="cpu")
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        devices = topologies.get_topology_desc(name, "tpu").devices
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"There is no TPU slice {name} ({error}). Choose another shape.") from None
+    return Target("tpu", devices, int(_TPU_GIB[parsed[1]] * 2**30), hosts)
+
+
+def check_plan(config: ConfigDict, hardware: Hardware, model: models.DecoderConfig | None) -> None:
+    """Raises `UserError` for what would stop a run on this hardware, with no data, weights or compiler."""
+    devices = hardware.devices or config.devices
+    target = Target.planned(hardware.platform, devices) if devices else None
+    if target and model:
+        job = Job(config, target, model)
+        # The shortest prompts, so that nothing is refused that the real ones might pass.
+        prompts: Any = StandInPrompts(config.check.prompts, 1, job.tokenizer)
+        job.algorithm(prompts).close()
+    else:
+        build_optimizer(config.optimizer)
+        if target:
+            sizes = {axis: config.mesh[axis] for axis in models.MESH_AXES}
+            models.check_mesh(len(divide_devices(target, config)[0].devices), sizes, config.mesh.rules or {})
+    check_schedule(config, resolve_recipe(config).minibatches)

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from gfcr_jax import data
 from gfcr_jax.data import listed_sources, named_sources, overlap
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.step import checked_weights
+from gfcr_jax.step import Setup, checked_weights
 
 _log = logging.getLogger("gfcr_jax")
 
@@ -21,8 +21,8 @@ _log = logging.getLogger("gfcr_jax")
 class Datasets:
     """`config.data`. Each source is read when it is first needed."""
 
-    def __init__(self, config: ConfigDict, tokenizer: data.Tokenizer, vocab_size: int, tools: Sequence[Any]):
-        self._config, self._tokenizer, self._vocab_size, self._tools = config, tokenizer, vocab_size, tools
+    def __init__(self, config: ConfigDict, tokenizer: data.Tokenizer, setup: Setup, tools: Sequence[Any]):
+        self._config, self._tokenizer, self._setup, self._tools = config, tokenizer, setup, tools
         self.training_sources = named_sources("train", config.data.train)
         self._evaluation_sources = named_sources("eval", config.data.eval)
         is_list = isinstance(config.data.train, list | tuple)
@@ -51,7 +51,7 @@ class Datasets:
     def held_out_prompts(self) -> list[Any]:
         """The evaluation sets' prompts, as their files give them."""
         settings = self._config.data
-        columns = {"prompt_column": settings.prompt_column, "answer_column": settings.answer_column}
+        columns = {name: settings[name] for name in ("prompt_column", "answer_column", "encoding")}
         sources = self._evaluation_sources.values()
         return [row["prompt"] for source in sources for row in data.read_rows(source, **columns)]
 
@@ -93,6 +93,7 @@ class Datasets:
             max_prompt_tokens=self._config.sampling.max_prompt_tokens,
             prompt_column=settings.prompt_column,
             answer_column=settings.answer_column,
+            encoding=settings.encoding,
             system_prompt=settings.system_prompt,
             template=settings.template,
             chat=settings.chat,
@@ -101,13 +102,7 @@ class Datasets:
             tools=self._tools,
         )
         _log.log(logging.WARNING if len(prompts) < prompts.num_read else logging.INFO, prompts.summary)
-        require(len(prompts.tokens) < 2**31, "The prompts hold more than 2**31 tokens. Use part of the data.")
-        largest = prompts.tokens.max()
-        require(
-            largest < self._vocab_size,
-            f"The tokenizer gave the id {largest}, but the model has only {self._vocab_size} embeddings. Use "
-            "a model folder whose tokenizer and weights belong together.",
-        )
+        self._setup.check_tokens(prompts)
         return prompts
 
 

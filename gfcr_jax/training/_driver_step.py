@@ -13,23 +13,20 @@ from gfcr_jax.errors import UserError, require
 from gfcr_jax.models import Decoder
 from gfcr_jax.serving import DriverScheduler
 from gfcr_jax.step import (
-    Collector,
-    Learner,
     Params,
     Policy,
+    Program,
     Progress,
     Rollouts,
     Round,
-    Sampler,
     State,
-    Trainer,
 )
 
-_Inputs = tuple[State, Policy, PromptTable]  # of `Trainer.context`
+_Inputs = tuple[State, Policy, PromptTable]  # of `Program.context`
 
 
-class DriverTrainer(Trainer):
-    """Samples through JetStream's Driver, whose threads run from the first step until `close`.
+class DriverStep:
+    """Takes a `Program`'s step with JetStream's Driver, whose threads run from the first step until `close`.
 
     Args:
         devices: One Driver runs on each. With none, one shares the learner's first device.
@@ -38,15 +35,8 @@ class DriverTrainer(Trainer):
             An update counts from its start, so no token's weights are ever more than k versions behind.
     """
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        collector: Collector,
-        learner: Learner,
-        *,
-        devices: list[jax.Device],
-        run_ahead: int,
-    ):
+    def __init__(self, program: Program, *, devices: list[jax.Device], run_ahead: int):
+        sampler = program.sampler
         require(
             jax.process_count() == 1,
             f"sampling.scheduler='driver' runs in one process, and this job has {jax.process_count()}. "
@@ -58,7 +48,7 @@ class DriverTrainer(Trainer):
             "there is nothing to decode ahead. Use one with generate.april(), or set driver.run_ahead=0.",
         )
         require(
-            not sampler.spec.needs.draft_tokens,
+            sampler.engine.draft is None,
             "JetStream's Driver takes one token a pass, so it cannot speculate. Leave out replay.speculate, "
             "or use sampling.scheduler='in_step'.",
         )
@@ -68,44 +58,37 @@ class DriverTrainer(Trainer):
             f"driver.devices is {len(devices)}, but they have only {slots} slot(s) to divide. Lower it, or "
             "raise sampling.slots.",
         )
-        super().__init__(sampler, collector, learner)
+        self.program, self.sampler, self.collector = program, sampler, program.collector
         self.devices, self.run_ahead = devices, run_ahead
-        self.keeps_kv = False  # the Driver holds it, outside the state
-        self.step = self._step_through_driver
         self.scheduler: DriverScheduler | None = None
-        self._returned: State | None = None
+        self._follows_state = False  # whether the Driver's weights and rollouts are those of the next state
         self._frozen: dict[jax.Device, Params] = {}
         self._jit_begin, self._jit_score = jax.jit(self._begin), jax.jit(self._score)
         self._jit_open, self._jit_close = jax.jit(self._open), jax.jit(self._close)
         self._jit_end = jax.jit(self._end, donate_argnums=0)
 
+    def forget(self) -> None:
+        self._follows_state = False
+
     def close(self) -> None:
         """Stops the Driver's threads. A later step starts new ones."""
-        super().close()
         if self.scheduler is not None:
             self.scheduler.close()
-        self.scheduler, self._returned, self._frozen = None, None, {}
+        self.scheduler, self._follows_state, self._frozen = None, False, {}
 
-    def _step_through_driver(
-        self, state: State, policy: Policy, prompts: PromptTable
-    ) -> tuple[State, dict[str, jax.Array]]:
+    def step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
         try:
-            self._returned, metrics = self._run_step(state, policy, prompts)
+            return self._step(state, policy, prompts)
         except BaseException:
             self.close()  # an interrupted Driver is in the middle of a step
             raise
-        return self._returned, metrics
 
-    def _run_step(
-        self, state: State, policy: Policy, prompts: PromptTable
-    ) -> tuple[State, dict[str, jax.Array]]:
+    def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
         # Every piece gets its arrays committed to where they first were. Otherwise it would compile again.
-        shardings, is_new = _shardings(state), state is not self._returned
-        if is_new:
-            state = jax.device_put(state, shardings)
+        shardings = _shardings(state)
         inputs = state.replace(opt_state=None, rollouts=None), policy, prompts
         first, unfilled, (key, sampling_key, step) = self._jit_begin(inputs, state.rollouts)
-        scheduler = self._prepare(state, policy, prompts, sampling_key, is_new)
+        scheduler = self._prepare(state, policy, prompts, sampling_key)
 
         def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
             with jax.disable_jit(False):
@@ -136,18 +119,19 @@ class DriverTrainer(Trainer):
         return jax.device_put(state, shardings), metrics
 
     def _prepare(
-        self, state: State, policy: Policy, prompts: PromptTable, sampling_key: jax.Array, is_new: bool
+        self, state: State, policy: Policy, prompts: PromptTable, sampling_key: jax.Array
     ) -> DriverScheduler:
-        """The scheduler, with weights and KV fit for this step. `is_new` marks a state from elsewhere."""
+        """The scheduler, with weights and KV fit for this step."""
         if self.scheduler is None:
             shared = min(state.step.devices(), key=lambda device: device.id)
             self.scheduler = DriverScheduler(
                 self.sampler.engine,
                 self.devices or [shared],
                 self.sampler.spec.needs.pause_every,
-                self.sampler.host,
+                self.sampler.is_interrupted,
             )
         scheduler, version = self.scheduler, int(state.version)
+        is_new, self._follows_state = not self._follows_state, True
         if is_new:
             scheduler.set_stream(prompts, sampling_key)
             # No step donates these, so they need not be copies.
@@ -178,7 +162,7 @@ class DriverTrainer(Trainer):
     def _begin(
         self, inputs: _Inputs, rollouts: Rollouts
     ) -> tuple[Progress, jax.Array, tuple[jax.Array, ...]]:
-        collector, context = self.collector, self.context(*inputs)
+        collector, context = self.collector, self.program.context(*inputs)
         assert isinstance(context.decode, InStepScheduler)
         idle = dataclasses.replace(context, decode=lambda pool, until_groups=None: pool)
 
@@ -197,17 +181,17 @@ class DriverTrainer(Trainer):
         return progress, self.collector.unfilled(progress)
 
     def _score(self, inputs: _Inputs, pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.context(*inputs).score(pool, members)
+        return self.program.context(*inputs).score(pool, members)
 
     def _end(
         self, state: State, policy: Policy, prompts: PromptTable, progress: Progress, usage: Usage
     ) -> tuple[State, dict[str, jax.Array]]:
         context = self._jitted_context(state, policy, prompts)
         rollouts, batch, metrics = self.collector.end(progress.replace(rollouts=state.rollouts), context)
-        return self.update(state.replace(rollouts=rollouts), policy, prompts, batch, metrics, usage)
+        return self.program.update(state.replace(rollouts=rollouts), policy, prompts, batch, metrics, usage)
 
     def _jitted_context(self, state: State, policy: Policy, prompts: PromptTable) -> Context:
-        return dataclasses.replace(self.context(state, policy, prompts), decode=_refuse_to_decode)
+        return dataclasses.replace(self.program.context(state, policy, prompts), decode=_refuse_to_decode)
 
 
 def _refuse_to_decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from gfcr_jax.checkpoint import load_trained
 from gfcr_jax.errors import require
-from gfcr_jax.step import Params, Policy
+from gfcr_jax.step import Params, Policy, load_policy
 from gfcr_jax.training._evaluator import Evaluator, Results
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._scores import summarise
@@ -50,6 +50,7 @@ def evaluate(
 
 def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Policy, Params]:
     """The job's model, with the weights of a run or a checkpoint if one is given."""
+    layout, dtype = job.setup.layout, job.setup.dtype
     if source is None:
-        return job.load_model(for_training=False)[:2]
-    return load_trained(source, dtype=job.dtype, base_model=job.model_name, layout=job.layout)[:2]
+        return load_policy(job.model, layout, dtype=dtype, lora=job.lora, seed=job.config.seed)
+    return load_trained(source, dtype=dtype, base_model=job.model.name, layout=layout)[:2]

@@ -1,6 +1,7 @@
 """Samples a held-out set and judges it, with the training run's engine, episodes and verifier."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Hashable
@@ -9,12 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.core import GroupStatus, PromptTable, Spec, Transform, chain
-from gfcr_jax.core._host import rollout_columns
-from gfcr_jax.core._phases import Continuation
-from gfcr_jax.core._pool import start_members
+from gfcr_jax.core import (
+    ENVIRONMENT_REWARD,
+    GroupStatus,
+    Pool,
+    PromptTable,
+    Spec,
+    Transform,
+    chain,
+    start_members,
+)
 from gfcr_jax.data import PromptSet
-from gfcr_jax.engine import Truncation, initial_state
+from gfcr_jax.engine import initial_state
 from gfcr_jax.step import Collector, Params, Policy, Round, finish_groups
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._problems import first_rows, problem_numbers
@@ -45,39 +52,40 @@ class Evaluator:
     """
 
     def __init__(self, job: Job, prompts: PromptSet, samples: int | None = None, *, whole: bool = False):
+        setup, pipeline = job.setup, job.recipe.chain
         limit = None if whole else job.config.eval.max_prompts
         self.count = min(len(prompts), limit or len(prompts))
-        problem = problem_numbers(prompts, has_environment=job.interaction is not None)
+        rows = min(self.count, max(_ROLLOUTS_PER_SLOT * setup.slots // (samples or 1), 1))
+        episodes = _episodes(pipeline, setup.spec(prompts, _DECODE.needs, groups=rows, group_size=1))
+        spec = setup.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
+        problem = problem_numbers(prompts, has_environment=ENVIRONMENT_REWARD in episodes.columns(spec))
         self.prompt_ids = first_rows(problem, self.count).astype(np.int32)
         self.problem, self.seed = problem[self.prompt_ids], job.config.seed
-        rows = min(self.count, max(_ROLLOUTS_PER_SLOT * job.slots // (samples or 1), 1))
-        episodes = _episodes(job.recipe.chain, job.spec(prompts, _DECODE.needs, groups=rows, group_size=1))
-        spec = job.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
         temperature = job.config.sampling.temperature if samples else 0.0
         self.collector = Collector(episodes, spec, temperature=temperature, max_groups=rows)
-        self.sampler = job.sampler(prompts, spec, truncation=None if samples else Truncation())
-        self.table = job.prompt_table(prompts)
-
-        self.verifier = job.verifier
+        self.sampler = setup.sampler(job.host(prompts), spec, greedy=not samples)
+        self.table = setup.prompt_table(prompts)
+        verifier = pipeline.verifier
+        assert verifier is not None and verifier.transform is not None
+        self.judge = chain(verifier.transform)
         # The first task's way to find an answer says nothing of another's, such as a program.
-        is_another_task = sum(job.verifier.functions.declared) > 1 and prompts.num_unanswered == len(prompts)
-        self.final_answer = job.verifier.final_answer if samples and not is_another_task else None
+        is_another_task = verifier.num_tasks > 1 and prompts.num_unanswered == len(prompts)
+        self.final_answer = verifier.final_answer if samples and not is_another_task else None
         self._sample_rows = jax.jit(self._sample)
 
     def __call__(self, params: Params, policy: Policy, step: int = 0) -> Results:
         host, rows = self.sampler.host, self.sampler.spec.rows
         parts, answers = [], []
         for first in range(0, self.count, rows):
-            failed, columns, rollouts = jax.device_get(
-                self._sample_rows(params, policy, self.table, first, step)
-            )
-            if failed:
+            pool, columns = jax.device_get(self._sample_rows(params, policy, self.table, first, step))
+            if pool.failed:
                 raise host.failure()
             parts.append([column[: self.count - first] for column in columns])
             if self.final_answer:
-                for row, group in enumerate(parts[-1][0]):
-                    members = host.rollouts((np.full(len(group), row), np.arange(len(group))), *rollouts)
-                    answers.append(list(map(self.final_answer, host.completions(members))))
+                sampled = np.zeros_like(pool.correct)
+                sampled[: self.count - first, : self.sampler.spec.group_size] = True
+                found = map(self.final_answer, host.completions(host.rollouts(pool, sampled)))
+                answers += [list(itertools.islice(found, len(group))) for group in parts[-1][0]]
         correct, unscored, reward, length = (np.concatenate(column) for column in zip(*parts, strict=True))
         return Results(correct, unscored, reward, length, answers or None, self.problem)
 
@@ -87,7 +95,7 @@ class Evaluator:
 
     def _sample(
         self, params: Params, policy: Policy, table: PromptTable, first: jax.Array, step: jax.Array
-    ) -> tuple[jax.Array, tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+    ) -> tuple[Pool, tuple[jax.Array, ...]]:
         spec = self.sampler.spec
         ids = first + jnp.arange(spec.rows, dtype=jnp.int32)
         rollouts = self.collector.init(jax.random.key(0))
@@ -104,19 +112,18 @@ class Evaluator:
         )
         opened = Round.opened(rollouts.replace(pool=start_members(pool)), {}, jnp.int32(0), rollouts.pool)
         pool = finish_groups(self.collector.generate_all(opened, context).rollouts.pool)
-        _, pool, _ = self.verifier.apply((), pool, context)
+        _, pool, _ = self.judge.apply(self.judge.init(spec), pool, context)
         reward = jnp.where(jnp.isfinite(pool.score), pool.reward, jnp.nan)
         # A transform may have asked for further places in each group.
         columns = (each[:, : spec.group_size] for each in (pool.correct, ~pool.judged, reward, pool.length))
-        results = pool.failed, tuple(columns), rollout_columns(pool)
-        return self.sampler.forward.layout.constrain(results)
+        return self.sampler.forward.layout.constrain((pool.replace(decode_state=None), tuple(columns)))
 
 
 def _episodes(pipeline: Transform, spec: Spec) -> Transform:
     """The parts that ask to run in evaluation, in their order, with plain decoding for the generator."""
     parts: list[Transform] = []
     for part in pipeline.parts or ():
-        if part.phase == "generate" and not isinstance(part, Continuation) and part.needs(spec).launch:
+        if part.phase == "generate" and part.needs(spec).launch:
             parts.append(_DECODE)
         elif part.in_evaluation:
             parts.append(part)

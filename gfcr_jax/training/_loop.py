@@ -1,4 +1,4 @@
-"""`gfcr.train`: the host loop around the jitted step."""
+"""`gfcr.train`: one loop over an `Algorithm`'s step, with a folder, evaluation and signals."""
 
 import contextlib
 import logging
@@ -8,16 +8,14 @@ import time
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from gfcr_jax.checkpoint import HostCopy, RunFolder, StepLog
 from gfcr_jax.cluster.agreement import any_process
-from gfcr_jax.errors import Interrupted, UserError
+from gfcr_jax.errors import Interrupted, StepFailed, UserError
 from gfcr_jax.reporting import Diagnosis, Sinks
-from gfcr_jax.step import describe
 from gfcr_jax.training._evaluator import evaluation_metrics
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._run import Run
@@ -57,9 +55,12 @@ def train_in(
     earlier = folder.saved_identity()
     job = Job(config, began=earlier.began if earlier else None)
     sinks = Sinks(config.log.sinks)
-    with Signals(job.interrupt, owns_process=owns_process) as signals, contextlib.ExitStack() as cleanup:
+    with (
+        Signals(job.setup.interrupt, owns_process=owns_process) as signals,
+        contextlib.ExitStack() as cleanup,
+    ):
         with signals.nothing_to_lose():
-            run = Run(job, folder, cleanup, may_change=may_change)
+            run = Run(job, folder, earlier, cleanup, may_change=may_change)
         cleanup.enter_context(logging_redirect_tqdm([_log] if _log.handlers else []))
         if jax.process_index() == 0:
             cleanup.enter_context(sinks.opened(folder.path, run.settings.record(), run.first_unlogged_step))
@@ -81,8 +82,11 @@ class _Loop:
         try:
             self._take_steps()
         except Exception as error:
-            # After any other error the state may be gone, with the step that it was donated to.
-            hosts = [run.trainer.sampler.host, *(each.sampler.host for each in run.evaluators.values())]
+            # Any other error may come from a step that has used up the state, which then cannot be saved.
+            hosts = [
+                run.algorithm.program.sampler.host,
+                *(each.sampler.host for each in run.evaluators.values()),
+            ]
             if not (
                 isinstance(error, UserError | Interrupted) or any(error in host.errors for host in hosts)
             ):
@@ -122,18 +126,15 @@ class _Loop:
                 bar.update()
 
     def _take_step(self) -> None:
-        run, config, host = self.run, self.config, self.run.trainer.sampler.host
+        run, config, rollouts = self.run, self.config, list[dict[str, Any]]()
         with self._trace():
-            metrics, self.step_seconds = self._run_step()
-        step, sample = run.step + 1, metrics.pop("sample", None)
-        row = {"step": step} | _as_numbers(metrics) | {"step_time": self.step_seconds}
-        row |= _as_numbers({name: np.mean(host.logged.pop(name)) for name in list(host.logged)})
+            metrics, self.step_seconds = self._run_step(rollouts.extend if jax.process_index() == 0 else None)
+        step, row = run.step + 1, metrics | {"step_time": self.step_seconds}
         row |= run.watch.add_totals(row) | {"time": round(time.time(), 3)}
         stop = run.watch.review(row, batch_groups=config.batch.groups, max_idle_steps=config.max_idle_steps)
         is_last = bool(stop) or step == config.steps or run.has_spent_its_budget
         evaluates = bool(run.evaluators) and (is_last or _is_due(step, config.eval.every))
-        rollouts = describe(sample, host) if sample is not None and jax.process_index() == 0 else []
-        run.record(row, [{"step": step} | each for each in rollouts], unevaluated=evaluates)
+        run.record(row, rollouts, unevaluated=evaluates)
         if evaluates:
             self._evaluate()
         else:
@@ -143,8 +144,8 @@ class _Loop:
         if _is_due(step, config.checkpoint.every) or (evaluates and config.checkpoint.keep_best):
             run.save()
 
-    def _run_step(self) -> tuple[dict[str, Any], float]:
-        """Returns the metrics, on the host, and the seconds. A step that fails is undone if it can be."""
+    def _run_step(self, on_rollouts: Any) -> tuple[dict[str, Any], float]:
+        """Returns the metrics and the seconds. A step that fails is undone if it can be."""
         run, started = self.run, time.perf_counter()
         # A failed step leaves the weights alone, but not the pool, the transforms' states or the KV.
         exposed = {"rollouts": run.state.rollouts} | (
@@ -156,14 +157,14 @@ class _Loop:
                 meanwhile.enter_context(self.signals.nothing_to_lose())
             if copy or run.is_saved:
                 meanwhile.enter_context(self.signals.interruptible())
-            run.state, metrics = run.trainer.step(run.state, run.policy, run.prompts)
-            metrics, failed = jax.device_get((metrics, run.state.rollouts.pool.failed))
-        if failed:
-            if copy:
-                run.state = run.state.replace(
-                    **copy.put_back({name: getattr(run.state, name) for name in exposed})
-                )
-            raise run.trainer.sampler.host.failure()
+            try:
+                run.state, metrics = run.algorithm.step(run.state, on_rollouts)
+            except StepFailed as failure:
+                run.state = failure.state
+                if copy:
+                    undone = copy.put_back({name: getattr(run.state, name) for name in exposed})
+                    run.state = run.state.replace(**undone)
+                raise failure.cause from failure.cause.__cause__
         return metrics, time.perf_counter() - started
 
     def _is_worth_copying(self, tree: Any) -> bool:
@@ -182,7 +183,8 @@ class _Loop:
                 meanwhile.enter_context(self.signals.nothing_to_lose())
             meanwhile.enter_context(self.signals.interruptible())
             results = {
-                name: each(run.state.params, run.policy, run.step) for name, each in run.evaluators.items()
+                name: each(run.state.params, run.algorithm.policy, run.step)
+                for name, each in run.evaluators.items()
             }
         self.has_evaluated = True
         run.record_evaluation(evaluation_metrics(results) if results else {})
@@ -212,9 +214,3 @@ def _is_due(step: int, every: int) -> bool:
 
 def _shown(row: dict[str, Any]) -> dict[str, str]:
     return {name: f"{row[name]:.3f}" for name in _SHOWN if name in row}
-
-
-def _as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    """Python numbers, leaving out the keys with no value."""
-    numbers = {name: value.item() for name, value in metrics.items()}
-    return {name: value for name, value in numbers.items() if math.isfinite(value)}

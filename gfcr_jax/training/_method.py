@@ -1,4 +1,4 @@
-"""Reads the method out of a config: the recipe, with the user's keys laid over it, and the optimiser."""
+"""Reads the method out of a config: the recipe, which the user's keys override, and the optimiser."""
 
 import dataclasses
 import difflib
@@ -14,15 +14,9 @@ from ml_collections import ConfigDict
 from gfcr_jax import generate, objectives, recipes
 from gfcr_jax.configuration import DEFAULT_LEARNING_RATE
 from gfcr_jax.core import Transform, chain
-from gfcr_jax.core._phases import Continuation
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.filter._reward import verifier_of
 from gfcr_jax.recipes import Recipe
-
-_ESSENTIAL_PHASES = {
-    "generate": "gfcr.generate.sync() or gfcr.generate.april()",
-    "advantage": "gfcr.filter.group_advantage()",
-}
+from gfcr_jax.step import learnable_chain, with_extra_arguments
 
 
 def resolve_recipe(config: ConfigDict) -> Recipe:
@@ -40,11 +34,12 @@ def resolve_recipe(config: ConfigDict) -> Recipe:
     )
     if config.environment is not None:
         recipe = recipe.add(generate.interact(config.environment))
-    rollouts = chain(recipe.chain)
-    verifier_of(rollouts)
-    phases = {part.phase for part in rollouts.parts or () if not isinstance(part, Continuation)}
-    for phase, example in _ESSENTIAL_PHASES.items():
-        require(phase in phases, f"The pipeline has no {phase} phase, so nothing could learn. Add {example}.")
+    require(
+        chain(recipe.chain).verifier,
+        "The pipeline needs one gfcr.filter.reward(config.reward), which decides what is correct, and has 0. "
+        "A reward of your own is a function to pass to it; see gfcr.filter.jax_reward.",
+    )
+    rollouts = learnable_chain(recipe.chain)
 
     objective = recipe.objective if config.objective is None else config.objective
     if isinstance(objective, str):
@@ -86,14 +81,12 @@ def build_algorithm(settings: ConfigDict) -> optax.GradientTransformationExtraAr
             "optimizer.algorithm is a finished optimiser, so it would ignore optimizer.learning_rate. Pass "
             "the function instead (optax.lion, not optax.lion(...)), or leave the learning rate unset.",
         )
-    if isinstance(algorithm, optax.MultiSteps):
-        algorithm = algorithm.gradient_transformation()
     require(
-        isinstance(algorithm, optax.GradientTransformation),
+        isinstance(algorithm, optax.GradientTransformation | optax.MultiSteps),
         "optimizer.algorithm must be an optax optimiser, its name, or a function that makes one from "
         f"`learning_rate`. It gave {algorithm!r}.",
     )
-    return optax.with_extra_args_support(algorithm)
+    return with_extra_arguments(algorithm)
 
 
 def _takes_learning_rate(function: Any) -> bool:

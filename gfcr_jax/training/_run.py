@@ -47,16 +47,25 @@ class Run:
         settings: The config, with the run's changes of config so far.
     """
 
-    def __init__(self, job: Job, folder: RunFolder, cleanup: contextlib.ExitStack, *, may_change: bool):
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        earlier: Identity | None,
+        cleanup: contextlib.ExitStack,
+        *,
+        may_change: bool,
+    ):
         self.config = config = job.config
         self.folder = folder
-        earlier = folder.saved_identity()
         # With other prompts the run is refused below, and its list of them means nothing.
         same_data = earlier and earlier.data_fingerprint == job.data_fingerprint
         left_out = job.datasets.leaked(earlier.left_out if earlier and same_data else None)
         prompts = job.training_set(left_out)
-        self.trainer = cleanup.enter_context(contextlib.closing(job.trainer(prompts)))
-        self.trainer.sample_groups = config.log.groups
+        # A run that has saved holds what it learned from the profile, which may since have gone.
+        warm = config.warm_start is not None and not earlier
+        profile = read_profile(config.warm_start, prompts) if warm else None
+        self.algorithm = cleanup.enter_context(job.algorithm(prompts, profile))
         held_out = job.evaluation_sets()
         self.evaluators = {
             name: cleanup.enter_context(contextlib.closing(Evaluator(job, each)))
@@ -66,16 +75,13 @@ class Run:
         self.checkpoints = Checkpoints(self.folder.checkpoints, **rules)
         if not earlier:
             check_schedule(config, job.recipe.minibatches)
-        # A run that has saved holds what it learned from the profile, which may since have gone.
-        warm = config.warm_start is not None and not earlier
-        profile = read_profile(config.warm_start, prompts) if warm else None
         cleanup.enter_context(self.folder.held())
         cleanup.callback(self.checkpoints.close)
-        self.policy, params, fingerprint = job.load_model(for_training=True)
+        self.state = self.algorithm.init()
         identity = Identity(
-            model=job.model_name,
-            model_fingerprint=fingerprint,
-            model_traits=traits_of(job.model_config, job.tokenizer),
+            model=job.model.name,
+            model_fingerprint=job.model.fingerprint,
+            model_traits=traits_of(job.model.config, job.tokenizer),
             data_fingerprint=job.data_fingerprint,
             lora=job.lora,
             seed=config.seed,
@@ -84,8 +90,7 @@ class Run:
             left_out=left_out,
         )
         self.settings = ConfigRecord.of(job)
-        self.prompts, self._profile = job.prompt_table(prompts), RunningProfile(prompts)
-        self.state, self.watch = self.trainer.init(params, config.seed), Watch()
+        self._profile, self.watch = RunningProfile(prompts), Watch()
         self.metrics: Row = {"step": 0}
         self.unevaluated, self.can_save = bool(self.evaluators), True
         saved = self.checkpoints.steps()
@@ -93,7 +98,7 @@ class Run:
             bool(saved) == bool(earlier), f"{folder.path} changed while this run started. Start it again."
         )
         require_agreement(
-            model=(fingerprint, identity.model_traits, job.lora),
+            model=(identity.model_fingerprint, identity.model_traits, job.lora),
             training_prompts=(job.data_fingerprint, len(prompts.tokens), job.datasets.weights),
             evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
             seed=config.seed,
@@ -103,7 +108,6 @@ class Run:
             warm_start=profile and zlib.crc32(np.stack(jax.tree.leaves(profile)).tobytes()),
         )
         if profile is not None:
-            self.state = self.trainer.warm(self.state, self.policy, self.prompts, profile)
             _log.info(
                 "Warm start: %s knows %d of %d prompts.", config.warm_start, profile.seen.sum(), len(prompts)
             )
@@ -111,9 +115,6 @@ class Run:
             self.folder.check_same_run(identity)
             self._resume(len(prompts), may_change)
             self._check_schedule(job.recipe.minibatches)
-        # Restored arrays are committed to their devices and new ones may not be. The step would compile
-        # anew for each mixture, and a restart would miss the compilation cache.
-        self.state = jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), self.state)
         self._saved_step, self._saved_notes = self.step, self._notes()
         any_process(False)  # no file changes until the slowest process has read it
         with failing_together():
@@ -209,14 +210,14 @@ class Run:
         with failing_together():
             if jax.process_index() == 0:
                 self._review_settings(may_change)
-        self.state, let_go = restore(checkpoint, self.state, prompts)
+        self.state, discarded = restore(checkpoint, self.state, prompts)
         if jax.process_index() == 0:
             finished = (
                 " It is finished; raise config.steps to go on." if self.step >= self.config.steps else ""
             )
             _log.info("Found the run in %s at step %d.%s", self.folder.path, self.step, finished)
-            if let_go:
-                _log.warning("The config has changed. Letting go of %s. The rest is kept.", "; ".join(let_go))
+            if discarded:
+                _log.warning("The config has changed. Discarding %s. The rest is kept.", "; ".join(discarded))
 
     def _review_settings(self, may_change: bool) -> None:
         path, finished = self.folder.path, self.is_finished

@@ -114,7 +114,7 @@ def test_a_stop_string_that_lost_its_quotes_or_escapes_is_refused(text, message,
 
 @pytest.mark.parametrize("name", _shipped_names())
 def test_every_shipped_config_is_valid(name):
-    from gfcr_jax.configuration import check_config
+    from gfcr_jax.training._check_config import check_config
     from gfcr_jax.training._method import resolve_recipe
 
     with loaded_config(name) as config:

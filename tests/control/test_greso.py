@@ -4,7 +4,8 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Candidates, GroupStatus, Pool
-from tests.support import ScriptedRun, coin, finished_pool, make_context, make_spec, scripted
+from gfcr_jax.testing import ScriptedRun
+from tests.support import coin, finished_pool, make_context, make_spec, scripted
 
 EASY, MIXED, HARD, PARTIAL = [1, 1], [1, 0], [0, 0], [0.1, 0.1]
 
@@ -72,7 +73,7 @@ def test_the_refill_size_follows_the_last_rounds_losses(missing, dropped, refill
 def test_it_spends_its_rollouts_on_the_informative_prompts(generator, dynamic):
     parts = [generator(), gfcr.filter.reward(scripted), *[gfcr.control.drop_flat()] * dynamic]
     right = coin(lambda prompt: jnp.array([0, 1, 1, 0.5])[prompt % 4])
-    run = ScriptedRun(gfcr.control.greso(), *parts, right=right, prompts=64, groups=4, size=8)
+    run = ScriptedRun(gfcr.control.greso(), *parts, outcomes=right, prompts=64, groups=4, group_size=8)
     steps = [run.step()[1] for _ in range(120)]
     # Three prompts in four are flat.
     assert np.nanmean([metrics["frac_reward_zero_std"] for metrics in steps[-40:]]) < 0.35

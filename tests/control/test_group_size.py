@@ -15,7 +15,7 @@ def test_ar3po_takes_a_second_stage_only_after_a_first_with_no_success():
     first_success = jnp.array([0, 3, 4, 99])
     run = recipe_run(
         "ar3po",
-        right=lambda pool, _: jnp.arange(9) == first_success[pool.prompt_id, None],
+        outcomes=lambda pool, _: jnp.arange(9) == first_success[pool.prompt_id, None],
         prompts=4,
         groups=4,
     )
@@ -31,7 +31,7 @@ def test_reinforce_ada_stops_at_two_of_each_and_keeps_the_whole_baseline():
     places = jnp.arange(32)
     verdicts = jnp.stack([places < 3, (places == 5) | (places == 11), places == 30, places >= 0])
     batch, _ = recipe_run(
-        "reinforce_ada", right=lambda pool, _: verdicts[pool.prompt_id], prompts=4, groups=4
+        "reinforce_ada", outcomes=lambda pool, _: verdicts[pool.prompt_id], prompts=4, groups=4
     ).step()
     order = np.argsort(batch.prompt_id)
     assert batch.fresh.sum(axis=1)[order].tolist() == [8, 16, 32, 32]
@@ -59,7 +59,7 @@ def test_knapsack_equals_a_search_of_every_allocation(correct):
 def test_more_groups_are_informative_under_each_allocation():
     def informative_and_cost(name):
         run = recipe_run(
-            name, right=coin(lambda prompt: jnp.array([0.1, 1])[prompt % 2]), prompts=32, groups=8
+            name, outcomes=coin(lambda prompt: jnp.array([0.1, 1])[prompt % 2]), prompts=32, groups=8
         )
         steps = [run.step() for _ in range(40)][8:]
         informative = np.mean([batch.advantage.any(axis=(1, 2)) for batch, _ in steps])

@@ -11,9 +11,8 @@ import gfcr_jax as gfcr
 from gfcr_jax import control
 from gfcr_jax.control._early_exit import _FINISHED_ANSWER
 from gfcr_jax.core import Origin, Status
+from gfcr_jax.testing import RIGHT, ScriptedRun
 from tests.support import (
-    RIGHT,
-    ScriptedRun,
     applied,
     coin,
     finished_pool,
@@ -33,10 +32,10 @@ def test_train_long_think_short_lowers_the_budget_and_pays_most_at_half_of_it():
     lengths = jnp.array([2, 4, 6, 12])
     run = recipe_run(
         "train_long_think_short",
-        right=coin(lambda _: 0),
-        length=lambda _: lengths,
-        size=4,
-        tokens=12,
+        outcomes=coin(lambda _: 0),
+        lengths=lambda _, step: lengths,
+        group_size=4,
+        max_new_tokens=12,
         keys={"steps": 3},
     )
     batches = [run.step()[0] for _ in range(3)]
@@ -52,8 +51,8 @@ def test_a_carried_group_keeps_the_budget_that_it_was_admitted_with():
         budget,
         gfcr.generate.april(),
         REWARD,
-        right=coin(lambda _: 1),
-        length=lambda pool: jnp.where(pool.serial[:, None] == 0, 1, 3),
+        outcomes=coin(lambda _: 1),
+        lengths=lambda pool, step: jnp.where(pool.serial[:, None] == 0, 1, 3),
         groups=1,
     )
     lengths = [int(run.step()[0].length[0, 0]) for _ in range(3)]
@@ -80,7 +79,9 @@ def test_adaptthink_steers_half_and_rewards_skipping_only_where_it_costs_nothing
         SYNC,
         gfcr.filter.reward(second_token),
         gfcr.filter.thinking_advantage("9"),
-        right=lambda pool, step: ((pool.prompt_id[:, None] == 0) | (pool.tokens[..., 0] == 7)) & (step == 1),
+        outcomes=lambda pool, step: (
+            ((pool.prompt_id[:, None] == 0) | (pool.tokens[..., 0] == 7)) & (step == 1)
+        ),
         prompts=2,
     )
     batch, metrics = run.step()
@@ -108,7 +109,9 @@ def test_repetition_is_a_short_period_over_the_whole_span():
 def test_two_early_exits_of_one_kind_both_check():
     never, always = (control.stop_at_answer(pattern, every=2) for pattern in ("x", "1"))
     parts = never, dataclasses.replace(always, name="second"), SYNC, REWARD
-    assert ScriptedRun(*parts, right=coin(lambda _: 1), length=lambda _: 7).step()[0].length.max() == 2
+    assert (
+        ScriptedRun(*parts, outcomes=coin(lambda _: 1), lengths=lambda _, step: 7).step()[0].length.max() == 2
+    )
 
 
 def test_what_could_have_no_effect_is_refused():
@@ -166,7 +169,13 @@ def test_an_answer_is_finished_only_once_it_is_closed(text, finished):
 @pytest.mark.slow
 def test_an_early_exit_saves_the_rest_of_the_tokens(stop, lengths):
     run = ScriptedRun(
-        stop, SYNC, REWARD, right=lambda *_: jnp.array([True, False]), length=lambda _: 20, size=2, tokens=24
+        stop,
+        SYNC,
+        REWARD,
+        outcomes=lambda *_: jnp.array([True, False]),
+        lengths=lambda _, step: 20,
+        group_size=2,
+        max_new_tokens=24,
     )
     batch, metrics = run.step()
     assert batch.length.tolist() == [lengths] * 2

@@ -8,8 +8,8 @@ import pytest
 import gfcr_jax as gfcr
 from gfcr_jax import control
 from gfcr_jax.control._variance import relative_variance
+from gfcr_jax.testing import ScriptedRun
 from tests.support import (
-    ScriptedRun,
     applied,
     candidate_pool,
     coin,
@@ -55,7 +55,7 @@ def test_vcrl_bank_ages_evicts_and_limits_replays():
 @pytest.mark.slow
 def test_vcrl_fills_batches_with_informative_prompts():
     parts = control.variance_bank(0.3), SAMPLE, control.drop_low_variance(0.3)
-    run = ScriptedRun(*parts, right=ONE_IN_FOUR, prompts=256, groups=8, size=8)
+    run = ScriptedRun(*parts, outcomes=ONE_IN_FOUR, prompts=256, groups=8, group_size=8)
     batches, metrics = zip(*(run.step() for _ in range(30)), strict=True)
     assert all(batch.ready.all() for batch in batches)
     assert np.mean([batch.prompt_id % 4 == 3 for batch in batches[10:]]) > 0.7  # 0.25 in the data
@@ -81,7 +81,9 @@ def test_sec_starts_even_over_categories_of_any_size_and_finds_the_informative_o
     rows = [{"kind": "mixed" if i % 4 == 3 else "flat"} for i in range(512)]
     for rate, low, high in [(0, 0.4, 0.6), (0.1, 0.9, 1)]:
         bandit = control.category_bandit("kind", rate=rate, temperature=0.2)
-        run = ScriptedRun(bandit, SAMPLE, right=ONE_IN_FOUR, rows=rows, prompts=512, groups=8, size=8)
+        run = ScriptedRun(
+            bandit, SAMPLE, outcomes=ONE_IN_FOUR, rows=rows, prompts=512, groups=8, group_size=8
+        )
         assert low < np.mean([run.step()[0].prompt_id % 4 == 3 for _ in range(60)][20:]) <= high
 
 
@@ -107,10 +109,10 @@ def test_exgrpo_waits_for_its_success_rate_and_then_revisits_mixed_prompts():
         control.retire_solved(),
         control.success_buckets(),
         SAMPLE,
-        right=lambda pool, step: right(pool, step) & (step > 3),
+        outcomes=lambda pool, step: right(pool, step) & (step > 3),
         prompts=64,
         groups=8,
-        size=8,
+        group_size=8,
     )
     batches = [run.step()[0] for _ in range(30)]
     assert [int(batch.recalled.sum()) for batch in batches[:5] + batches[-3:]] == [0] * 5 + [4] * 3
@@ -135,7 +137,7 @@ def test_vade_chooses_within_the_categories_that_sec_draws():
     rows = [{"kind": i < 32} for i in range(128)]
     parts = control.category_bandit("kind", rate=0), control.vade(), SAMPLE
     right = coin(lambda prompt: jnp.array([1, 1, 1, 0.35])[prompt % 4])
-    run = ScriptedRun(*parts, right=right, rows=rows, prompts=128, groups=4, size=8)
+    run = ScriptedRun(*parts, outcomes=right, rows=rows, prompts=128, groups=4, group_size=8)
     chosen = np.array([run.step()[0].prompt_id for _ in range(150)][-60:])
     assert np.mean(chosen % 4 == 3) > 0.8
     assert np.mean(chosen < 32) == pytest.approx(0.5, abs=0.1)

@@ -7,7 +7,8 @@ import scipy.stats
 import gfcr_jax as gfcr
 from gfcr_jax.control._vade import _draw_beta
 from gfcr_jax.core import Candidates, Pool
-from tests.support import ScriptedRun, coin, finished_pool, make_context, make_spec, scripted
+from gfcr_jax.testing import ScriptedRun
+from tests.support import coin, finished_pool, make_context, make_spec, scripted
 
 SPEC = make_spec(prompts=2, groups=1, size=8)
 
@@ -40,7 +41,13 @@ def test_it_finds_the_informative_prompts_alone_and_stacked(stacked):
     parts = [gfcr.control.greso(), gfcr.generate.april()] if stacked else [gfcr.generate.sync()]
     right = coin(lambda prompt: jnp.array([1, 1, 1, 0.35])[prompt % 4])
     run = ScriptedRun(
-        gfcr.control.vade(), *parts, gfcr.filter.reward(scripted), right=right, prompts=128, groups=4, size=8
+        gfcr.control.vade(),
+        *parts,
+        gfcr.filter.reward(scripted),
+        outcomes=right,
+        prompts=128,
+        groups=4,
+        group_size=8,
     )
     chosen = np.concatenate([run.step()[0].prompt_id for _ in range(100)][-30:])
     assert np.mean(chosen % 4 == 3) > 0.85

@@ -7,7 +7,8 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Origin, Pool, Status, fork
-from tests.support import RIGHT, WRONG, ScriptedRun, make_spec, scripted
+from gfcr_jax.testing import RIGHT, WRONG, ScriptedRun
+from tests.support import make_spec, scripted
 
 ONE_EACH = np.ones((3, 1), bool)  # sync holds three rows for a batch of two
 ANSWER = {"tokens": np.array([RIGHT, 5]), "length": 2}
@@ -23,7 +24,7 @@ def all_wrong_run(edit, phase, spare=1, drops_flat=True):
     drop = [gfcr.control.drop_flat()] if drops_flat else []
     parts = gfcr.generate.sync(), gfcr.filter.reward(scripted), *drop, gfcr.filter.group_advantage()
     whole = gfcr.Recipe(gfcr.chain(*parts)).add(mine).chain
-    return ScriptedRun(whole, right=lambda pool, step: False, size=3)
+    return ScriptedRun(whole, outcomes=lambda pool, step: False, group_size=3)
 
 
 def appending(**fields):

@@ -1,6 +1,5 @@
 """The invariants of docs/architecture.md, over seeded random chains of the whole catalogue."""
 
-import collections
 import random
 
 import jax
@@ -10,10 +9,11 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import control, filter, generate, replay
-from gfcr_jax.core import GroupStatus, Origin, Status
+from gfcr_jax.core import Origin, Status
 from gfcr_jax.core._transform import PHASES
 from gfcr_jax.step._collector import Collector
-from tests.support import RIGHT, ScriptedRun, coin, make_spec
+from gfcr_jax.testing import RIGHT, ScriptedRun
+from tests.support import coin, make_spec
 
 PROMPTS, TOKENS = 24, 12
 STEPS = filter.step_rewards(
@@ -89,6 +89,8 @@ def test_the_catalogue_here_is_whole():
         "self_judge",
         "step_rewards",
         "group_advantage",
+        "mentions_answer",
+        "Store",
     }
 
 
@@ -106,45 +108,19 @@ def test_the_invariants_hold_for_a_random_chain(seed):
     run = ScriptedRun(
         legal_chain(parts, rng.choice(generators[seed % 2])),
         recording(judged),
-        right=coin(lambda prompt: jnp.array([0.05, 0.3, 0.6, 1])[prompt % 4]),
-        length=lambda pool: 2 + (pool.id * 7919 % 23) ** 2 // 30,
+        outcomes=coin(lambda prompt: jnp.array([0.05, 0.3, 0.6, 1])[prompt % 4]),
+        lengths=lambda pool, step: 2 + (pool.id * 7919 % 23) ** 2 // 30,
         rows=[{"prompt": str(i), "answer": "5", "kind": i % 3} for i in range(PROMPTS)],
-        prompts=PROMPTS, groups=4, tokens=TOKENS, seed=seed,
+        prompts=PROMPTS, groups=4, max_new_tokens=TOKENS, seed=seed, own_reward=True,
     )  # fmt: skip
-    total, trained_ids = collections.Counter(), []
+    trained_ids = []
     for step in range(1, 21):
-        batch, metrics = run.step()
-        pool = jax.device_get(run.state.pool)
-        assert not run.host.errors
-
-        # 2: the ledger balances.
-        total.update(metrics | {"tokens/in_batches": sampled(batch).sum()})
-        held = pool.prompt_id[(pool.group_status != GroupStatus.EMPTY) & ~pool.probe].tolist()
-        reasons = sum(count for key, count in total.items() if key.startswith("groups/dropped/"))
-        assert (
-            total["prompts/drawn"] == total["prompts/skipped"] + len(held) + total["groups/trained"] + reasons
-        )
-        assert (
-            total["tokens/generated"]
-            == total["tokens/in_batches"] + total["tokens/dropped"] + sampled(pool).sum()
-        )
-        present = held + batch.prompt_id[batch.ready].tolist()
-        assert len(set(present)) == len(present)
+        batch, metrics = run.step()  # which checks the ledger (2) and the masks (4)
         trained_ids += batch.id[batch.fresh].tolist()
-
-        # 4: what reaches the learner is whole, finite and masked by length and origin.
         members, replayed = batch.status != Status.EMPTY, batch.reuses > 0
-        trunks = (batch.parent[:, None, :] == np.arange(batch.parent.shape[1])[:, None]).any(axis=-1)
-        assert not (batch.status == Status.RUNNING).any()
-        assert not (batch.valid | (batch.weight != 0))[~members].any()
-        assert np.isfinite(batch.advantage).all() and np.isfinite(batch.weight).all()
-        assert not batch.advantage[~(batch.token_mask & (batch.valid | trunks)[..., None])].any()
-        assert (batch.length <= batch.budget)[batch.fresh].all()
         assert (batch.behaviour_logprobs[batch.written & members[..., None]] < 0).all()
         assert ((batch.origin == Origin.REPLAYED) == replayed[..., None])[batch.written].all()
         assert ((batch.source_step > 0) & (batch.source_step <= step))[replayed].all()
-        assert all(len(set(ids[kept])) == kept.sum() for ids, kept in zip(batch.id, members, strict=True))
-
         # 8: the step is bounded.
         assert metrics["groups/admitted"] <= run.collector.max_groups
     assert len(set(trained_ids)) == len(trained_ids) > 40
@@ -153,10 +129,6 @@ def test_the_invariants_hold_for_a_random_chain(seed):
     # 1 and 7: one compilation, and the next step depends on nothing but the state.
     jax.tree.map(np.testing.assert_array_equal, run.collect(run.state, 21), run.collect(run.state, 21))
     assert run.collect._cache_size() == 1
-
-
-def sampled(pool):
-    return pool.token_mask & (pool.origin == Origin.SAMPLED)
 
 
 def test_the_state_is_bounded_by_capacity_and_not_by_prompts_times_length():

@@ -7,7 +7,8 @@ import pytest
 import scipy.stats
 
 import gfcr_jax as gfcr
-from gfcr_jax.core._drafts import EARLIER_ANSWERS, look_up_drafts
+from gfcr_jax.replay import speculate
+from gfcr_jax.replay._speculate import EARLIER_ANSWERS, look_up_drafts
 from tests.support import Sampling, make_spec, running_pool, small_config, tiny_model, with_tokens
 
 PROMPTS = [[3, 4, 5], [7], [1, 0, 0, 2, 9, 8, 0, 6, 5]]
@@ -42,13 +43,15 @@ def test_drafts_change_no_token_and_true_ones_save_passes(temperature, rigs):
 
 @pytest.fixture(scope="module")
 def rigs():
-    return Sampling(PROMPTS, tokens=15), Sampling(PROMPTS, tokens=15, draft_tokens=3, reuse_kv=True)
+    return Sampling(PROMPTS, tokens=15), Sampling(PROMPTS, tokens=15, draft=speculate(3).draft, reuse_kv=True)
 
 
 @pytest.mark.slow
 def test_speculative_samples_follow_the_models_distribution():
     model, prompt, count = tiny_model(vocab_size=3), [1, 2], 4000
-    rig = Sampling([prompt] * 500, model=model, size=8, tokens=3, slots=64, eos=(9,), draft_tokens=2)
+    rig = Sampling(
+        [prompt] * 500, model=model, size=8, tokens=3, slots=64, eos=(9,), draft=speculate(2).draft
+    )
     pool = rig.decode(with_earlier(rig.start(2.0), np.full((500, 1, 3), [2, 0, 1])))
     drafted, accepted = pool.decode_state.usage.drafts
     assert 0.1 * drafted < accepted < 0.9 * drafted

@@ -10,9 +10,10 @@ import pytest
 
 from gfcr_jax import UserError
 from gfcr_jax.core import Origin, Rollout, Status
-from gfcr_jax.core._drafts import EARLIER_ANSWERS
 from gfcr_jax.engine._in_step import initial_state
 from gfcr_jax.engine._stop import stop_strings
+from gfcr_jax.replay import speculate
+from gfcr_jax.replay._speculate import EARLIER_ANSWERS
 from gfcr_jax.serving._scheduler import DriverScheduler
 from gfcr_jax.serving._servicer import up_to_stop
 from tests import stop_support
@@ -185,7 +186,10 @@ def test_a_whole_string_that_a_rollout_is_given_ends_it_only_if_the_model_wrote_
 
 @pytest.mark.slow
 def test_drafts_past_a_string_are_not_kept(plain, tokenizer):
-    free, drafting = plain.decode(started(plain)), sampling(tokenizer, STOP, draft_tokens=3, reuse_kv=True)
+    free, drafting = (
+        plain.decode(started(plain)),
+        sampling(tokenizer, STOP, draft=speculate(3).draft, reuse_kv=True),
+    )
     truth = jnp.where(free.token_mask, free.tokens, -1)
     pool = drafting.decode(started(drafting).replace(columns={EARLIER_ANSWERS: truth}))
     assert_cut(pool, free, tokenizer)

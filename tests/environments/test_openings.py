@@ -10,7 +10,8 @@ from gfcr_jax import filter, generate, replay
 from gfcr_jax.core._prompts import read_record
 from gfcr_jax.data import PromptFormat
 from gfcr_jax.environments import Reply, calculator, tools
-from tests.support import ScriptedRun, scripted
+from gfcr_jax.testing import ScriptedRun
+from tests.support import scripted
 
 
 class Opens:
@@ -28,7 +29,7 @@ def run_with(tokenizer, environment, *parts):
     """A prompt has room for 8 characters, and every other rollout is right."""
     parts = *parts, generate.interact(environment), generate.sync(), filter.reward(scripted)
     run = ScriptedRun(
-        *parts, filter.group_advantage(), right=lambda pool, step: pool.id % 2 == 0, prompt_tokens=8
+        *parts, filter.group_advantage(), outcomes=lambda pool, step: pool.id % 2 == 0, max_prompt_tokens=8
     )
     run.host.data.format = PromptFormat(tokenizer, chat="never")
     return run
@@ -44,7 +45,6 @@ def test_a_proposed_task_gets_the_opening_once_and_is_refused_if_that_does_not_f
     proposer = replay.propose_tasks(lambda seed, reply, rng: {"prompt": next(texts), "answer": "1"})
     run = run_with(tokenizer, Opens, proposer)
     shown = {prompt for _ in range(12) for prompt in prompts(run.step()[0])}
-    assert not run.host.errors
     assert shown == {f"p{i}+go" for i in range(8)} | {"new+go"}
 
 
@@ -53,7 +53,6 @@ def test_help_that_leaves_no_room_for_the_opening_is_left_out(tokenizer):
     hint = generate.hint(lambda row: "?" if int(row["answer"]) % 2 else "?????", strength=1.0)
     run = run_with(tokenizer, Opens, hint)
     shown = {prompt for _ in range(4) for prompt in prompts(run.step()[0])}
-    assert not run.host.errors
     assert shown == {f"p{i}{'?' * (i % 2)}+go" for i in range(8)}
 
 
@@ -61,8 +60,8 @@ def test_help_that_leaves_no_room_for_the_opening_is_left_out(tokenizer):
 def test_an_opening_that_is_not_the_one_in_the_prompt_stops_the_run(tokenizer):
     draws = itertools.count()
     run = run_with(tokenizer, type("Random", (Opens,), {"reset": lambda self, row: f"+{next(draws)}"}))
-    run.step()
-    assert "must depend on the row alone" in str(run.host.failure())
+    with pytest.raises(gfcr.UserError, match="must depend on the row alone"):
+        run.step()
 
 
 def test_tools_are_shown_whatever_wraps_the_class_or_else_refused(tokenizer):

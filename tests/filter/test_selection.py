@@ -40,7 +40,7 @@ def test_adaptive_gfpo_keeps_more_of_the_harder_groups():
 @pytest.mark.full
 def test_the_length_methods_favour_the_shorter_correct_answers(name):
     run = recipe_run(
-        name, right=coin(lambda _: 0.4), length=lambda pool: 1 + pool.id * 7919 % 101 % 8, groups=8
+        name, outcomes=coin(lambda _: 0.4), lengths=lambda pool, step: 1 + pool.id * 7919 % 101 % 8, groups=8
     )
     batch = run.step()[0]
     pairs = (batch.correct & batch.valid)[..., None] & (batch.correct & batch.valid)[:, None]
@@ -79,7 +79,7 @@ def test_starpo_s_keeps_the_largest_deviations_and_never_none(groups):
 @pytest.mark.slow
 def test_starpo_s_trains_on_the_informative_prompts_after_one_round():
     run = recipe_run(
-        "starpo_s", right=coin(lambda prompt: jnp.array([0, 0.5])[prompt % 2]), prompts=64, groups=4
+        "starpo_s", outcomes=coin(lambda prompt: jnp.array([0, 0.5])[prompt % 2]), prompts=64, groups=4
     )
     batches, metrics = zip(*(run.step() for _ in range(10)), strict=True)
     assert np.mean([batch.prompt_id % 2 for batch in batches]) > 0.9

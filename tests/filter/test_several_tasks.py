@@ -10,7 +10,7 @@ import gfcr_jax as gfcr
 from gfcr_jax import UserError, quickstart
 from gfcr_jax.rewards._reward import Grade, Verdict
 from gfcr_jax.training._job import Job
-from tests.support import ListRows, applied, finished_pool, make_spec, small_config
+from tests.support import ListRows, applied, finished_pool, make_host, make_spec, small_config
 
 ROWS = [
     {"prompt": "p0", "answer": "1", "task": "sums", "value": 1.0},
@@ -34,6 +34,10 @@ def well_formed(completions, **columns):
     return [1.0] * len(completions)
 
 
+def show_data(verifier, rows):
+    verifier.check(make_host(ListRows(rows), prompt_sets=lambda: [ListRows(rows)]))
+
+
 def outcomes(verifier, prompt_ids, rows=ROWS):
     spec = make_spec(prompts=len(rows), groups=len(prompt_ids), size=2)
     _, pool, _ = applied(verifier, finished_pool(spec, prompt_ids=prompt_ids), spec, rows=rows)
@@ -54,7 +58,7 @@ def outcomes(verifier, prompt_ids, rows=ROWS):
 @pytest.mark.parametrize("prompt_ids", [[0, 1, 2, 3, 4], [2, 3, 4], [1, 0], [1, 4]])
 def test_each_row_is_judged_by_its_own_task_whatever_else_is_in_the_batch(functions, prompt_ids):
     verifier = gfcr.filter.reward(functions)
-    verifier.functions.expect(lambda: [ListRows(ROWS)])
+    show_data(verifier, ROWS)
     np.testing.assert_equal(outcomes(verifier, prompt_ids), [OUTCOMES[index] for index in prompt_ids])
 
 
@@ -66,7 +70,7 @@ def test_no_function_is_tried_on_other_rows_when_the_rollouts_show_the_tasks():
         return [1.0] * len(completions)
 
     verifier = gfcr.filter.reward([only("sums"), only("programs"), counted])
-    verifier.functions.expect(lambda: [ListRows(ROWS)])
+    show_data(verifier, ROWS)
     outcomes(verifier, [0, 1, 2])
     np.testing.assert_equal(outcomes(verifier, [3, 4]), [0, math.nan])
     assert len(seen) == 10
@@ -75,7 +79,7 @@ def test_no_function_is_tried_on_other_rows_when_the_rollouts_show_the_tasks():
 def test_data_that_cannot_show_the_tasks_decides_nothing_until_the_user_says(caplog):
     functions = [only("sums"), only("programs"), well_formed]
     verifier = gfcr.filter.reward(functions)
-    verifier.functions.expect(lambda: [ListRows(ROWS[2:])])
+    show_data(verifier, ROWS[2:])
     np.testing.assert_equal(outcomes(verifier, [2, 3, 4]), [math.nan] * 3)
     assert "num_tasks" in caplog.text
     np.testing.assert_equal(outcomes(gfcr.filter.reward(functions, num_tasks=2), [2, 3, 4]), OUTCOMES[2:])
@@ -172,8 +176,10 @@ def test_an_evaluation_alone_gives_none_in_the_other_tasks_columns():
         return [tests and 1.0 for tests in columns["test_list"]]
 
     job = Job(small_config(reward=["math", programs], data__train=SUMS[:4] + PROGRAMS, data__eval=SUMS[4:]))
-    rows = job.evaluation_sets()["eval"].rows([0])
-    assert np.isnan(job.verifier.functions.scorer(rows, ["#### 1"], [[0]]).values).tolist() == [[False, True]]
+    rows, spec = job.evaluation_sets()["eval"].rows([0]), make_spec(prompts=1, groups=1, size=2)
+    _, pool, metrics = applied(job.recipe.chain.verifier.transform, finished_pool(spec), spec, rows=rows)
+    assert not pool.failed
+    assert np.isnan([metrics["math/mean"], metrics["programs/mean"]]).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

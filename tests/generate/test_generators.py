@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import gfcr_jax as gfcr
-from tests.support import ScriptedRun, coin, scripted
+from gfcr_jax.testing import ScriptedRun
+from tests.support import coin, scripted
 
 REWARD = gfcr.filter.reward(scripted)
 LENGTHS = jnp.array([[3, 9], [4, 5], [6, 6], [7, 7]])
@@ -11,8 +12,8 @@ LENGTHS = jnp.array([[3, 9], [4, 5], [6, 6], [7, 7]])
 
 def worked_example(generator):
     return ScriptedRun(
-        generator, REWARD, right=coin(lambda _: 0.5), length=lambda pool: LENGTHS[pool.serial % 4],
-        groups=1, size=2, tokens=12,
+        generator, REWARD, outcomes=coin(lambda _: 0.5), lengths=lambda pool, step: LENGTHS[pool.serial % 4],
+        groups=1, group_size=2, max_new_tokens=12,
     )  # fmt: skip
 
 
@@ -33,7 +34,7 @@ def test_april_follows_the_worked_example():
 
 @pytest.mark.slow
 def test_april_keeps_surplus_and_trains_the_oldest_first():
-    run = ScriptedRun(gfcr.generate.april(oversample=2), REWARD, right=coin(lambda _: 0.5), groups=2)
+    run = ScriptedRun(gfcr.generate.april(oversample=2), REWARD, outcomes=coin(lambda _: 0.5), groups=2)
     steps = [run.step() for _ in range(3)]
     assert [batch.serial.tolist() for batch, _ in steps] == [[0, 1], [2, 3], [4, 5]]
     assert [metrics["rollouts/generated"] for _, metrics in steps] == [16, 0, 16]
@@ -49,7 +50,7 @@ def test_april_can_abandon_old_groups_and_counts_them():
 
 
 def test_sync_drops_and_counts_surplus_so_that_no_token_is_stale():
-    run = ScriptedRun(gfcr.generate.sync(oversample=1.5), REWARD, right=coin(lambda _: 0.5), groups=2)
+    run = ScriptedRun(gfcr.generate.sync(oversample=1.5), REWARD, outcomes=coin(lambda _: 0.5), groups=2)
     for step in range(3):
         batch, metrics = run.step()
         assert (batch.version[np.asarray(batch.token_mask)] == step).all()

@@ -6,7 +6,8 @@ import gfcr_jax as gfcr
 from gfcr_jax import filter, generate
 from gfcr_jax.core import Origin
 from gfcr_jax.core._prompts import read_record
-from tests.support import RIGHT, ScriptedRun, applied, known, make_spec, running_pool, scripted
+from gfcr_jax.testing import RIGHT, ScriptedRun
+from tests.support import applied, known, make_spec, running_pool, scripted
 
 
 @pytest.mark.slow
@@ -15,8 +16,8 @@ def test_a_plan_is_asked_for_and_answered_with_a_turn_that_gets_no_loss():
     run = ScriptedRun(
         *parts,
         filter.group_advantage(),
-        right=lambda pool, step: True,
-        length=lambda pool: jnp.where(pool.length > 2, 5, 2),
+        outcomes=lambda pool, step: True,
+        lengths=lambda pool, step: jnp.where(pool.length > 2, 5, 2),
     )
     batch, metrics = run.step()
     assert (batch.length == 5).all() and batch.assisted.all()

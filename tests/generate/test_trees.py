@@ -11,9 +11,9 @@ import gfcr_jax as gfcr
 from gfcr_jax import control, filter, generate
 from gfcr_jax.core import Origin, Status, fork
 from gfcr_jax.engine._jetstream import Engine
+from gfcr_jax.testing import ScriptedRun
 from tests.support import (
     Sampling,
-    ScriptedRun,
     applied,
     coin,
     dense_logprobs,
@@ -54,13 +54,15 @@ def test_a_fork_shares_a_prefix_and_names_the_member_that_sampled_it():
 
 def tree_run(*parts, length, **sizes):
     parts = *parts, generate.sync(), filter.reward(scripted), filter.tree_advantage()
-    return ScriptedRun(*parts, right=coin(lambda prompt: 0.5), length=length, size=2, tokens=12, **sizes)
+    return ScriptedRun(
+        *parts, outcomes=coin(lambda prompt: 0.5), lengths=length, group_size=2, max_new_tokens=12, **sizes
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("length", "leaves", "tokens"), [(8, 18, 6 + 18 + 36), (5, 6, 6 + 12), (3, 2, 6)])
 def test_fork_every_makes_a_full_tree_and_decodes_each_prefix_once(length, leaves, tokens):
-    batch, metrics = tree_run(generate.fork_every(3, branches=3), length=lambda pool: length).step()
+    batch, metrics = tree_run(generate.fork_every(3, branches=3), length=lambda pool, step: length).step()
     assert batch.fresh.sum(axis=1).tolist() == [leaves] * 2
     assert (batch.length[batch.fresh] == length).all()
     assert metrics["tokens/generated"] == batch.written.sum() == 2 * tokens
@@ -98,7 +100,7 @@ def test_fork_surprising_takes_each_trees_least_likely_tokens_before_the_answer(
 @pytest.mark.slow
 def test_a_pruned_branch_stops_decoding_and_is_no_leaf():
     prune = control.prune_branches(3, promise=lambda pool: -1.0 * jnp.argsort(jnp.argsort(pool.id)), every=1)
-    batch, metrics = tree_run(generate.fork_every(3, depth=2), prune, length=lambda pool: 10).step()
+    batch, metrics = tree_run(generate.fork_every(3, depth=2), prune, length=lambda pool, step: 10).step()
     assert metrics["prune_branches/rollouts"] == 2
     assert batch.length.tolist() == [[10, 10, 10, 4]] * 2
     assert batch.valid.tolist() == [[True, True, True, False]] * 2

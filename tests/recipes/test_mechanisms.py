@@ -10,8 +10,9 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Origin
+from gfcr_jax.testing import RIGHT
 from tests.objectives.test_objectives import EXAMPLE
-from tests.support import RIGHT, recipe_run, scripted, small_config
+from tests.support import recipe_run, scripted, small_config
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +25,13 @@ def first(*counts):
 def one_group(name, correct, lengths=3, *, size=4, **options):
     lengths = jnp.array(lengths)
     run = recipe_run(
-        name, right=first(correct), length=lambda _: lengths, prompts=1, groups=1, size=size, **options
+        name,
+        outcomes=first(correct),
+        lengths=lambda _, step: lengths,
+        prompts=1,
+        groups=1,
+        group_size=size,
+        **options,
     )
     return run.step()
 
@@ -59,17 +66,24 @@ def test_each_baseline_has_its_worked_loss(name, loss, minibatches):
 
 def test_dapo_trains_on_mixed_groups_alone_and_penalises_the_last_fifth():
     lengths = jnp.array([3, 8, 9, 10])
-    run = recipe_run("dapo", right=first(0, 1, 4, 1), length=lambda _: lengths, prompts=4, size=4, tokens=10)
+    run = recipe_run(
+        "dapo",
+        outcomes=first(0, 1, 4, 1),
+        lengths=lambda _, step: lengths,
+        prompts=4,
+        group_size=4,
+        max_new_tokens=10,
+    )
     batch, _ = run.step()
     assert sorted(batch.prompt_id) == [1, 3]
     assert_close(batch.reward, [[1, 0, -0.5, -1]] * 2)
 
 
 def test_april_trains_the_first_groups_to_end_and_finishes_the_others_under_newer_weights():
-    def length(pool):
+    def length(pool, step):
         return jnp.array([2, 3, 5, 6, 8])[jnp.minimum(pool.serial, 4), None]
 
-    run = recipe_run("april", right=first(1), length=length, size=4)
+    run = recipe_run("april", outcomes=first(1), lengths=length, group_size=4)
     batch, metrics = run.step()
     assert (batch.length[:, 0].tolist(), metrics["tokens/in_flight"]) == ([2, 3], 2 * 4 * 3)
     batch, _ = run.step()
@@ -78,7 +92,7 @@ def test_april_trains_the_first_groups_to_end_and_finishes_the_others_under_newe
 
 
 def test_greso_counts_each_flat_group_against_its_prompt_and_skips_it():
-    run = recipe_run("greso", right=first(0, 1, 4, 1), prompts=4, size=4)
+    run = recipe_run("greso", outcomes=first(0, 1, 4, 1), prompts=4, group_size=4)
     steps = [run.step()[1] for _ in range(20)]
     streak = run.state.transforms["greso"].streak
     assert (streak > 0).tolist() == [True, False, True, False]
@@ -88,7 +102,7 @@ def test_greso_counts_each_flat_group_against_its_prompt_and_skips_it():
 
 def test_vade_counts_a_prompts_results_and_returns_to_the_informative_one():
     correct = 8, 8, 8, 3
-    run = recipe_run("vade", right=first(*correct), prompts=4, groups=1)
+    run = recipe_run("vade", outcomes=first(*correct), prompts=4, groups=1)
     (prompt,) = run.step()[0].prompt_id
     state = run.state.transforms["vade"]
     assert (state.successes[prompt], state.failures[prompt]) == (correct[prompt], 8 - correct[prompt])
@@ -96,7 +110,7 @@ def test_vade_counts_a_prompts_results_and_returns_to_the_informative_one():
 
 
 def test_vcrl_replaces_flat_groups_with_the_prompts_that_varied():
-    run = recipe_run("vcrl", right=lambda pool, step: (step == 1) & (jnp.arange(4) < 2), size=4)
+    run = recipe_run("vcrl", outcomes=lambda pool, step: (step == 1) & (jnp.arange(4) < 2), group_size=4)
     (varied, _), (batch, metrics) = run.step(), run.step()
     assert sorted(batch.prompt_id) == sorted(varied.prompt_id)
     assert (metrics["groups/dropped/drop_low_variance"], metrics["variance_bank/recalled"]) == (2, 2)
@@ -104,14 +118,14 @@ def test_vcrl_replaces_flat_groups_with_the_prompts_that_varied():
 
 def test_sec_moves_its_draws_towards_the_category_with_advantages():
     rows = [{"prompt": "1", "category": "mixed"}, {"prompt": "2", "category": "solved"}]
-    run = recipe_run("sec", right=first(2, 4), rows=rows, prompts=2, size=4)
+    run = recipe_run("sec", outcomes=first(2, 4), rows=rows, prompts=2, group_size=4)
     shares = [run.step()[1]["category_bandit/share/mixed"] for _ in range(2)]
     value = 0.1 * 0.5 / np.std([1, 1, 0, 0], ddof=1)
     assert_close(shares, [0.5, 1 / (1 + np.exp(-value))])
 
 
 def test_knapsack_rl_moves_rollouts_from_a_solved_prompt_to_a_hard_one():
-    run = recipe_run("knapsack_rl", right=first(99, 1), prompts=2, size=6)
+    run = recipe_run("knapsack_rl", outcomes=first(99, 1), prompts=2, group_size=6)
     batches = [run.step()[0] for _ in range(2)]
     assert [each.fresh.sum(axis=1)[np.argsort(each.prompt_id)].tolist() for each in batches] == [
         [6, 6],
@@ -165,7 +179,7 @@ def test_decs_with_its_default_judge_counts_against_what_follows_the_answer():
 
 
 def test_remix_replays_two_fifths_of_each_batch_for_a_hundred_steps():
-    run = recipe_run("remix", right=first(1), prompts=64, groups=5, size=4)
+    run = recipe_run("remix", outcomes=first(1), prompts=64, groups=5, group_size=4)
     steps = [run.step()[1] for _ in range(101)]
     counts = [(each["reuse_groups/groups"], each["rollouts/generated"]) for each in steps]
     assert counts == [(0, 20), *[(2, 12)] * 99, (0, 20)]
@@ -173,7 +187,11 @@ def test_remix_replays_two_fifths_of_each_batch_for_a_hundred_steps():
 
 def test_gfcr_carries_groups_over_starts_with_half_of_each_and_replays():
     run = recipe_run(
-        "gfcr", right=first(1), length=lambda pool: 1 + pool.serial[:, None] % 10, prompts=64, groups=5
+        "gfcr",
+        outcomes=first(1),
+        lengths=lambda pool, step: 1 + pool.serial[:, None] % 10,
+        prompts=64,
+        groups=5,
     )
     batch, metrics = run.step()
     assert batch.fresh.sum(axis=1).tolist() == [4] * 5
@@ -193,7 +211,9 @@ def test_treerl_forks_each_rollout_at_two_tokens():
 
 
 def test_star_imitates_only_what_a_hint_rescues_from_a_failed_group():
-    run = recipe_run("star", right=lambda pool, _: pool.assisted & (jnp.arange(8) == 5), groups=1, size=4)
+    run = recipe_run(
+        "star", outcomes=lambda pool, _: pool.assisted & (jnp.arange(8) == 5), groups=1, group_size=4
+    )
     batch, metrics = run.step()
     assert batch.weight[0].tolist() == batch.advantage[0, :, 0].tolist() == [0, 0, 0, 0, 0, 1, 0, 0]
     assert (metrics["retry_with_hint/groups"], metrics["retry_with_hint/rescued"]) == (1, 1)
@@ -206,9 +226,9 @@ def test_segment_replay_gives_a_failing_prompt_more_and_more_of_its_solution():
         "keys": {"data.solution_column": "steps"},
         "prompts": 1,
         "groups": 1,
-        "tokens": 16,
+        "max_new_tokens": 16,
     }
-    run = recipe_run("segment_replay", right=first(0), length=lambda _: 12, **options)
+    run = recipe_run("segment_replay", outcomes=first(0), lengths=lambda _, step: 12, **options)
     batches = [run.step()[0] for _ in range(4)]
     given = [each.tokens[0, 0, each.origin[0, 0] == Origin.FORCED].tolist() for each in batches]
     assert given == [list(range(11, 11 + count)) for count in (0, 2, 4, 6)]

@@ -11,16 +11,8 @@ from gfcr_jax import replay
 from gfcr_jax.core import Origin
 from gfcr_jax.replay._rules import _most_varied
 from gfcr_jax.reporting._watch import Watch
-from tests.support import (
-    ScriptedRun,
-    applied,
-    coin,
-    finished_pool,
-    make_spec,
-    recipe_run,
-    scripted,
-    with_tokens,
-)
+from gfcr_jax.testing import ScriptedRun
+from tests.support import applied, coin, finished_pool, make_spec, recipe_run, scripted, with_tokens
 
 SAMPLE = gfcr.chain(gfcr.generate.sync(), gfcr.filter.reward(scripted))
 
@@ -31,7 +23,7 @@ def right_at(*ids):
 
 @pytest.mark.slow
 def test_repo_waits_for_the_third_visit_and_matches_the_worked_example():
-    run = recipe_run("repo", right=right_at(2, 7, 8), prompts=1, groups=1, size=4)
+    run = recipe_run("repo", outcomes=right_at(2, 7, 8), prompts=1, groups=1, group_size=4)
     assert [run.step()[1]["reuse_members/rollouts"] for _ in range(2)] == [0, 0]
     batch, _ = run.step()
     assert batch.id[0].tolist() == [8, 9, 10, 11, 0, 1, 2, 7]  # ties go to the older
@@ -52,7 +44,7 @@ def test_exgrpo_adds_one_stored_success_to_a_recalled_group_that_then_fails():
     def right(pool, step):
         return (step <= 2) & (jnp.arange(5) < 2)
 
-    run = recipe_run("exgrpo", right=right, prompts=2, groups=2, size=4)
+    run = recipe_run("exgrpo", outcomes=right, prompts=2, groups=2, group_size=4)
     batch = [run.step()[0] for _ in range(3)][-1]
     (row,) = np.flatnonzero(batch.recalled)
     assert (batch.fresh[row].sum(), batch.origin[row, 3, 0]) == (3, Origin.REPLAYED)
@@ -103,7 +95,7 @@ def test_the_most_varied_subset_equals_a_search_of_all():
 @pytest.mark.slow
 def test_remix_replays_whole_recent_groups_with_no_new_tokens_until_its_step():
     parts = replay.reuse_groups(until_step=6), SAMPLE, gfcr.filter.group_advantage()
-    run, seen, counts = ScriptedRun(*parts, right=coin(lambda _: 0.5), prompts=64, groups=5), {}, []
+    run, seen, counts = ScriptedRun(*parts, outcomes=coin(lambda _: 0.5), prompts=64, groups=5), {}, []
     for step in range(1, 9):
         batch, metrics = run.step()
         counts.append((metrics["reuse_groups/groups"], metrics["rollouts/generated"]))
@@ -123,7 +115,9 @@ def test_remix_replays_whole_recent_groups_with_no_new_tokens_until_its_step():
 def test_a_replayed_group_is_shaped_under_the_budget_of_its_day():
     budget = gfcr.control.scheduled_budget(lambda _: 4)
     parts = replay.reuse_groups(0.5), budget, SAMPLE, gfcr.filter.length_target(weight=1)
-    run = ScriptedRun(*parts, right=coin(lambda _: 0), length=lambda _: jnp.array([2, 4]), size=2)
+    run = ScriptedRun(
+        *parts, outcomes=coin(lambda _: 0), lengths=lambda _, step: jnp.array([2, 4]), group_size=2
+    )
     batch = [run.step()[0] for _ in range(2)][-1]
     assert (batch.recalled.sum(), batch.reward.tolist()) == (1, [[1, 0]] * 2)
 
@@ -133,7 +127,13 @@ def test_a_replayed_group_is_shaped_under_the_budget_of_its_day():
 def test_a_store_too_small_for_an_epoch_says_so(capacity, replayed, warned, caplog):
     keys = {"replay__capacity": capacity}
     run = recipe_run(
-        "repo", right=coin(lambda _: 0.5), length=lambda _: 8, prompts=32, groups=32, size=4, keys=keys
+        "repo",
+        outcomes=coin(lambda _: 0.5),
+        lengths=lambda _, step: 8,
+        prompts=32,
+        groups=32,
+        group_size=4,
+        keys=keys,
     )
     metrics = [run.step()[1] for _ in range(4)][-1]
     Watch().review(

@@ -6,7 +6,8 @@ import pytest
 import gfcr_jax as gfcr
 from gfcr_jax.core import Origin
 from gfcr_jax.replay._store import Store
-from tests.support import RIGHT, ScriptedRun, finished_pool, make_context, make_spec, running_pool, scripted
+from gfcr_jax.testing import RIGHT, ScriptedRun
+from tests.support import finished_pool, make_context, make_spec, running_pool, scripted
 
 
 def solved_once(*selectors):
@@ -18,11 +19,11 @@ def solved_once(*selectors):
         gfcr.replay.reuse_correct(),
         gfcr.control.drop_flat(),
         gfcr.filter.group_advantage(),
-        right=lambda pool, step: pool.id == 2,
-        length=lambda pool: jnp.where(pool.id == 2, 5, 3),
+        outcomes=lambda pool, step: pool.id == 2,
+        lengths=lambda pool, step: jnp.where(pool.id == 2, 5, 3),
         prompts=1,
         groups=1,
-        size=8,
+        group_size=8,
     )
 
 
@@ -72,7 +73,7 @@ def test_option_one_trains_on_the_reused_rollout_rescored():
 @pytest.mark.slow
 def test_a_full_ring_still_rescues_every_prompt_that_was_solved():
     parts = gfcr.generate.sync(), gfcr.filter.reward(scripted), gfcr.replay.reuse_correct(capacity=8)
-    run = ScriptedRun(*parts, right=lambda pool, step: step <= 4, prompts=8)
+    run = ScriptedRun(*parts, outcomes=lambda pool, step: step <= 4, prompts=8)
     assert [run.step()[1]["reuse_correct/groups"] for _ in range(8)] == [0] * 4 + [2] * 4
 
 

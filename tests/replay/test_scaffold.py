@@ -3,7 +3,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Origin
-from tests.support import RIGHT, ScriptedRun
+from gfcr_jax.testing import RIGHT, ScriptedRun
 
 
 @gfcr.filter.jax_reward
@@ -16,12 +16,13 @@ def scaffolded(right, row, **options):
     return ScriptedRun(
         gfcr.replay.scaffold(**options),
         *parts,
-        right=right,
-        length=lambda _: 12,
+        outcomes=right,
+        lengths=lambda _, step: 12,
+        own_reward=True,
         rows=[row],
         prompts=1,
         groups=1,
-        tokens=16,
+        max_new_tokens=16,
     )
 
 

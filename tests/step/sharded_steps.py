@@ -9,8 +9,8 @@ import sys
 import jax
 import numpy as np
 
+from gfcr_jax.step._target import Target
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._target import Target
 from tests.support import small_config
 
 
@@ -19,17 +19,20 @@ def two_steps(devices, **keys):
     plain = {"optimizer.algorithm": "sgd", "optimizer.learning_rate": 1.0, "optimizer.max_grad_norm": 0.0}
     config = small_config(**plain | {"learner.microbatch_tokens": 80, "sampling.slots": 16} | keys)
     job = Job(config, Target("cpu", jax.devices()[:devices]))
-    prompts = job.training_set()
-    trainer, (policy, params, _) = job.trainer(prompts), job.load_model(for_training=True)
-    start, table = jax.tree.map(np.array, params), job.prompt_table(prompts)
+    algorithm = job.algorithm(job.training_set())
+    params = algorithm._load(0)[1]
+    start = jax.tree.map(np.array, params)
     shards = {"loaded": _share(params["layers"][0]["up_proj"]), "kv": 1.0}
-    state, metrics = trainer.step(trainer.init(params, 0), policy, table)
+    state, metrics = algorithm.step(algorithm.init())
     gradient = jax.tree.map(np.subtract, start, jax.tree.map(np.array, state.params))
     if state.kv:
         shards["kv"] = _share(state.kv.slots.cache)
     shards["pool"] = _share(state.rollouts.pool.tokens)
-    trainer.step(state, policy, table)
-    return gradient, shards | {"tokens": int(metrics["tokens/trained"]), "traces": trainer.step._cache_size()}
+    algorithm.step(state)
+    return gradient, shards | {
+        "tokens": int(metrics["tokens/trained"]),
+        "traces": algorithm.program.step._cache_size(),
+    }
 
 
 def _share(tree):

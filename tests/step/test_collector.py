@@ -10,7 +10,8 @@ import pytest
 import gfcr_jax as gfcr
 from gfcr_jax.core import GroupStatus
 from gfcr_jax.step._admission import shuffled
-from tests.support import ScriptedRun, coin, scripted
+from gfcr_jax.testing import ScriptedRun
+from tests.support import coin, scripted
 
 SYNC, APRIL, REWARD = gfcr.generate.sync(), gfcr.generate.april(), gfcr.filter.reward(scripted)
 DROP, ADVANTAGE = gfcr.control.drop_flat(), gfcr.filter.group_advantage()
@@ -55,8 +56,8 @@ def varied(name):
 def _varied(name):
     right = coin(lambda prompt: jnp.array([0, 0.2, 0.5, 1])[prompt % 4])
     return ScriptedRun(
-        *CHAINS[name], right=right, length=lambda pool: 1 + (pool.id * 7919 % 23) ** 2 // 30,
-        prompts=20, groups=3, tokens=14,
+        *CHAINS[name], outcomes=right, lengths=lambda pool, step: 1 + (pool.id * 7919 % 23) ** 2 // 30,
+        prompts=20, groups=3, max_new_tokens=14,
     )  # fmt: skip
 
 
@@ -102,7 +103,7 @@ def test_each_epoch_is_its_own_permutation(count):
 
 @pytest.mark.slow
 def test_with_no_selector_every_prompt_runs_once_an_epoch():
-    run = ScriptedRun(SYNC, REWARD, right=FAIR, prompts=12, groups=4)
+    run = ScriptedRun(SYNC, REWARD, outcomes=FAIR, prompts=12, groups=4)
     epochs = np.reshape([run.step()[0].prompt_id for _ in range(6)], (2, 12)).tolist()
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(12))
     assert epochs[0] != epochs[1]
@@ -114,7 +115,7 @@ def test_selectors_stack_masks_scores_and_sizes():
         selecting("even", allowed=lambda c: c.allowed & (c.prompt_id % 2 == 0)),
         selecting("high", priority=lambda c: c.priority + c.prompt_id, wanted=lambda c: c.prompt_id // 4),
         *(SYNC, REWARD),
-        right=FAIR,
+        outcomes=FAIR,
         prompts=16,
     )
     for _ in range(5):
@@ -124,10 +125,10 @@ def test_selectors_stack_masks_scores_and_sizes():
 
 @pytest.mark.slow
 def test_the_cursor_passes_only_the_furthest_prompt_admitted():
-    plain = ScriptedRun(SYNC, REWARD, right=FAIR, prompts=40)
+    plain = ScriptedRun(SYNC, REWARD, outcomes=FAIR, prompts=40)
     order = np.concatenate([plain.step()[0].prompt_id for _ in range(20)])
     odd = selecting("odd", allowed=lambda c: c.allowed & (c.prompt_id % 2 == 1))
-    run = ScriptedRun(odd, SYNC, REWARD, right=FAIR, prompts=40)
+    run = ScriptedRun(odd, SYNC, REWARD, outcomes=FAIR, prompts=40)
     assert (
         np.concatenate([run.step()[0].prompt_id for _ in range(10)]).tolist()
         == order[order % 2 == 1].tolist()
@@ -140,7 +141,7 @@ def test_a_filtered_batch_is_refilled_with_whole_informative_groups(generator):
     def right(pool, step):
         return (pool.prompt_id % 2 == 0)[:, None] & (pool.id % 4 == 0)
 
-    run = ScriptedRun(generator, REWARD, DROP, ADVANTAGE, right=right, prompts=32, groups=4)
+    run = ScriptedRun(generator, REWARD, DROP, ADVANTAGE, outcomes=right, prompts=32, groups=4)
     for _ in range(10):
         batch, _ = run.step()
         assert batch.ready.tolist() == [True] * 4
@@ -158,7 +159,7 @@ def test_a_filtered_batch_is_refilled_with_whole_informative_groups(generator):
 )
 @pytest.mark.slow
 def test_invariant_8_a_batch_that_never_fills_ends_the_step(parts, admitted):
-    batch, metrics = ScriptedRun(*parts, right=coin(lambda _: 0.0), max_groups=7).step()
+    batch, metrics = ScriptedRun(*parts, outcomes=coin(lambda _: 0.0), max_groups=7).step()
     assert (batch.ready.sum(), metrics["groups/admitted"]) == (0, admitted)
 
 
@@ -175,7 +176,7 @@ def test_a_reopened_group_is_scored_once_and_penalised_once(generator):
     penalty = editing("penalty", lambda pool: pool.replace(reward=pool.reward - 1, weight=pool.weight / 2))
     run = ScriptedRun(
         generator, gfcr.filter.reward(verifier), penalty, GROW,
-        right=FAIR, length=lambda pool: 1 + pool.serial[:, None] % 3,
+        outcomes=FAIR, lengths=lambda pool, step: 1 + pool.serial[:, None] % 3,
     )  # fmt: skip
     generated = 0
     for _ in range(4):
@@ -195,7 +196,7 @@ def test_a_declared_column_starts_blank_in_each_new_row():
         lambda pool: pool.replace(columns={"finishes": pool.columns["finishes"] + pool.finished}),
         columns=lambda spec: {"finishes": 10},
     )
-    run = ScriptedRun(SYNC, REWARD, count, GROW, right=coin(lambda _: 0.0))
+    run = ScriptedRun(SYNC, REWARD, count, GROW, outcomes=coin(lambda _: 0.0))
     assert [run.step()[0].columns["finishes"].tolist() for _ in range(2)] == [[13, 13]] * 2
 
 
@@ -212,12 +213,12 @@ def test_invariant_8_an_edit_that_would_do_nothing_where_it_stands_is_refused(pl
     parts = [SYNC, REWARD, DROP, ADVANTAGE]
     parts.insert(place, editing("mine", edit))
     with pytest.raises(gfcr.UserError, match=f"Give it phase='{needed}'"):
-        ScriptedRun(*parts, right=FAIR).step()
+        ScriptedRun(*parts, outcomes=FAIR).step()
 
 
 @pytest.mark.slow
 def test_reopening_leaves_the_spare_place_free_and_counts_the_limit():
-    run = ScriptedRun(SYNC, REWARD, GROW, gfcr.replay.reuse_correct(), right=coin(lambda _: 0.0))
+    run = ScriptedRun(SYNC, REWARD, GROW, gfcr.replay.reuse_correct(), outcomes=coin(lambda _: 0.0))
     batch, metrics = run.step()
     assert (batch.fresh.tolist(), metrics["groups/at_member_limit"]) == ([[True] * 8 + [False]] * 2, 2)
 
@@ -225,6 +226,8 @@ def test_reopening_leaves_the_spare_place_free_and_counts_the_limit():
 @pytest.mark.slow
 def test_a_failed_step_does_not_end_and_keeps_its_groups():
     count = gfcr.Transform(name="count", init=lambda spec: 0, end_step=lambda ends, context: ends + 1)
-    run = ScriptedRun(count, SYNC, gfcr.filter.reward(lambda **columns: 1 / 0), right=FAIR)
-    batch, _ = run.step()
-    assert (run.state.transforms["count"], run.state.pool.running.sum(), batch.ready.sum()) == (0, 2, 0)
+    run = ScriptedRun(
+        count, SYNC, gfcr.filter.reward(lambda **columns: 1 / 0), outcomes=FAIR, own_reward=True
+    )
+    state, batch, _ = run.collect(run.state, 1)
+    assert (state.transforms["count"], state.pool.running.sum(), batch.ready.sum()) == (0, 2, 0)

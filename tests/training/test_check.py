@@ -13,8 +13,8 @@ from gfcr_jax.attention import choose_implementation
 from gfcr_jax.cli import main
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.cluster._tpu_slice import TpuSlice
+from gfcr_jax.step._target import Target
 from gfcr_jax.training._check import abstract_step, check
-from gfcr_jax.training._target import Target
 from tests.support import skip_reuse_and_drop, small_config
 
 
@@ -98,8 +98,8 @@ def test_with_a_jax_reward_and_portable_attention_the_step_lowers_for_gpus(platf
     config = small_config(
         pipeline=pipeline, reward=reward, learner__attention="blockwise", checkpoint__poll_every=0
     )
-    _, trainer, inputs, _ = abstract_step(config, Target(platform, jax.devices()[:1]))
-    text = trainer.step.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
+    _, program, inputs, _ = abstract_step(config, Target(platform, jax.devices()[:1]))
+    text = program.step.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
     assert "bf16" in text
     assert "callback" not in text
 
@@ -108,15 +108,15 @@ POD_STEP = """
 import dataclasses, sys, jax, gfcr_jax
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.training._check import abstract_step
-from gfcr_jax.training._target import Target
+from gfcr_jax.step._target import Target
 
 with loaded_config(sys.argv[1]) as config:
     config.check.model = dataclasses.replace(config.check.model, num_layers=1, windows=())
     # A callback lowers only for the backend that is present.
     config.reward = gfcr_jax.filter.jax_reward(lambda completion_ids: completion_ids[:, 0])
     config.checkpoint.poll_every = 0
-    _, trainer, inputs, notes = abstract_step(config, Target("tpu", jax.devices()))
-    trainer.step.trace(*inputs).lower(lowering_platforms=("tpu",))
+    _, program, inputs, notes = abstract_step(config, Target("tpu", jax.devices()))
+    program.step.trace(*inputs).lower(lowering_platforms=("tpu",))
 print(*notes)
 """
 

@@ -56,7 +56,7 @@ ELSEWHERE = {
     "test_train.py": "model seed steps max_idle_steps data.eval eval.every checkpoint.every checkpoint.keep "
     "checkpoint.kv",
     "test_evaluate.py": "eval.max_prompts",
-    "test_config.py": "data.solution_column "
+    "test_config.py": "data.solution_column data.encoding "
     "data.system_prompt data.chat data.overlong platform devices sampling.scheduler "
     "driver.devices driver.run_ahead",
     "test_members.py": "replay.capacity",
@@ -85,11 +85,10 @@ def test_every_key_is_tested_and_documented():
 
 
 def traced_step(**keys):
-    job = Job(small_config(**{"lora.rank": 2} | keys))
-    prompts = job.training_set()
-    trainer, (policy, params, _) = job.trainer(prompts), job.load_model(for_training=True)
-    state = jax.eval_shape(lambda params: trainer.init(params, 0), params)
-    return re.sub(r"0x\w+", "", str(trainer.step.trace(state, policy, job.prompt_table(prompts)).jaxpr))
+    algorithm = gfcr.build(small_config(**{"lora.rank": 2} | keys))
+    policy, params = algorithm._load(0)  # `init` would compile
+    state = jax.eval_shape(algorithm.program.first_state, params, 0)
+    return re.sub(r"0x\w+", "", str(algorithm.program.step.trace(state, policy, algorithm.prompts).jaxpr))
 
 
 @pytest.fixture(scope="module")
@@ -207,3 +206,11 @@ def test_mistakes_are_refused_before_anything_is_written(keys, message, tmp_path
     with pytest.raises(gfcr.UserError, match=message):
         gfcr.train(small_config(**keys), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_data_encoding_overrides_the_detected_one(tmp_path):
+    file = tmp_path / "rows.csv"
+    file.write_bytes("prompt,answer\n1,привет\n".encode("koi8-r"))
+    job = Job(small_config(data__train=file, data__eval=file, data__encoding="koi8-r"))
+    assert job.datasets.training.rows([0])[0]["answer"] == "привет"
+    assert job.datasets.held_out_prompts() == ["1"]

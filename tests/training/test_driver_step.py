@@ -16,8 +16,8 @@ from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.errors import UserError
 from gfcr_jax.step._collector import Collector
 from gfcr_jax.step._policy import split_model
-from gfcr_jax.step._program import Sampler, Trainer
-from gfcr_jax.training._driver_step import DriverTrainer
+from gfcr_jax.step._program import Program, Sampler
+from gfcr_jax.training._driver_step import DriverStep
 from tests.support import Sampling, make_context, make_spec, small_config, tiny_model
 
 PROMPTS = [[1 + i % 10, 1 + i // 2, 5][: 1 + i % 3] for i in range(12)]
@@ -54,14 +54,20 @@ class Run:
         sampler = Sampler(
             spec=spec, host=make_context(spec).host, engine=self.rig.engine, forward=self.rig.forward
         )
-        self.parts = sampler, Collector(chain, spec, temperature=0.9, max_groups=20), Shrinker()
+        parts = sampler, Collector(chain, spec, temperature=0.9, max_groups=20), Shrinker()
+        self.in_step, self.without_kv = (
+            Program(*parts, keeps_kv=keeps) for keeps in (spec.needs.keep_kv, False)
+        )
         self.policy, self.params = split_model(self.rig.model, dtype=jnp.float32, lora=None)
 
     def driver_trainer(self, run_ahead=0, devices=()):
-        return DriverTrainer(*self.parts, devices=list(devices), run_ahead=run_ahead)
+        return DriverStep(self.without_kv, devices=list(devices), run_ahead=run_ahead)
 
     def steps(self, trainer, count):
-        state = trainer.init(jax.tree.map(jnp.copy, self.params), 3)
+        if isinstance(trainer, DriverStep):
+            trainer.forget()
+        state = getattr(trainer, "program", trainer).init(jax.tree.map(jnp.copy, self.params), 3)
+        state = jax.device_put(state, jax.devices()[0])
         for _ in range(count):
             state, metrics = trainer.step(state, self.policy, self.rig.table)
             yield jax.device_get(metrics)
@@ -81,7 +87,7 @@ def trainer(run):
 @pytest.mark.slow
 def test_both_schedulers_give_the_same_batches_and_metrics(run, trainer):
     trainer.run_ahead = 0
-    for found, expected in zip(run.steps(trainer, 5), run.steps(Trainer(*run.parts), 5), strict=True):
+    for found, expected in zip(run.steps(trainer, 5), run.steps(run.in_step, 5), strict=True):
         assert found.keys() == expected.keys()
         for name in expected:
             np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)

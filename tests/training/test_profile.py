@@ -13,8 +13,9 @@ from gfcr_jax import quickstart
 from gfcr_jax.checkpoint._profile import profile_text, read_profile
 from gfcr_jax.cli import main
 from gfcr_jax.step._warm_start import warm_start
+from gfcr_jax.testing import ScriptedRun
 from gfcr_jax.training._job import Job
-from tests.support import ScriptedRun, coin, known, make_context, scripted, small_config
+from tests.support import coin, known, make_context, scripted, small_config
 
 
 def warmed(*selectors, history, **options):
@@ -33,7 +34,7 @@ def warmed(*selectors, history, **options):
 
 def test_a_profile_reaches_every_selector_as_one_group_a_prompt():
     history = known([8, 8, 2, 64, 0, 64], [8, 0, 1, 1, 0, 63])
-    run = warmed(gfcr.control.greso(), gfcr.control.vade(), history=history, right=coin(lambda _: 0), size=8)
+    run = warmed(gfcr.control.greso(), gfcr.control.vade(), history=history, outcomes=0, group_size=8)
     greso, vade = (run.state.transforms[name] for name in ("greso", "vade"))
     assert greso.streak.tolist() == [1, 1, 0, 0, 0, 0]
     assert (vade.successes.tolist(), vade.failures.tolist()) == ([8, 0, 1, 1, 0, 7], [0, 8, 1, 7, 0, 1])
@@ -43,7 +44,7 @@ def test_a_profile_reaches_every_selector_as_one_group_a_prompt():
 def test_skipping_pays_in_the_first_epoch():
     mixed = np.arange(400) % 4 == 3
     right = coin(lambda prompt: jnp.array([0, 1, 0, 0.5])[prompt % 4])
-    run = warmed(gfcr.control.greso(explore=0.1), history=known(8, 4 * mixed), right=right, groups=8)
+    run = warmed(gfcr.control.greso(explore=0.1), history=known(8, 4 * mixed), outcomes=right, groups=8)
     assert np.mean([mixed[run.step()[0].prompt_id] for _ in range(10)]) > 0.6
     assert run.state.cursor.epoch == 0
 

@@ -12,8 +12,9 @@ import gfcr_jax as gfcr
 from gfcr_jax import UserError, data, quickstart
 from gfcr_jax.step._admission import weighted
 from gfcr_jax.step._mix import Mix
+from gfcr_jax.testing import ScriptedRun
 from gfcr_jax.training._job import Job
-from tests.support import ScriptedRun, scripted, small_config
+from tests.support import scripted, small_config
 
 ROWS = quickstart.problems("train", 40)
 
@@ -96,7 +97,9 @@ def test_weights_share_out_each_epoch_and_a_source_uses_its_prompts_evenly():
 @pytest.mark.slow
 def test_batches_follow_the_weights_and_each_source_has_its_own_metrics():
     parts = gfcr.generate.sync(), gfcr.filter.reward(scripted), gfcr.filter.group_advantage()
-    run = ScriptedRun(*parts, right=lambda pool, step: (pool.prompt_id < 40)[:, None], prompts=200, groups=4)
+    run = ScriptedRun(
+        *parts, outcomes=lambda pool, step: (pool.prompt_id < 40)[:, None], prompts=200, groups=4
+    )
     run.collector.mix = Mix.of({"easy": 40, "hard": 160}, {"easy": 3, "hard": 1})
     totals = collections.Counter()
     for _ in range(100):
@@ -115,7 +118,7 @@ def test_batches_follow_the_weights_and_each_source_has_its_own_metrics():
 def test_the_job_passes_the_weights_on(tmp_path):
     files = [written(tmp_path / f"{name}.jsonl", rows) for name, rows in (("z", ROWS[:10]), ("a", ROWS[10:]))]
     job = Job(small_config(data__train=files, data__weights=[3, 1]))
-    assert job.trainer(job.training_set()).collector.mix == Mix(("z", "a"), (10, 30), (30, 10))
+    assert job.algorithm(job.training_set()).program.collector.mix == Mix(("z", "a"), (10, 30), (30, 10))
 
 
 def test_evaluation_prompts_are_counted_and_left_out_however_their_answers_are_written(caplog):

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-from gfcr_jax.step._program import Trainer
+from gfcr_jax.step._program import Program
 from tests.support import small_config
 
 
@@ -22,5 +22,5 @@ def compile_for_ever(*args):
 
 
 def get_config():
-    Trainer._step = compile_for_ever
+    Program._step = compile_for_ever
     return small_config()

@@ -1,0 +1,156 @@
+"""Works out a step's sizes and its sampler from the settings, the model's config and the devices."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gfcr_jax.attention import choose_implementation
+from gfcr_jax.core import Drafter, Host, Needs, PromptTable, Spec
+from gfcr_jax.data import PromptSet, RolloutText
+from gfcr_jax.engine import DecodeCore, Engine, Truncation, stop_strings
+from gfcr_jax.errors import require
+from gfcr_jax.models import ONE_DEVICE, DecoderConfig, make_layout, place
+from gfcr_jax.step._logprobs import PackedForward, round_up
+from gfcr_jax.step._program import Sampler
+from gfcr_jax.step._settings import Settings
+from gfcr_jax.step._target import Target
+
+_DEFAULT_MAX_SLOTS = 256
+_DEFAULT_PROMPT_ROOM = 512
+
+
+class Setup:
+    """What training and evaluation share. It needs no weights, so that mistakes are found before they load.
+
+    Args:
+        poll_every: Forward passes of decoding between checks of `interrupt`; 0 for none.
+
+    Attributes:
+        interrupt: While it is set, decoding stops at its next check and the step fails.
+    """
+
+    def __init__(self, settings: Settings, model: DecoderConfig, target: Target, poll_every: int = 0):
+        self.settings, self.model, self.target = settings, model, target
+        self.poll_every, self.interrupt = poll_every, threading.Event()
+        self.dtype = jnp.dtype(target.defaults.dtype if settings.dtype == "auto" else settings.dtype)
+        self._require_room(settings.max_prompt_tokens or 1, "sampling.max_prompt_tokens")
+        sizes = {"data": settings.mesh_data, "fsdp": settings.mesh_fsdp, "tensor": settings.mesh_tensor}
+        layout = make_layout(target.devices, model, sizes, settings.mesh_rules or {})
+        self.layout = ONE_DEVICE if target.is_default_device else layout
+        shards = self.layout.ways("slots")
+        default_slots = min(settings.groups * settings.group_size, _DEFAULT_MAX_SLOTS)
+        self.slots = settings.slots or round_up(default_slots, shards)
+        require(
+            self.slots % shards == 0,
+            f"sampling.slots ({self.slots}) must be a multiple of {shards}, to be shared out evenly.",
+        )
+
+    def check_tokens(self, prompts: PromptSet) -> None:
+        """Raises `UserError` if the model cannot read these prompts."""
+        require(len(prompts.tokens) < 2**31, "The prompts hold more than 2**31 tokens. Use part of the data.")
+        require(
+            prompts.tokens.max() < self.model.vocab_size,
+            f"The tokenizer gave the id {prompts.tokens.max()}, but the model has only "
+            f"{self.model.vocab_size} embeddings. Use a model whose tokenizer and weights belong together.",
+        )
+
+    def host(self, prompts: PromptSet, **other_sets: Any) -> Host:
+        """The host for these prompts. `other_sets` are `Host`'s `held_out` and `prompt_sets`."""
+        text = RolloutText(prompts.format, prompts.format.tokenizer, self.settings.stop)
+        other_sets.setdefault("prompt_sets", lambda: [prompts])
+        return Host(prompts, text, self.layout.mesh, **other_sets)
+
+    def prompt_table(self, prompts: PromptSet) -> PromptTable:
+        """The prompts, whole on every device."""
+        tokens, offsets = (
+            place(column.astype(np.int32), self.layout.sharding())
+            for column in (prompts.tokens, prompts.offsets)
+        )
+        return PromptTable(tokens, offsets)
+
+    def spec(
+        self, prompts: PromptSet, needs: Callable[[Spec], Needs], *, groups: int, group_size: int
+    ) -> Spec:
+        """Sizes for these prompts. Caches are cut to the longest one, unless transforms write prompts."""
+        settings, longest = self.settings, int(np.diff(prompts.offsets).max())
+        self._require_room(longest, "The longest prompt")
+        room = min(_DEFAULT_PROMPT_ROOM, self.model.max_positions - settings.max_new_tokens)
+        limit = settings.max_prompt_tokens or max(room, longest)
+        require(
+            longest <= limit, f"max_prompt_tokens is {limit}, but a prompt has {longest} tokens. Raise it."
+        )
+        spec = Spec(
+            steps=settings.steps,
+            num_prompts=len(prompts),
+            batch_groups=groups,
+            group_size=group_size,
+            max_prompt_tokens=longest,
+            max_new_tokens=settings.max_new_tokens,
+        ).meeting(needs)
+        return dataclasses.replace(spec, max_prompt_tokens=limit) if spec.needs.own_prompts else spec
+
+    def sampler(
+        self, host: Host, spec: Spec, *, draft: Drafter | None = None, greedy: bool = False
+    ) -> Sampler:
+        settings, longest = self.settings, spec.max_prompt_tokens + spec.max_new_tokens
+        truncation = Truncation() if greedy else Truncation(settings.top_k, settings.top_p)
+        core = DecodeCore(
+            config=self.model,
+            dtype=self.dtype,
+            num_slots=min(self.slots, round_up(spec.rows * spec.members, self.layout.ways("slots"))),
+            max_length=longest,
+            block_size=min(self.target.defaults.kv_block, round_up(longest, 8)),
+            eos_ids=host.tokenizer.eos_ids,
+            stop=stop_strings(host.text.stop, host.tokenizer, self.model.vocab_size),
+            truncation=truncation,
+            layout=self.layout,
+        )
+        return Sampler(
+            spec=spec,
+            host=host,
+            engine=Engine(core, reuse_kv=spec.needs.reuse_kv, draft=draft),
+            forward=self._forward(spec, truncation),
+            interrupt=self.interrupt,
+            poll_every=self.poll_every,
+        )
+
+    def _forward(self, spec: Spec, truncation: Truncation) -> PackedForward:
+        defaults, platform = self.target.defaults, self.target.platform
+        whole_batch = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens)
+        usual = min(defaults.microbatch_tokens, whole_batch // self.layout.ways("tokens"))
+        longest = spec.max_prompt_tokens + spec.max_new_tokens
+        microbatch = self.settings.microbatch_tokens or round_up(max(usual, longest), 16)
+        attention, model = self.settings.attention, self.model
+        if attention == "auto":
+            attention = choose_implementation(
+                platform,
+                tokens=microbatch,
+                head_size=model.head_size,
+                dtype=self.dtype,
+                windows=model.windows,
+            )
+        needed = {"splash": "tpu", "cudnn": "cuda"}.get(attention, platform)
+        require(
+            needed == platform, f"learner.attention={attention!r} needs {needed}, not {platform}. Use 'auto'."
+        )
+        chunk = max(defaults.logits_at_once // model.vocab_size, 16)
+        return PackedForward(
+            microbatch_tokens=microbatch,
+            logits_chunk=1 << (chunk.bit_length() - 1),
+            truncation=truncation,
+            remat=self.settings.remat,
+            attention=attention,
+            layout=self.layout,
+        )
+
+    def _require_room(self, prompt_tokens: int, name: str) -> None:
+        new_tokens, context = self.settings.max_new_tokens, self.model.max_positions
+        require(
+            prompt_tokens + new_tokens <= context,
+            f"{name} ({prompt_tokens}) plus sampling.max_new_tokens ({new_tokens}) is more than the model's "
+            f"context of {context}. Lower one of them.",
+        )

@@ -1,0 +1,72 @@
+"""The devices that a step is built for, and the defaults that suit them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    dtype: str
+    kv_block: int
+    microbatch_tokens: int
+    logits_at_once: int
+
+
+_CPU = Defaults(dtype="float32", kv_block=32, microbatch_tokens=512, logits_at_once=2**23)
+# These have not been timed.
+_ACCELERATOR = Defaults(dtype="bfloat16", kv_block=256, microbatch_tokens=2048, logits_at_once=2**27)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PlannedDevice:
+    """As much of a device as it takes to lay out a mesh."""
+
+    id: int
+    platform: str = "planned"
+    device_kind: str = "planned"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    platform: str
+    """One of "cpu", "tpu", "cuda" and "rocm"."""
+    devices: Sequence[Any]
+    memory: int | None = None
+    """Bytes on each device, where that is known."""
+    processes: int = 1
+
+    @classmethod
+    def local(cls) -> "Target":
+        """The devices of this job's processes."""
+        devices, platform = jax.devices(), jax.default_backend()
+        if platform == "gpu":
+            platform = "rocm" if "rocm" in devices[0].client.platform_version.lower() else "cuda"
+        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        return cls(platform, devices, memory, jax.process_count())
+
+    @classmethod
+    def planned(cls, platform: str, count: int) -> "Target":
+        """Devices that a config can be checked against, but not compiled for."""
+        return cls(platform, [_PlannedDevice(index) for index in range(count)])
+
+    @property
+    def is_default_device(self) -> bool:
+        """Whether it is just the device that JAX uses anyway, which needs no mesh."""
+        # A launcher forks, so its planned devices must not start a backend.
+        return not isinstance(self.devices[0], _PlannedDevice) and list(self.devices) == jax.devices()[:1]
+
+    @property
+    def before_ampere(self) -> bool:
+        """Such NVIDIA GPUs, the T4 and V100 among them, only emulate bfloat16 and lack cuDNN's attention."""
+        # A device of another process may not tell.
+        capabilities = (getattr(device, "compute_capability", None) for device in self.devices)
+        return self.platform == "cuda" and any(float(each) < 8 for each in capabilities if each)
+
+    @property
+    def defaults(self) -> Defaults:
+        if self.before_ampere:
+            return dataclasses.replace(_ACCELERATOR, dtype="float32")
+        return _CPU if self.platform == "cpu" else _ACCELERATOR
