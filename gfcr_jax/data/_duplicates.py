@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gfcr_jax.data._columns import fold
-from gfcr_jax.data._rows import ORIGINAL_ANSWER
+from gfcr_jax.data._rows.columns import fold
+from gfcr_jax.data._rows.reader import ORIGINAL_ANSWER
 from gfcr_jax.data._values import to_json_value
 
 # Columns that say where a row came from, not what it asks. Not every *_id: `db_id` picks a database.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gfcr_jax.data._chat import PromptFormat
 from gfcr_jax.data._duplicates import DuplicateFinder, Repetition, content_digest
-from gfcr_jax.data._rows import ORIGINAL_ANSWER
+from gfcr_jax.data._rows.reader import ORIGINAL_ANSWER
+from gfcr_jax.data._tokenizer.chat import PromptFormat
 from gfcr_jax.data._values import Prompt
 from gfcr_jax.errors import UserError
 

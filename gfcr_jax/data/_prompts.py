@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax.data._chat import PromptFormat
-from gfcr_jax.data._named_sources import listed_sources, named_sources
 from gfcr_jax.data._prompt_set import Entry, PromptSet, PromptSetBuilder
-from gfcr_jax.data._rows import read_placed_rows
-from gfcr_jax.data._sources import Source, source_name
-from gfcr_jax.data._tokenizer import Schema, Tokenizer
+from gfcr_jax.data._readers.named_sources import listed_sources, named_sources
+from gfcr_jax.data._readers.sources import Source, source_name
+from gfcr_jax.data._rows.reader import read_placed_rows
+from gfcr_jax.data._tokenizer.chat import PromptFormat
+from gfcr_jax.data._tokenizer.tokenizer import Schema, Tokenizer
 from gfcr_jax.data._values import Prompt, as_prompt, is_missing
 from gfcr_jax.errors import UserError
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from gfcr_jax import UserError
 from gfcr_jax.cli import main
-from gfcr_jax.data import _json, read_rows
+from gfcr_jax.data import read_rows
+from gfcr_jax.data._readers import json_rows
 
 ROWS = [
     {"prompt": 'Zoë pays €3, then €4; "how much"?', "answer": "007"},
@@ -160,7 +161,7 @@ seeded = settings(
     chunk=st.integers(1, 40),
 )
 def test_json_rows_survive_any_chunk_boundary(write, monkeypatch, prompts, indent, as_array, chunk):
-    monkeypatch.setattr(_json, "_CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", chunk)
     rows = [{"prompt": prompt, "answer": None, "level": -1.5e-9} for prompt in prompts]
     text = "\n".join(json.dumps(value, indent=indent) for value in ([rows] if as_array else rows))
     assert list(read_rows(write("a.json", text))) == rows

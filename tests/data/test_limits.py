@@ -18,7 +18,7 @@ MIB = 2**20
 # On top of what the imports have mapped, which differs a lot between machines.
 CAPPED_COMMAND = """
 import pathlib, resource, sys
-import gfcr_jax.data._parquet
+import gfcr_jax.data._readers.parquet
 from gfcr_jax.cli import main
 mapped = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)

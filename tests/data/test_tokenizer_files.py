@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from gfcr_jax import models as gfcr_models
 from gfcr_jax.checkpoint._model_traits import changes, traits_of
 from gfcr_jax.data import load_tokenizer
-from gfcr_jax.data._tokenizer_digest import behaviour_digest
+from gfcr_jax.data._tokenizer.digest import behaviour_digest
 from tests.data.byte_tokenizer import MERGES, backend, save
 
 TEXT = "the  cat\n\tof 12 é "

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax.data._files import read_file
-from gfcr_jax.data._record import Record
+from gfcr_jax.data._readers.files import read_file
+from gfcr_jax.data._readers.record import Record
 from gfcr_jax.errors import UserError
 
 _log = logging.getLogger(__name__)

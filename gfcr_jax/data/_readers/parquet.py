@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gfcr_jax.data import _limits
-from gfcr_jax.data._parquet_pages import Chunk, read_chunks
-from gfcr_jax.data._record import Record
+from gfcr_jax.data._readers.parquet_pages import Chunk, read_chunks
+from gfcr_jax.data._readers.record import Record
 from gfcr_jax.errors import UserError
 
 _BATCH_ROWS = 1024

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gfcr_jax.data._tokenizer import SLOT, Tokenizer
+from gfcr_jax.data._tokenizer.tokenizer import SLOT, Tokenizer
 from gfcr_jax.errors import UserError
 
 Message = dict[str, Any]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from gfcr_jax.data._limits import MAX_ROW_CHARACTERS, MAX_ROW_VALUES, ROW_TOO_LONG, TOO_DEEP, check_json_text
-from gfcr_jax.data._record import Record
+from gfcr_jax.data._readers.record import Record
 from gfcr_jax.errors import UserError
 
 _CHUNK_CHARACTERS = 2**20

@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from gfcr_jax.data._tokenizer import Tokenizer, vocabulary_of
+from gfcr_jax.data._tokenizer.tokenizer import Tokenizer, vocabulary_of
 from gfcr_jax.errors import UserError
 
 _PHRASES = (

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from gfcr_jax.data._encoding import open_text
-from gfcr_jax.data._json import read_json
 from gfcr_jax.data._limits import EXPANDS_TOO_MUCH, allowed_expansion
-from gfcr_jax.data._record import Record
-from gfcr_jax.data._table import read_table
+from gfcr_jax.data._readers.encoding import open_text
+from gfcr_jax.data._readers.json_rows import read_json
+from gfcr_jax.data._readers.record import Record
+from gfcr_jax.data._readers.table import read_table
 from gfcr_jax.errors import UserError
 
 _CHUNK_BYTES = 2**20
@@ -43,7 +43,7 @@ def read_file(path: Path, is_known_column: Callable[[str], bool]) -> Iterator[Re
                 if start.startswith(signature):
                     raise UserError(f"{name}: this is {problem}.")
             if start.startswith(b"PAR1"):
-                from gfcr_jax.data._parquet import read_parquet  # pyarrow is slow to import
+                from gfcr_jax.data._readers.parquet import read_parquet  # pyarrow is slow to import
 
                 yield from read_parquet(file, name, bytes_on_disk)
                 return

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax.data._columns import PROMPT_TIERS, fold
-from gfcr_jax.data._sources import Source, names_a_source
+from gfcr_jax.data._readers.sources import Source, names_a_source
+from gfcr_jax.data._rows.columns import PROMPT_TIERS, fold
 from gfcr_jax.errors import require
 
 _PROMPT_COLUMNS = {name for tier in PROMPT_TIERS for name in tier}

@@ -8,8 +8,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from gfcr_jax.data._code_header import task_beside_header
-from gfcr_jax.data._columns import (
+from gfcr_jax.data._limits import TOO_DEEP, check_row
+from gfcr_jax.data._media import media_in_cell
+from gfcr_jax.data._readers.named_sources import listed_sources
+from gfcr_jax.data._readers.record import Record
+from gfcr_jax.data._readers.sources import Source, read_source, source_name
+from gfcr_jax.data._rows.code_header import task_beside_header
+from gfcr_jax.data._rows.columns import (
     ANSWER_TIERS,
     CONVERSATION_NAMES,
     PROMPT_TIERS,
@@ -18,12 +23,7 @@ from gfcr_jax.data._columns import (
     fold,
     look_up,
 )
-from gfcr_jax.data._limits import TOO_DEEP, check_row
-from gfcr_jax.data._lookahead import Lookahead
-from gfcr_jax.data._media import media_in_cell
-from gfcr_jax.data._named_sources import listed_sources
-from gfcr_jax.data._record import Record
-from gfcr_jax.data._sources import Source, read_source, source_name
+from gfcr_jax.data._rows.lookahead import Lookahead
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
 from gfcr_jax.errors import UserError
 

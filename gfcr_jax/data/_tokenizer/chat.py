@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax.data._tokenizer import SLOT, Schema, Tokenizer
-from gfcr_jax.data._turns import BREAK, Message, TurnReader
+from gfcr_jax.data._tokenizer.tokenizer import SLOT, Schema, Tokenizer
+from gfcr_jax.data._tokenizer.turns import BREAK, Message, TurnReader
 from gfcr_jax.data._values import Prompt
 from gfcr_jax.errors import UserError, require
 

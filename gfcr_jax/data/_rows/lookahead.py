@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Iterator
 
-from gfcr_jax.data._record import Record
+from gfcr_jax.data._readers.record import Record
 
 
 class Lookahead:

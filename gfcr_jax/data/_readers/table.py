@@ -17,7 +17,7 @@ from gfcr_jax.data._limits import (
     TOO_MANY_COLUMNS,
     TOO_MANY_VALUES,
 )
-from gfcr_jax.data._record import Record
+from gfcr_jax.data._readers.record import Record
 from gfcr_jax.errors import UserError
 
 _log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax.data._prefill import prefilled
-from gfcr_jax.data._template_settings import TemplateSettings
-from gfcr_jax.data._tokenizer_files import load_backend
+from gfcr_jax.data._tokenizer.files import load_backend
+from gfcr_jax.data._tokenizer.prefill import prefilled
+from gfcr_jax.data._tokenizer.template_settings import TemplateSettings
 from gfcr_jax.data._values import Prompt
 from gfcr_jax.errors import UserError
 

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from gfcr_jax.data._columns import Path, look_up
+from gfcr_jax.data._rows.columns import Path, look_up
 
 _LONGEST_HEADER = 2**16
 # Where the task's text may be, best first, and the starter code that it lacks. `query` includes that.

@@ -1,0 +1,1 @@
+"""Finds the prompt and the answer among the columns of a row."""
