@@ -1,10 +1,12 @@
-"""public_api.txt has one line for each promise. `python -m tests.test_public_api` adds the new ones."""
+"""public_api.txt has one line for each promise. Nothing generates it, and it holds what the manual shows."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import gfcr_jax as gfcr
@@ -12,11 +14,18 @@ from gfcr_jax.cli._config_file import _shipped_names
 from gfcr_jax.cli._main import _COMMANDS
 
 FILE = Path(__file__).with_name("public_api.txt")
+PROMISES = FILE.read_text().splitlines()
+ROOT = Path(__file__).parents[1]
+MANUAL = "\n".join(
+    path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("colabs/*")]
+)
 PACKAGES = ["gfcr_jax"] + [
     each.name
     for each in pkgutil.walk_packages(gfcr.__path__, "gfcr_jax.")
-    if each.ispkg and each.name != "gfcr_jax.configs"
+    if "._" not in each.name and not each.name.startswith("gfcr_jax.configs")
 ]
+STAGES = ("generate", "filter", "control", "replay")
+WHOLLY_PUBLIC = {f"gfcr_jax.{name}" for name in (*STAGES, "recipes", "objectives")}
 # Users read these, and never construct them.
 MADE_BY_THE_LIBRARY = {"Context", "Finding", "Host", "Pool", "PromptSet", "Report", "Tokenizer"}
 
@@ -49,11 +58,15 @@ def members(name, kind):
                 yield f"{name}.{member}"
 
 
-def promises():
+def exported(module):
+    return getattr(module, "__all__", None) or [name for name in vars(module) if name[0] != "_"]
+
+
+def offered():
     described = set()  # a name in two packages is described under the first
     for package in PACKAGES:
         module = importlib.import_module(package)
-        for name in module.__all__:
+        for name in exported(module):
             value, path = getattr(module, name), f"{package}.{name}"
             yield path
             if id(value) in described:
@@ -90,12 +103,35 @@ def keys(name, value):
 
 
 def test_no_promise_is_broken():
-    assert sorted(set(FILE.read_text().splitlines()) - set(promises())) == []
+    assert sorted(set(PROMISES) - set(offered())) == []
 
 
-def test_every_promise_is_listed():
-    assert sorted(set(promises()) - set(FILE.read_text().splitlines())) == []
+def is_shown(promise):
+    """Whether the manual's code has every part of the name. A function's arguments are in its docstring."""
+    name = re.match(r"[\w.]+", promise)[0]
+    if not name.startswith("gfcr_jax.") or name.rpartition(".")[0] in WHOLLY_PUBLIC:
+        return True
+    return set(name.split(".")[1:]) - {"__init__"} <= CODE_WORDS
 
 
-if __name__ == "__main__":
-    FILE.write_text("\n".join(sorted({*FILE.read_text().splitlines(), *promises()})) + "\n")
+CODE_WORDS = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`\n]+`", MANUAL, re.DOTALL))))
+
+
+def test_nothing_is_promised_that_the_manual_does_not_show():
+    assert [promise for promise in PROMISES if not is_shown(promise)] == []
+
+
+def test_every_method_key_and_flag_is_promised_and_so_is_every_name_in_the_manual():
+    shown = {f"gfcr_jax.{name}" for name in re.findall(r"\bgfcr(?:_jax)?\.(\w+(?:\.\w+)?)", MANUAL)}
+    for line in offered():
+        is_setting = line.startswith(("config.", "gfcr "))
+        if is_setting or line in shown or ("(" not in line and line.rpartition(".")[0] in WHOLLY_PUBLIC):
+            assert line in PROMISES
+
+
+def test_the_shipped_methods_import_only_what_users_are_promised():
+    for file in (file for stage in (*STAGES, "recipes") for file in (ROOT / "gfcr_jax" / stage).glob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            module = getattr(node, "module", None) or ""
+            if module.startswith("gfcr_jax") and not module.startswith(f"gfcr_jax.{file.parent.name}"):
+                assert {f"{module}.{each.name}" for each in node.names} <= set(PROMISES), file

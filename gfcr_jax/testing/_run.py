@@ -17,7 +17,10 @@ from gfcr_jax.testing import _stand_ins
 from gfcr_jax.testing._invariants import broken_invariants
 
 # These programs are tiny, so nearly all of their time would go into optimising them.
-_QUICK_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_QUICK_COMPILE: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 if jax.__version_info__ < (0, 11):  # later versions lack the older, quicker code generator
     _QUICK_COMPILE |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 

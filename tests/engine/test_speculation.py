@@ -100,3 +100,14 @@ def test_it_composes_with_forks_and_partial_rollouts(tmp_path):
 def test_the_driver_refuses_it(tmp_path):
     with pytest.raises(gfcr.UserError, match="cannot speculate"):
         gfcr.train(small_config(pipeline=speculating("grpo"), sampling__scheduler="driver"), tmp_path)
+
+
+@pytest.mark.slow
+def test_any_function_can_draft_and_ids_outside_the_vocabulary_do_no_harm(rigs):
+    def guess(pool, row, member):
+        return jnp.stack([jnp.full_like(row, 3), row + 9], axis=1)
+
+    expected, found = rigs[0].decode(), Sampling(PROMPTS, tokens=15, draft=guess).decode()
+    np.testing.assert_array_equal(found.tokens, expected.tokens)
+    np.testing.assert_allclose(found.behaviour_logprobs, expected.behaviour_logprobs, atol=1e-5)
+    assert found.decode_state.usage.drafts[1] > 0

@@ -10,8 +10,8 @@ import gfcr_jax as gfcr
 from gfcr_jax import replay
 from gfcr_jax.core import Origin
 from gfcr_jax.replay._rules import _most_varied
-from gfcr_jax.reporting._watch import Watch
 from gfcr_jax.testing import ScriptedRun
+from gfcr_jax.training._watch import Watch
 from tests.support import applied, coin, finished_pool, make_spec, recipe_run, scripted, with_tokens
 
 SAMPLE = gfcr.chain(gfcr.generate.sync(), gfcr.filter.reward(scripted))

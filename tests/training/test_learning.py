@@ -63,16 +63,17 @@ def test_the_quickstart_learns(seed, tmp_path):
 @pytest.mark.full
 def test_the_tutorial(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
-    config, second = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    config, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     file = tmp_path / "spaced.py"
     file.write_text(
-        config.replace("add(spaced_repetition()", "add(spaced_repetition(), retry_failures()") + second
+        config.replace("add(spaced_repetition()", "add(spaced_repetition(), retry_failures(), replay_shortest()") + "".join(others)
     )
     history, _ = train(tmp_path / "run", str(file))
     assert history[-1]["eval/accuracy"] > history[0]["eval/accuracy"] + 0.3
     assert history[-1]["spaced/resting"] > 0.2
     assert sum(row["prompts/skipped"] for row in history[1:]) > 50
     assert sum(row["retry_failures/groups"] for row in history[1:]) > 0
+    assert sum(row["replay_shortest/added"] for row in history[1:]) > 0
 
 
 @pytest.mark.full
