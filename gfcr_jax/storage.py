@@ -4,11 +4,11 @@ import contextlib
 import importlib.util
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import fsspec
 from etils import epath
 
 from gfcr_jax.errors import UserError, require
@@ -28,11 +28,13 @@ def locate(name: str | os.PathLike[str]) -> epath.Path:
 
 def bucket_of(path: epath.Path) -> Any:
     """The fsspec file system of a path in a bucket, or None for a local path."""
-    if not str(path).startswith("gs://"):
-        return None
-    import fsspec
+    is_remote = str(path).startswith("gs://")
+    # Listings are not cached, because other processes write there too.
+    return fsspec.filesystem("gcs", use_listings_cache=False) if is_remote else None
 
-    return fsspec.filesystem("gcs", use_listings_cache=False)  # other processes write there too
+
+def _file_system(path: epath.Path) -> Any:
+    return bucket_of(path) or fsspec.filesystem("file")
 
 
 @contextlib.contextmanager
@@ -42,13 +44,13 @@ def writing(path: epath.Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space or put the storage right, "
+            f"Cannot write {path}: {error.strerror or error}. Free some space or fix the storage, "
             "then run the same command again."
         ) from None
 
 
 def write_whole(path: epath.Path, text: str) -> None:
-    """Replaces a file whole, or not at all."""
+    """Replaces a file atomically."""
     if bucket_of(path):
         path.write_text(text)
         return
@@ -62,7 +64,7 @@ def write_whole(path: epath.Path, text: str) -> None:
 
 
 def make_durable(path: epath.Path) -> None:
-    """Waits until a file, or a folder's list of names, would outlast a power cut."""
+    """Flushes a file, or a folder's entries, to disk."""
     if bucket_of(path):
         return
     descriptor = os.open(path, os.O_RDONLY)
@@ -75,54 +77,43 @@ def make_durable(path: epath.Path) -> None:
 
 
 def names_in(folder: epath.Path) -> list[str]:
-    """What a folder holds; nothing if it does not exist."""
+    """The names of a folder's entries. A missing folder has none."""
     try:
-        if bucket := bucket_of(folder):
-            return [name.rstrip("/").rpartition("/")[2] for name in bucket.ls(str(folder), detail=False)]
-        return [path.name for path in folder.iterdir()]
+        return [Path(entry).name for entry in _file_system(folder).ls(str(folder), detail=False)]
     except FileNotFoundError:
         return []
 
 
 def files_under(folder: epath.Path) -> list[str]:
-    """The regular files at any depth, as sorted paths relative to `folder`."""
-    if bucket := bucket_of(folder):
-        prefix = f"{str(folder).removeprefix('gs://')}/"
-        found = bucket.find(str(folder))
-        return sorted(name.removeprefix(prefix) for name in found if not name.endswith("/"))
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+    """The regular files and links at any depth, as sorted paths relative to `folder`."""
+    prefix = f"{str(folder).removeprefix('gs://')}/"
+    found = _file_system(folder).find(str(folder), detail=True, on_error="raise")
+    files = [name for name, info in found.items() if info["type"] == "file" or info.get("islink")]
+    return sorted(name.removeprefix(prefix) for name in files if not name.endswith("/"))
 
 
-def move_file(file: epath.Path, target: epath.Path) -> None:
-    if bucket := bucket_of(file):
-        bucket.cp_file(str(file), str(target))
-        bucket.rm_file(str(file))
-    else:
-        Path(file).rename(target)
+def move(source: epath.Path, target: epath.Path) -> None:
+    """Moves a file or a folder. That is atomic on a disk, but not in a bucket."""
+    # Not fsspec's `mv`: on a disk it may copy, which is not atomic, and in a bucket it reads paths as globs.
+    if not (bucket := bucket_of(source)):
+        Path(source).rename(target)
         make_durable(target.parent)
-
-
-def move_folder(folder: epath.Path, target: epath.Path) -> None:
-    """Atomic on a disk. A bucket has no folders, so there each file is copied and then removed."""
-    if bucket := bucket_of(folder):
-        for name in files_under(folder):
-            bucket.cp_file(str(folder / name), str(target / name))
-        remove_folder(folder)
+    elif bucket.isdir(str(source)):
+        for name in files_under(source):
+            bucket.cp_file(str(source / name), str(target / name))
+        remove_folder(source)
     else:
-        Path(folder).rename(target)
-        make_durable(target.parent)
+        bucket.cp_file(str(source), str(target))
+        bucket.rm_file(str(source))
 
 
 def remove_folder(folder: epath.Path) -> None:
     with contextlib.suppress(FileNotFoundError):
-        if bucket := bucket_of(folder):
-            bucket.rm(str(folder), recursive=True)
-        else:
-            shutil.rmtree(folder)
+        _file_system(folder).rm(str(folder), recursive=True)
 
 
 def logged_rows(path: epath.Path) -> Iterator[tuple[Row, int]]:
-    """Each whole line of a run's log, which may be growing, and the offset at which it ends."""
+    """Each complete line of a run's log, with the offset of its end. The log may still be growing."""
     if not path.exists():
         return
     end = 0

@@ -1,13 +1,13 @@
 """Moves trees of sharded arrays to and from Orbax's files, and the host's memory.
 
 On disk a tree is a flat dict from dotted paths to arrays, so the format does not depend on our classes.
-Orbax's handler is used without its checkpointers. Their barriers leave every process waiting when one of
-them fails, and they choose how to read an item from what the checkpoint says about it.
 """
 
 import asyncio
 import concurrent.futures
 import logging
+import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,12 +27,12 @@ def dotted(*keys: object) -> str:
 
 
 def flatten(tree: Any) -> Flat:
-    # Orbax refuses empty arrays, and they hold nothing to lose.
+    # Orbax refuses empty arrays, so they are left out.
     return {_name(path): _plain(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
 
 
 def with_arrays(tree: Any, arrays: Mapping[str, jax.Array]) -> Any:
-    """`tree`, with these in place of the leaves at their paths."""
+    """A copy of `tree` in which `arrays` replace the leaves that have their dotted paths."""
 
     def choose(path: Any, leaf: jax.Array) -> jax.Array:
         new = arrays.get(_name(path))
@@ -50,12 +50,7 @@ def layout_of(flat: Flat) -> Shapes:
 def start_writing(folder: epath.Path, flat: Flat) -> Callable[[], None]:
     """Returns once this process's shards are on the host, with a function that waits for their files."""
     folder.mkdir(parents=True, exist_ok=True)
-
-    def is_news(record: logging.LogRecord) -> bool:
-        """Orbax logs a failed write in pages of traceback. Our caller says it in one line."""
-        return "_SignalingThread.run() raised" not in str(record.msg)
-
-    logging.getLogger("absl").addFilter(is_news)
+    logging.getLogger("absl").addFilter(_is_not_a_failed_write)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:  # a notebook's thread has an event loop already
         writes = thread.submit(asyncio.run, _handler().async_save(folder, args=ocp.args.PyTreeSave(flat)))
 
@@ -64,18 +59,18 @@ def start_writing(folder: epath.Path, flat: Flat) -> Callable[[], None]:
             for write in writes.result() or ():
                 write.result()
         finally:
-            logging.getLogger("absl").removeFilter(is_news)
+            logging.getLogger("absl").removeFilter(_is_not_a_failed_write)
 
     return wait
 
 
 def finish_writing(folder: epath.Path) -> None:
-    """In one process, once all have written: makes one index of their files."""
+    """Merges the indexes of all processes' files. One process calls it, after all have written."""
     _handler().finalize(folder)
 
 
 def is_written_here(name: str) -> bool:
-    """Whether a file, named from its checkpoint, holds this process's shards."""
+    """Whether a file holds this process's shards. `name` is relative to the checkpoint."""
     return name.split("/")[1:2] == [f"ocdbt.process_{jax.process_index()}"]
 
 
@@ -91,23 +86,30 @@ def read(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Flat
     try:
         return _handler().restore(folder, args=args)
     except (OSError, ValueError, KeyError) as error:
-        cause = str(error).partition(" [source locations")[0][:300]
-        raise UserError(f"Cannot read the arrays in {folder}: {cause}") from error
+        raise UserError(f"Cannot read the arrays in {folder}: {short_cause(error)}.") from error
+
+
+def short_cause(error: Exception) -> str:
+    """An error's cause, without the pages of context that TensorStore adds."""
+    if code := re.search(r"os_error_code='?(\d+)", str(error)):
+        return os.strerror(int(code[1]))
+    cause = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
+    return cause[:300].rstrip(". ")
 
 
 class HostCopy:
-    """This process's shards of a tree, which outlast the tree's donation."""
+    """A host copy of this process's shards of a tree. It stays valid after the tree is donated."""
 
     def __init__(self, tree: Any):
         self._arrays = {}
         for path, leaf in flatten(tree).items():
             distinct = {str(shard.index): shard.data for shard in leaf.addressable_shards}
-            # From a copy: a view would keep the step from reusing the buffer.
+            # A view would stop the step from reusing the donated buffer.
             shards = {index: np.array(data, copy=True) for index, data in distinct.items()}
             self._arrays[path] = leaf.shape, leaf.sharding, shards
 
     def put_back(self, tree: Any) -> Any:
-        """The tree as it was. It takes over `tree`, a later one of the same sizes."""
+        """Returns the copied tree. `tree`, a later version with the same shapes, is deleted to make room."""
         for leaf in flatten(tree).values():
             leaf.delete()
         return with_arrays(tree, {path: _assemble(*parts) for path, parts in self._arrays.items()})
@@ -118,10 +120,15 @@ def _assemble(shape: tuple[int, ...], sharding: Any, shards: dict[str, np.ndarra
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:
-    # Without its files of shardings and shard sizes, no process waits for another's, and any mesh can read.
+    # Orbax's sharding and shard-size files are off, so that no process waits for them and any mesh can read.
     arrays = ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False, array_metadata_store=None)
     registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+
+
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    """Filters out Orbax's long traceback for a failed write, which the caller reports in one line."""
+    return "_SignalingThread.run() raised" not in str(record.msg)
 
 
 def _name(path: Any) -> str:

@@ -1,4 +1,8 @@
-"""A run's checkpoints: finding a whole one, and saving and pruning them in the background."""
+"""A run's checkpoints: finding an intact one, and saving and pruning them in the background."""
+
+# Orbax writes the arrays, but its CheckpointManager is not used. It has no checksums, so it restores a
+# damaged file without a word. Its barriers leave every process waiting when one fails to write. It also lets
+# a checkpoint's own metadata choose the handler that reads it.
 
 import concurrent.futures
 import contextlib
@@ -7,7 +11,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -20,41 +23,33 @@ from gfcr_jax.checkpoint import _arrays
 from gfcr_jax.checkpoint._manifest import MANIFEST, Damaged, Manifest, checksums
 from gfcr_jax.cluster.agreement import failing_together, first_message, report_to_first
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.storage import (
-    bucket_of,
-    files_under,
-    make_durable,
-    move_folder,
-    names_in,
-    remove_folder,
-    writing,
-)
+from gfcr_jax.storage import bucket_of, files_under, make_durable, move, names_in, remove_folder, writing
 
 _log = logging.getLogger("gfcr_jax")
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = ".unfinished"
-# The held-out figures or, in a run with none, the step's own. Each key breaks the ties of the one before, so
-# a graded reward that never reaches `correct_at` still ranks the checkpoints.
+# Checkpoints rank by held-out metrics or, if none has any, by training reward. A later key breaks ties, so a
+# graded reward that never reaches `correct_at` still decides.
 _RANKINGS = (("eval/accuracy", "eval/reward"), ("reward",))
-_saves = itertools.count()  # which gives a save the same name in every process
+_saves = itertools.count()  # numbers the saves alike in every process
 
 Which = int | Literal["best"] | None
-"""A checkpoint's step, the best one, or None for the newest that is whole."""
+"""A checkpoint's step, the best one, or None for the newest intact one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One that has been found whole."""
+    """A checkpoint whose checksums have been verified."""
 
     path: epath.Path
     manifest: Manifest
 
 
 class Checkpoints:
-    """The checkpoints in one folder. All processes call each method together, but for `steps` and `check`.
+    """The checkpoints in one folder. All processes call each method together, except `steps` and `check`.
 
-    A checkpoint appears all at once. On a disk its folder is renamed into place. A bucket cannot rename, so
-    there it counts once it has its manifest.
+    A checkpoint appears atomically. On a disk its folder is renamed into place. A bucket cannot rename, so
+    there a checkpoint exists once its manifest, which is written last, does.
     """
 
     def __init__(self, folder: epath.Path, *, keep: int = 1, keep_best: int = 0):
@@ -87,10 +82,8 @@ class Checkpoints:
                     manifest = self._verified(step, item)
                 except Damaged as error:
                     fault = str(error)
-                except OSError as error:  # which says nothing about the checkpoint, and may pass
-                    raise UserError(
-                        f"Cannot read {self._path(step)}: {error}. Put that right first."
-                    ) from None
+                except OSError as error:  # a storage fault may be temporary, so it does not count as damage
+                    raise UserError(f"Cannot read {self._path(step)}: {error}. Fix that first.") from None
             if fault := first_message(fault):
                 faults.append(f"The checkpoint {self._path(step)} is damaged: {fault}.")
                 self._damaged.append(step)
@@ -103,14 +96,14 @@ class Checkpoints:
         raise UserError(f"{' '.join(faults)} Restore it from a copy. {advice}")
 
     def tidy(self) -> None:
-        """Sets aside the damaged checkpoints that `open` passed over, and removes unfinished ones."""
+        """Renames the damaged checkpoints that `open` skipped, and removes unfinished ones."""
         with failing_together(), writing(self.folder):
             if jax.process_index() == 0:
                 for step in self._damaged:
                     taken = names_in(self.folder)
                     names = (f"{step}.damaged{count or ''}" for count in itertools.count())
                     target = self.folder / next(name for name in names if name not in taken)
-                    move_folder(self._path(step), target)
+                    move(self._path(step), target)
                     _log.warning("The damaged checkpoint is now %s. Delete it when you like.", target)
                 finished = set(map(str, self.steps()))
                 for name in set(names_in(self.folder)) - finished:
@@ -130,8 +123,8 @@ class Checkpoints:
         Args:
             step: Later than any saved.
             items: Trees of arrays, by name.
-            notes: Anything else, for JSON. Nobody may change it afterwards.
-            beforehand: Runs in the first process's background, before the checkpoint appears.
+            notes: Other state, to store as JSON. The caller must not change it afterwards.
+            beforehand: Runs on the first process's saving thread, before the checkpoint appears.
         """
         self.wait()
         flat = {name: _arrays.flatten(tree) for name, tree in items.items()}
@@ -176,7 +169,7 @@ class Checkpoints:
                 self.check()
 
     def close(self) -> None:
-        """Gives up any save that nobody has waited for, since the folder may soon be another run's."""
+        """Abandons any save still under way, because another run may soon take the folder."""
         self._abandoned.set()
 
     def _path(self, step: int) -> epath.Path:
@@ -203,16 +196,16 @@ class Checkpoints:
         self, manifest: Manifest, topic: str, writes: list[Callable[[], None]], beforehand: Callable[[], None]
     ) -> None:
         draft, errors, files = self._draft(manifest.step), [], {}
-        # TensorStore raises ValueError for a full disk. Whatever it is, the first process must hear of it.
+        # TensorStore raises ValueError for a full disk. Whatever it is, the first process must be told.
         for wait in writes:
             try:
                 wait()
             except Exception as error:
-                errors.append(_reason(error))
+                errors.append(_arrays.short_cause(error))
         try:
             files = checksums(draft, filter(_arrays.is_written_here, files_under(draft)))
         except Exception as error:
-            errors.append(_reason(error))
+            errors.append(_arrays.short_cause(error))
         reports = [json.loads(each) for each in report_to_first(topic, json.dumps([errors[:1], files]))]
         if jax.process_index() or self._abandoned.is_set():
             return
@@ -222,14 +215,14 @@ class Checkpoints:
                 beforehand()
                 self._commit(manifest, {name: crc for _, each in reports for name, crc in each.items()})
             except (OSError, ValueError) as error:
-                errors.append(_reason(error))
+                errors.append(_arrays.short_cause(error))
         if errors:
             with contextlib.suppress(OSError):
-                remove_folder(draft)  # which gives a full disk its space back
+                remove_folder(draft)  # frees the space on a full disk
             kept = f"The checkpoint of step {steps[-1]} is kept. " if (steps := self.steps()) else ""
             raise UserError(
                 f"Could not save step {manifest.step} in {self.folder}: {errors[0]}. {kept}Free some space "
-                "or put the storage right, then run the same command again."
+                "or fix the storage, then run the same command again."
             )
         with writing(self.folder):
             self._prune()
@@ -239,25 +232,25 @@ class Checkpoints:
         for item in manifest.layout:
             _arrays.finish_writing(draft / item)
         rest = [name for name in files_under(draft) if name not in files]
-        for name in rest:  # TensorStore does this for the shards
+        for name in rest:  # TensorStore has flushed the shards already
             make_durable(draft / name)
         dataclasses.replace(manifest, files=files | checksums(draft, rest)).write(draft)
         if draft != path:
-            move_folder(draft, path)
+            move(draft, path)
 
     def _prune(self) -> None:
         steps = self.steps()
         best = self._best_first(steps)[: self._keep_best] if self._keep_best else []
         for step in set(steps[: -self._keep]) - set(best):
-            # It stops counting first, so that a kill leaves nothing that looks damaged.
+            # Mark it unfinished first, so that a kill during removal leaves nothing that looks damaged.
             if bucket_of(self.folder):
                 (self._path(step) / MANIFEST).unlink()
             else:
-                move_folder(self._path(step), self._draft(step))
+                move(self._path(step), self._draft(step))
             remove_folder(self._draft(step))
 
     def _best_first(self, steps: list[int]) -> list[int]:
-        """Those with a figure of the first of `_RANKINGS` that any has. A tie goes to the later."""
+        """The scored steps, sorted by the first of `_RANKINGS` that applies. Later steps win ties."""
         lines = {}
         for step in steps:
             with contextlib.suppress(Damaged):
@@ -270,14 +263,5 @@ class Checkpoints:
 
 
 def _figure(line: dict[str, float], key: str) -> float:
-    """A line lacks a mean, or has NaN, when nothing was scored. That ranks last."""
+    """A metric to rank by. It is missing or NaN when nothing was scored, and then ranks last."""
     return line[key] if math.isfinite(line.get(key, math.nan)) else -math.inf
-
-
-def _reason(error: Exception) -> str:
-    """The cause alone. TensorStore follows it with pages of context."""
-    if code := re.search(r"os_error_code='?(\d+)", str(error)):
-        return os.strerror(int(code[1]))
-    return (getattr(error, "strerror", None) or str(error).partition(" [source locations")[0])[:300].rstrip(
-        ". "
-    )

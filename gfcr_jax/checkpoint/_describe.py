@@ -36,7 +36,7 @@ _SECRET_NAME = re.compile(
 # These also name harmless things, such as an answer's key or a special token.
 _DOUBTFUL_NAME = re.compile(r"(?:^|[_\W])(?:key|token|auth)s?(?:$|[_\W])|[a-z](?-i:Key|Token)", re.I)
 _COULD_BE_A_KEY = re.compile(r"[\w.+/=:-]{8,}\s*")
-# What a file computes anew at each start: a UUID, a time, a date, a temporary path.
+# Text that differs at each start, and so is ignored: a UUID, a time, a date, a temporary path.
 _VOLATILE_TEXT = re.compile(
     r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
     r"|(?<!\d)(?:1[7-9]\d{8}|20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T ]?\d\d(?:[-_:]?\d\d){1,2})?)(?:\.\d+)?"
@@ -52,12 +52,12 @@ _DEEPEST = 24
 _PLAIN = int, float, str, tuple, list, dict, set, frozenset, re.Pattern
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
-# By id, with the object so that the id is not reused.
+# The first description of each mutable container, by id. Keeping the container stops its id being reused.
 _first_seen: dict[int, tuple[Any, Any]] = {}
 
 
 def describe(value: Any, name: str = "") -> Any:
-    """A value that the user put in the config under `name`. Its text is shown, unless it is a secret."""
+    """The JSON form of the config's value for the key `name`. Text is kept, unless it is a secret."""
     return _Describer().value(value, name, shows_text=True)
 
 
@@ -66,16 +66,16 @@ def digest(value: Any) -> str:
 
 
 class _Describer:
-    """A function is its name, its code, and the values that it reads from outside itself.
+    """Describes a function by its name, its code, and the outside values that it reads.
 
-    Text that a function or an object holds may be a key under any name, so only its digest is shown.
+    Any text inside a function or an object could be an API key, so only its digest is shown.
     """
 
     def __init__(self) -> None:
         self._open: list[int] = []
         self._functions: dict[int, Any] = {}
         self._budget = _MOST_VALUES
-        self._assigned: set[str] = set()  # attributes that are an object's state, and no part of its settings
+        self._assigned: set[str] = set()  # attributes that methods assign to, which are state, not settings
         self._secrets = [
             text
             for name, text in os.environ.items()
@@ -114,7 +114,7 @@ class _Describer:
 
     def _compound(self, value: Any, name: str, shows_text: bool) -> Any:
         if hasattr(type(value), "lock") and hasattr(value, "to_dict"):  # a ConfigDict
-            # A function that reads the config is described with it, and must not repeat every key.
+            # The config is recorded already, so a function that reads it does not repeat every key.
             return self.value(value.to_dict(), name, shows_text=True) if shows_text else "config"
         if isinstance(value, dict | types.MappingProxyType):
             items = {}
@@ -172,7 +172,7 @@ class _Describer:
         return described | ({"reads": held} if held else {})
 
     def _held(self, value: Any, name: str = "") -> Any:
-        """What a function holds and can change, such as a log or a cache, counts as it first was."""
+        """Describes a mutable container as it was when first seen, so that a growing cache is no change."""
         if not isinstance(value, list | dict | set):
             return self.value(value, name)
         if id(value) not in _first_seen:
@@ -216,7 +216,7 @@ class _Describer:
         return {"code": digest([methods, settings])} if methods else {}
 
     def _module(self, module: types.ModuleType) -> Any:
-        """A function may call `helpers.score(...)`, from a file of the user's."""
+        """A user's module is described by its contents, because a function may call into it."""
         if not _is_the_users(module.__name__):
             return module.__name__
         public = {name: each for name, each in vars(module).items() if not name.startswith("_")}
@@ -232,7 +232,7 @@ class _Describer:
         return f"array {list(value.shape)} {digest(zlib.crc32(np.asarray(value).tobytes()))}"
 
     def _within_budget(self, items: Iterable[Any]) -> Iterator[Any]:
-        """A function may hold a whole data set, of which the start must do."""
+        """Stops when the budget of values runs out, because a function may hold a whole data set."""
         return itertools.takewhile(lambda item: self._budget > 0, list(items))
 
     def _without_secrets(self, text: str) -> str:
@@ -244,7 +244,7 @@ class _Describer:
 
 
 def _stable_order(item: Any) -> str:
-    """A set's own order differs between processes, and so does an address in a repr."""
+    """A sort key that is the same in every process, unlike a set's order or an address in a repr."""
     return repr(item) if isinstance(item, str | bytes | int | float | tuple) else type(item).__name__
 
 
@@ -261,7 +261,7 @@ def _is_ours(module: str | None) -> bool:
 
 
 def _is_the_users(module: str | None) -> bool:
-    """A library's code is left out, so that an upgrade does not read as another config."""
+    """Whether a module is the user's own. Libraries are left out, so an upgrade is no change of config."""
     loaded = sys.modules.get(module or "")
     if loaded is None or module == "__main__":
         return True
@@ -300,7 +300,7 @@ def _instructions(code: types.CodeType) -> list[str]:
             operand = op.argval
             if op.opcode in dis.hasjrel:
                 operand = bisect.bisect_left(offsets, operand)
-            elif isinstance(operand, frozenset):  # whose order differs between processes
+            elif isinstance(operand, frozenset):  # its order differs between processes
                 operand = sorted(map(repr, operand))
             listing.append(op.opname if isinstance(operand, types.CodeType) else f"{op.opname} {operand!r}")
     return listing

@@ -27,9 +27,9 @@ class Damaged(Exception):
 class Manifest:
     step: int
     layout: dict[str, Shapes]
-    """By item."""
+    """The arrays of each item, such as `params`."""
     notes: dict[str, Any]
-    """The host's part of the state. Its `metrics` are the step's line, and rank the checkpoint."""
+    """The host's part of the state. Its `metrics` are those logged for the step, and rank the checkpoint."""
     files: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def write(self, checkpoint: epath.Path) -> None:
@@ -40,7 +40,7 @@ class Manifest:
     def read(cls, checkpoint: epath.Path) -> Self:
         try:
             contents = json.loads((checkpoint / MANIFEST).read_bytes())
-            # Before the version, so that a flipped digit does not pass for another release.
+            # Checked before the version, so that a damaged version number is reported as damage.
             if contents.pop("crc32") != _crc32(contents):
                 raise Damaged(f"{MANIFEST} does not match its checksum")
             version = contents.pop("format_version")

@@ -1,4 +1,4 @@
-"""What makes a model itself besides its weights, in a form that `run.json` can hold."""
+"""A model's architecture and tokenizer, as JSON for `run.json`, so that a later change to them is noticed."""
 
 import dataclasses
 import hashlib
@@ -19,7 +19,7 @@ _DIGESTS = {
 
 
 def traits_of(config: models.DecoderConfig, tokenizer: data.Tokenizer) -> Traits:
-    """Leaves out the context length and the EOS ids: they end a rollout, and change no log-prob in it."""
+    """The traits. The context length and the EOS ids are left out, because they change no log-prob."""
     settings = dataclasses.asdict(config)
     del settings["max_positions"]
     return json.loads(json.dumps(settings)) | {  # tuples come back from a file as lists
@@ -30,8 +30,10 @@ def traits_of(config: models.DecoderConfig, tokenizer: data.Tokenizer) -> Traits
 
 
 def changes(stored: Traits, found: Traits) -> str:
-    """Names what differs, or is empty. A trait that is newer than the stored run does not count."""
-    if stored.get("vocabulary") != found.get("vocabulary"):  # which says enough
+    """Describes the traits that differ, if any. Traits that the stored run did not record are ignored."""
+    if stored.get("vocabulary") != found.get(
+        "vocabulary"
+    ):  # then a change of tokenization goes without saying
         found = {name: trait for name, trait in found.items() if name != "tokenization"}
     return "; ".join(_differences(stored, found))
 

@@ -16,7 +16,7 @@ from gfcr_jax.errors import UserError, require
 
 PROFILE = "profile.jsonl"
 """Its name in a run's folder."""
-_FIELDS = ("samples", "correct", "correct_length")
+_FIELDS = {"samples": np.int32, "correct": np.int32, "correct_length": np.float32}
 
 
 def profile_text(history: History, prompts: PromptSet, *, with_prompts: bool = False) -> str:
@@ -27,7 +27,7 @@ def profile_text(history: History, prompts: PromptSet, *, with_prompts: bool = F
 
 
 class RunningProfile:
-    """A profile that keeps its lines, so that an update reads only the prompts whose result has changed."""
+    """A profile that caches its lines. An update reads only the prompts whose result has changed."""
 
     def __init__(self, prompts: PromptSet, *, with_prompts: bool = False):
         self._prompts, self._with_prompts = prompts, with_prompts
@@ -50,7 +50,7 @@ class RunningProfile:
 
 
 def read_profile(source: Any, prompts: PromptSet) -> History:
-    """What a profile, or the one in a run's folder, knows of these prompts. Their order does not matter."""
+    """The history of `prompts` in a profile or in a run's folder. Prompts match by content, in any order."""
     path = epath.Path(source).expanduser()
     path = path / PROFILE if path.is_dir() else path
     advice = "Give the output of `gfcr profile`, or the workdir of a run that has saved."
@@ -63,11 +63,7 @@ def read_profile(source: Any, prompts: PromptSet) -> History:
         found.any(),
         f"config.warm_start: none of the {len(known):,} prompts in {path} is in data.train. Profile that.",
     )
-    columns: list[Any] = [
-        found[:, 0].astype(np.int32),
-        found[:, 1].astype(np.int32),
-        found[:, 2].astype(np.float32),
-    ]
+    columns: list[Any] = [found[:, i].astype(dtype) for i, dtype in enumerate(_FIELDS.values())]
     return History(*columns)
 
 
@@ -86,7 +82,7 @@ def _parse(lines: Iterable[str]) -> Iterable[tuple[str, tuple[float, ...]]]:
         except (ValueError, KeyError, TypeError, RecursionError):
             sound = False
         if not sound:
-            raise ValueError(f"line {number} is not a digest with counts that fit ({', '.join(_FIELDS)})")
+            raise ValueError(f"line {number} is not a digest with valid counts ({', '.join(_FIELDS)})")
         yield digest, (samples, correct, length)
 
 

@@ -26,16 +26,9 @@ from gfcr_jax.cluster.agreement import any_process, failing_together
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.reporting import CONFIG, read_config_record
 from gfcr_jax.step import Lora
-from gfcr_jax.storage import locate, move_file, names_in, write_whole, writing
+from gfcr_jax.storage import locate, move, names_in, write_whole, writing
 
 _log = logging.getLogger("gfcr_jax")
-_KEYS_BEHIND = {
-    "model_fingerprint": "config.model",
-    "data_fingerprint": "config.data.train and the keys that shape its prompts (others under config.data, "
-    "and config.sampling.max_prompt_tokens)",
-    "lora": "config.lora.rank, alpha and targets",
-    "seed": "config.seed",
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,9 +44,9 @@ class Identity:
     began: datetime.datetime | None = None
     """The date and time that its chat template writes."""
     chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """What else that template is told, so that the run can be served as it was trained."""
+    """The template's other arguments, so that the run can be served as it was trained."""
     left_out: list[int] = dataclasses.field(default_factory=list)
-    """The prompts that it does not train on, because an evaluation set held them when it began."""
+    """The training prompts that are skipped, because they were in an evaluation set when the run began."""
 
 
 class RunFolder:
@@ -70,7 +63,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Makes and locks the folder, unless it holds another program's files under our names."""
+        """Creates and locks the folder, unless a run would overwrite another program's files there."""
         with contextlib.ExitStack() as cleanup:
             with failing_together():
                 try:
@@ -92,7 +85,7 @@ class RunFolder:
             yield
 
     def begin(self, identity: Identity) -> None:
-        """Makes the folder this run's, once nothing can refuse it any more."""
+        """Claims the folder and writes `run.json`. Call it after every check that could refuse the run."""
         if self._lock:
             self._lock.claim()
             stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(identity)
@@ -112,7 +105,7 @@ class RunFolder:
             write_whole(self._config, json.dumps(record, indent=2) + "\n")
 
     def set_logs_aside(self) -> None:
-        """For a run that starts again. Its checkpoints may have been removed, leaving only these records."""
+        """Renames the logs of a run that has no checkpoint and starts again. They may be its only record."""
         logs = self.metrics.path, self.rollouts.path
         if not (self._lock and any(path.exists() and path.stat().length for path in logs)):
             return
@@ -124,14 +117,14 @@ class RunFolder:
         )
 
     def _set_aside(self, files: list[epath.Path]) -> list[str]:
-        """Renames them to NAME.old.EXT, or NAME.old.2.EXT and so on. One start's files share a number."""
+        """Renames them to NAME.old.EXT, or NAME.old.2.EXT and so on. All get the same number."""
         taken = {name.rpartition(".")[0].partition(".")[2] for name in names_in(self.path)}
         marks = ("old" if number == 1 else f"old.{number}" for number in itertools.count(1))
         mark = next(mark for mark in marks if mark not in taken)
         names = [f"{file.stem}.{mark}{file.suffix}" for file in files]
         for file, name in zip(files, names, strict=True):
             with writing(file):
-                move_file(file, self.path / name)
+                move(file, self.path / name)
         return names
 
     def check_still_held(self) -> None:
@@ -145,7 +138,7 @@ class RunFolder:
             stored = json.loads(self._identity.read_bytes())
             require_readable(stored.pop("format_version"), self.path)
             lora = stored["lora"] and Lora(**stored["lora"])
-            traits = dict(**stored.get("model_traits", {}))
+            traits = dict(**stored["model_traits"])
             began = stored.get("began") and datetime.datetime.fromisoformat(stored["began"])
             left_out = [int(index) for index in stored.get("left_out", ())]
             read = {"lora": lora, "model_traits": traits, "began": began, "left_out": left_out}
@@ -158,7 +151,7 @@ class RunFolder:
             ) from None
 
     def saved_identity(self) -> Identity | None:
-        """That of the run which would resume here. One that never saved starts again, as a new run."""
+        """The identity of the run that would resume here, or None if there is no checkpoint to resume."""
         with contextlib.suppress(OSError):  # `held` says why the folder cannot be used
             if self._identity.exists() and Checkpoints(self.checkpoints).steps():
                 return self.read_identity()
@@ -167,29 +160,33 @@ class RunFolder:
     def check_same_run(self, identity: Identity) -> None:
         stored = self.read_identity()
         assert stored is not None
-        # Before the prompts, whose fingerprint another tokenizer or template can change too.
+        # Checked first, because a changed tokenizer or template also changes the prompts' fingerprint.
         changed = changes(stored.model_traits, identity.model_traits)
         require(
             not changed or stored.model_fingerprint != identity.model_fingerprint,
             f"{identity.model} has changed since the run in {self.path} began: {changed}. Point config.model "
             "to a folder with the earlier files to resume, or use a new workdir.",
         )
-        differences = {
-            "model_fingerprint": f"another model ({stored.model})",
-            "data_fingerprint": "other training prompts",
-            "lora": f"other LoRA settings ({stored.lora or 'none'})",
-            "seed": f"another seed ({stored.seed})",
+        prompt_keys = (
+            "config.data.train and the keys that shape its prompts (others under config.data, "
+            "and config.sampling.max_prompt_tokens)"
+        )
+        # For each field: how to describe the stored run, and which config keys to restore.
+        fields = {
+            "model_fingerprint": (f"another model ({stored.model})", "config.model"),
+            "data_fingerprint": ("other training prompts", prompt_keys),
+            "lora": (f"other LoRA settings ({stored.lora or 'none'})", "config.lora.rank, alpha and targets"),
+            "seed": (f"another seed ({stored.seed})", "config.seed"),
         }
-        found = [field for field in differences if getattr(stored, field) != getattr(identity, field)]
+        found = dict(fields[name] for name in fields if getattr(stored, name) != getattr(identity, name))
         require(
             not found,
-            f"{self.path} holds a run with {' and '.join(map(differences.__getitem__, found))}. To resume, "
-            f"put back {' and '.join(map(_KEYS_BEHIND.__getitem__, found))}. To start a new run, use a new "
-            "workdir (--workdir).",
+            f"{self.path} holds a run with {' and '.join(found)}. To resume, put back "
+            f"{' and '.join(found.values())}. To start a new run, use a new workdir (--workdir).",
         )
 
     def _check_shared(self) -> None:
-        """A checkpoint spread over folders that only look the same would be lost."""
+        """Checks that all processes see one folder. Otherwise each would hold only part of a checkpoint."""
         if jax.process_count() == 1:
             return
         token = int(multihost_utils.broadcast_one_to_all(np.int32(secrets.randbits(31))))

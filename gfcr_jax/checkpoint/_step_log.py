@@ -1,4 +1,4 @@
-"""A JSONL file of a run, whose lines each have a `step` and come in its order."""
+"""A run's JSONL log. Each line has a `step`, and the lines are in step order."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_UPLOADS = 2  # an object in a bucket takes one write a second
 
 
 class StepLog:
-    """Any process may read it; only the first writes. Adding a line costs the same however many it has."""
+    """Any process may read it; only the first writes. Appending takes constant time."""
 
     def __init__(self, path: epath.Path):
         self.path, self._bucket = path, bucket_of(path)
@@ -40,7 +40,7 @@ class StepLog:
                     os.truncate(self.path, size)
 
     def keep_later_lines(self, last_step: int) -> None:
-        """Adds the lines of later steps to NAME.discarded.jsonl. Other settings would not bring them back."""
+        """Copies later steps' lines to NAME.discarded.jsonl, since a changed config would not repeat them."""
         rows = [] if jax.process_index() else [row for row in self if row["step"] > last_step]
         if rows:
             discarded = StepLog(self.path.with_suffix(".discarded.jsonl"))
@@ -55,7 +55,7 @@ class StepLog:
                 self._write()
 
     def sync(self) -> None:
-        """Returns once every line is stored for good."""
+        """Returns once every line is flushed to storage."""
         if jax.process_index() == 0:
             self._write()
             with writing(self.path):
@@ -66,7 +66,7 @@ class StepLog:
         if not lines:
             return
         with writing(self.path):
-            if self._bucket:  # which cannot append, but can join two objects atomically
+            if self._bucket:  # a bucket cannot append, but can join two objects atomically
                 tail = self.path.parent / f".{self.path.name}.tail"
                 tail.write_bytes(lines)
                 self._bucket.merge(str(self.path), [str(self.path), str(tail)])
@@ -77,5 +77,5 @@ class StepLog:
                 with Path(self.path).open("ab") as file:
                     file.write(lines)
             except OSError:
-                os.truncate(self.path, size)  # a full disk takes the start of a line
+                os.truncate(self.path, size)  # a full disk may have left a partial line
                 raise

@@ -15,7 +15,7 @@ class FolderAsBucket(LocalFileSystem):
 @pytest.fixture
 def bucket(monkeypatch):
     """Makes every path count as a bucket's, which cannot append, rename or lock."""
-    for module in ("_storage", "training._step_log", "training._folder_lock", "training._checkpoints"):
+    for module in ("storage", "checkpoint._step_log", "checkpoint._folder_lock", "checkpoint._checkpoints"):
         stand_in = FolderAsBucket(auto_mkdir=True)
         monkeypatch.setattr(f"gfcr_jax.{module}.bucket_of", lambda path, fs=stand_in: fs)
 

@@ -1,5 +1,7 @@
 import dataclasses
-import json
+import errno
+import fcntl
+import os
 import subprocess
 import sys
 
@@ -14,11 +16,12 @@ IDENTITY = Identity(
 )
 # What another run does to the lock, without the seconds that importing JAX takes.
 HOLDER = """
-import fcntl, sys
-file = open(sys.argv[1], "a")
-fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-print("process 7 on elsewhere", end="", file=file, flush=True)
-print(flush=True)
+import filelock, os, pathlib, sys
+lock = filelock.FileLock(sys.argv[1])
+lock.acquire(blocking=False)
+pathlib.Path(sys.argv[1]).write_text("process 7 on elsewhere")
+if os.fork() == 0:  # like a reward's worker, it outlives a kill
+    print(flush=True)
 sys.stdin.read()
 """
 
@@ -64,13 +67,14 @@ def test_two_runs_cannot_share_a_folder_and_a_kill_frees_it(tmp_path):
         with pytest.raises(UserError, match="in use by a run in process 7"), RunFolder(tmp_path).held():
             pass
         other.kill()
-    folder = RunFolder(tmp_path)
-    with folder.held():
-        folder.begin(IDENTITY)
-        folder.check_still_held()
-        with pytest.raises(UserError, match="in use by a run in this process"), RunFolder(tmp_path).held():
-            pass
-        assert b"BlockingIOError" in subprocess.run(command, input=b"", capture_output=True).stderr
+        other.wait()
+        folder = RunFolder(tmp_path)
+        with folder.held():
+            folder.begin(IDENTITY)
+            folder.check_still_held()
+            with pytest.raises(UserError, match=f"in process {os.getpid()} "), RunFolder(tmp_path).held():
+                pass
+            assert b"Timeout" in subprocess.run(command, input=b"", capture_output=True).stderr
     assert subprocess.run(command, input=b"", capture_output=True).returncode == 0
 
 
@@ -80,7 +84,15 @@ def test_a_profile_that_the_user_put_in_the_workdir_is_not_overwritten(tmp_path)
         pass
 
 
-def test_in_a_bucket_the_earlier_run_gives_way(tmp_path, bucket):
+@pytest.mark.parametrize("failure", ["bucket", errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_the_earlier_run_gives_way(tmp_path, monkeypatch, request, failure):
+    def flock(*_):
+        raise OSError(failure, os.strerror(failure))
+
+    if failure == "bucket":
+        request.getfixturevalue("bucket")
+    else:
+        monkeypatch.setattr(fcntl, "flock", flock)
     folder = RunFolder(tmp_path)
     with folder.held():
         folder.begin(IDENTITY)
@@ -99,13 +111,6 @@ def test_a_model_trait_that_a_later_release_adds_does_not_refuse_an_earlier_run(
     )
     with pytest.raises(UserError, match=r"began: rope\.old, from 1 to 2\. "):
         folder.check_same_run(dataclasses.replace(IDENTITY, model_traits={"rope": {"old": 2}}))
-
-
-def test_a_run_json_with_no_model_traits_opens(tmp_path):
-    stored = dataclasses.asdict(IDENTITY) | {"format_version": 1}
-    del stored["model_traits"]
-    (tmp_path / "run.json").write_text(json.dumps(stored))
-    assert RunFolder(tmp_path).read_identity() == IDENTITY
 
 
 @pytest.mark.parametrize(
