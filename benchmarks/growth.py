@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from gfcr_jax import quickstart
-from gfcr_jax.cli._config_file import loaded_config
+from gfcr_jax.cli import loaded_config
 from gfcr_jax.training._job import Job
 
 GROWN = {

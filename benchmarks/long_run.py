@@ -18,7 +18,7 @@ import numpy as np
 
 import gfcr_jax as gfcr
 from gfcr_jax import quickstart
-from gfcr_jax.cli._config_file import loaded_config
+from gfcr_jax.cli import loaded_config
 
 
 def resident_mib() -> float:

@@ -20,7 +20,7 @@ import matplotlib.figure
 import numpy as np
 
 import gfcr_jax as gfcr
-from gfcr_jax.cli._config_file import loaded_config
+from gfcr_jax.cli import loaded_config
 
 RECIPES = [name for name in gfcr.recipes.__all__ if name != "Recipe"]
 ADDITIONS = {

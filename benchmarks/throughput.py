@@ -12,7 +12,7 @@ import time
 import jax.numpy as jnp
 
 import gfcr_jax as gfcr
-from gfcr_jax.cli._config_file import loaded_config
+from gfcr_jax.cli import loaded_config
 from gfcr_jax.training._method import resolve_recipe
 
 

@@ -1,4 +1,7 @@
-"""Loads a config file, and lays `--config.KEY=VALUE` flags over it."""
+"""Loads a config file, and overrides its keys with `--config.KEY=VALUE` flags."""
+
+# ml_collections.config_flags is not used. It reads a JSON dict such as {"enable_thinking": false} as a
+# string, cannot set a typed key to None, and suggests the right key only within the mistyped one's section.
 
 import argparse
 import ast
@@ -23,7 +26,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _KEY_METHODS = ("__getattr__", "__getitem__", "__setattr__", "__setitem__")
-# What other trainers call a key, where the spelling is no help.
+# Other trainers' names for our keys, which a search for similar spellings would miss.
 _USUAL_NAMES = {
     "lr": "learning_rate",
     "batch_size": "groups",
@@ -36,22 +39,30 @@ def add_config_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config",
         metavar="CONFIG",
-        help=f"a Python file with get_config(), or one of: {', '.join(_shipped_names())}. "
+        help=f"a Python file with get_config(), or one of: {', '.join(shipped_names())}. "
         "Change any key with --config.KEY=VALUE",
     )
 
 
-@contextlib.contextmanager
-def loaded_config(name: str, flags: Sequence[str] = ()) -> Iterator["ConfigDict"]:
-    """Gives the config. An exception from the file's own code, then or later, becomes a `UserError`."""
+def config_path(name: str) -> Path:
+    """The absolute path of a user's file or, if there is none, of the shipped config of that name."""
     path = Path(name).expanduser()
     if not path.is_file():
         require(
-            name.removesuffix(".py") in _shipped_names(),
-            f"There is no config file {name}. Give a Python file, or one of: {', '.join(_shipped_names())}.",
+            name.removesuffix(".py") in shipped_names(),
+            f"There is no config file {name}. Give a Python file, or one of: {', '.join(shipped_names())}.",
         )
         path = _SHIPPED / f"{name.removesuffix('.py')}.py"
-    path = path.resolve()
+    return path.resolve()
+
+
+@contextlib.contextmanager
+def loaded_config(name: str, flags: Sequence[str] = ()) -> Iterator["ConfigDict"]:
+    """Yields the config of a file or a shipped name, overridden by `--config.KEY=VALUE` flags.
+
+    An exception from the file's own code, while it loads or inside the block, becomes a `UserError`.
+    """
+    path = config_path(name)
     try:
         config = _run_file(path)
         _override(config, list(flags))
@@ -70,7 +81,7 @@ def loaded_config(name: str, flags: Sequence[str] = ()) -> Iterator["ConfigDict"
 
 
 def _explain(error: Exception) -> str:
-    """For an unknown key, ml_collections prints the whole config, and looks in one section for a hint."""
+    """The error's message. For an unknown key it replaces ml_collections', which prints the whole config."""
     from ml_collections import ConfigDict
 
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -86,7 +97,7 @@ def _explain(error: Exception) -> str:
         prefix = next((prefix for prefix, section in sections.items() if set(section) <= set(owner)), None)
         if prefix is None:
             break  # A ConfigDict of the user's own.
-        known = dict.fromkeys([*dict(_leaves(defaults)), *defaults, *(prefix + each for each in owner)])
+        known = dict.fromkeys([*dict(leaves(defaults)), *defaults, *(prefix + each for each in owner)])
         if prefix + name not in known:
             return _no_such_key(prefix + name, known, "config.")
         if frame.f_code.co_name.startswith("__set") and f"{prefix}{name}." in sections:
@@ -100,22 +111,18 @@ def _defaults() -> "ConfigDict":
     return default_config()
 
 
-def _no_such_key(key: str, known: Collection[str], spelled: str) -> str:
-    """`spelled` is what goes before a key where the user wrote this one."""
+def _no_such_key(key: str, known: Collection[str], prefix: str) -> str:
+    """Suggests the nearest keys. `prefix` is "config." for a file and "--config." for a flag."""
     name = key.rpartition(".")[2]
     by_name = {each: each.rpartition(".")[2] for each in known}
+    similar_names = difflib.get_close_matches(name, by_name.values(), n=1)
     nearest = (
         [each for each in known if each.startswith(f"{key}.")]
         or [each for each in known if by_name[each] == _USUAL_NAMES.get(name, name)]
         or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-        or [
-            each
-            for close in difflib.get_close_matches(name, by_name.values(), n=1)
-            for each in known
-            if by_name[each] == close
-        ]
+        or [each for each in known if by_name[each] in similar_names]
     )
-    listed = " or ".join(spelled + each for each in nearest[:3])
+    listed = " or ".join(prefix + each for each in nearest[:3])
     hint = f"Did you mean {listed}?" if nearest else "See docs/configuration.md."
     return f"The config has no key {key!r}. {hint}"
 
@@ -125,9 +132,9 @@ def _is_a_section(name: str, defaults: "ConfigDict") -> str:
 
 
 def _check_sections(config: "ConfigDict", path: Path) -> None:
-    """Assigning a dict to a section gets past the lock, and drops the section's other keys."""
-    defaults, present = _defaults(), dict(_leaves(config))
-    known = dict(_leaves(defaults))
+    """Checks that no key is missing. Assigning a dict to a section bypasses the lock and drops its keys."""
+    defaults, present = _defaults(), dict(leaves(config))
+    known = dict(leaves(defaults))
     for key in known:
         if key not in present:
             section, dot, _ = key.partition(".")
@@ -140,7 +147,8 @@ def _check_sections(config: "ConfigDict", path: Path) -> None:
             raise UserError(f"{path}: {hint}{_is_a_section(section, defaults)}")
 
 
-def _shipped_names() -> list[str]:
+def shipped_names() -> list[str]:
+    """The names of the configs that come with the package."""
     return sorted(path.stem for path in _SHIPPED.glob("[!_]*.py"))
 
 
@@ -163,7 +171,7 @@ def _run_file(path: Path) -> "ConfigDict":
 
 
 def _override(config: "ConfigDict", flags: list[str]) -> None:
-    keys = dict(_leaves(config))
+    keys = dict(leaves(config))
     while flags:
         flag, equals, text = flags.pop(0).partition("=")
         require(flag.startswith("--config."), f"Unknown argument {flag}. Set keys with --config.KEY=VALUE.")
@@ -179,10 +187,11 @@ def _override(config: "ConfigDict", flags: list[str]) -> None:
         owner[name] = _parse(flag, text, kind)
 
 
-def _leaves(config: "ConfigDict", prefix: str = "") -> Iterator[tuple[str, "ConfigDict"]]:
+def leaves(config: "ConfigDict", prefix: str = "") -> Iterator[tuple[str, "ConfigDict"]]:
+    """Each dotted key that holds a value, with the section that it is in."""
     for name, value in config.items():
         if isinstance(value, type(config)) and config.get_type(name) is not object:
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, config
 
@@ -200,10 +209,10 @@ def _parse(flag: str, text: str, kind: type) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         pass
-    if text.startswith(("{", "[")):  # JSON spells true, false and null otherwise
+    if text.startswith(("{", "[")):  # it may be JSON, with true, false or null
         with contextlib.suppress(ValueError):
             return json.loads(text)
-    # Any text is a valid stop string, so nothing later could tell what the shell did to this one.
+    # Any text is a valid stop string, so a list whose quotes the shell removed must be caught here.
     require(
         flag != "--config.sampling.stop" or not re.search(r"\A\[.*\]\Z|\\[nrt]", text, re.DOTALL),
         f"{flag} got {text}, and would wait for exactly those characters. Give a list whose quotes reach "

@@ -28,7 +28,7 @@ _COMMANDS = {
     "score": "Score the completions in a file with a reward.",
 }
 _LOST_PEER = (
-    "Another process of this job is gone; its log may say why. A run's checkpoints are whole, and starting "
+    "Another process of this job is gone; its log may say why. A run's checkpoints are intact, and starting "
     "every process again resumes it."
 )
 
@@ -83,14 +83,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(status: int) -> int:
-    """With several processes, leaves at once: at a normal exit JAX waits for peers that wait for us."""
+    """Returns `status`, or with several processes exits at once: JAX's shutdown would wait for the others."""
     jax = sys.modules.get("jax")
     if jax and jax.distributed.is_initialized():
         sys.stdout.flush()
         sys.stderr.flush()
-        # The first process is the others' coordinator. Without it JAX aborts them before they say why.
         from jax._src import distributed
 
+        # The first process is the coordinator. Once it exits, JAX aborts the others before they can print.
         time.sleep(1 if distributed.global_state.process_id == 0 else 0)
         os._exit(status)
     return status

@@ -1,4 +1,4 @@
-"""Switches JAX's persistent compile cache on, unless the user has decided about it."""
+"""Switches JAX's persistent compile cache on, unless the user has configured it."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ _MAX_BYTES = 4 * 2**30
 
 
 def keep_compiled_programs() -> None:
-    """Sets `jax_compilation_cache_dir` if it is unset. An empty one, which means no cache, stays."""
+    """Sets `jax_compilation_cache_dir` if it is unset. An empty value means no cache, and is kept."""
     import jax
 
     # Only a job's first process writes, so on several hosts the user must name a folder that they share.

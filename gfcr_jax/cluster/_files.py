@@ -1,4 +1,4 @@
-"""Decides which local files travel to workers that cannot see this machine, and where they land."""
+"""Decides which local files are copied to remote workers, and their paths there."""
 
 import argparse
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gfcr_jax.cluster._launch import Launch
+from gfcr_jax.cluster._shell import PACKAGE
 from gfcr_jax.errors import UserError, require
 
 _log = logging.getLogger(__name__)
@@ -24,9 +25,12 @@ def add_include_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def files_to_send(job: Launch, include: Sequence[Path]) -> tuple[str, dict[str, Path]]:
-    """Returns the config as the workers name it, and each path under their job folder with its source."""
+    """Returns the config's name on the workers, and a map from paths in their job folder to local paths."""
+    config = [job.config] if isinstance(job.config, Path) else []
+    # The workers have the files that ship with the package, such as the quickstart's model.
+    inputs = [path for path in job.inputs if not path.resolve().is_relative_to(PACKAGE)]
     files = {}
-    for path in [*([job.config] if isinstance(job.config, Path) else []), *job.inputs, *include]:
+    for path in [*config, *inputs, *include]:
         require(path.exists(), f"--include {path}: no such file or folder.")
         if place := _place(path, job):
             files[place] = path.absolute()
@@ -48,8 +52,9 @@ def files_to_send(job: Launch, include: Sequence[Path]) -> tuple[str, dict[str, 
 
 
 def _place(path: Path, job: Launch) -> str | None:
+    """The path in the workers' job folder, or None if it is outside the folders that are sent."""
     roots = {Path.cwd(): Path()}
-    # A config kept elsewhere finds its neighbours by import or from `__file__`, so they move with it.
+    # A config in another folder may import or open the files beside it, so they are sent with it.
     if isinstance(job.config, Path) and path.is_absolute():
         roots.setdefault(job.config.parent, Path("_config"))
     whole = Path(os.path.normpath(path.absolute()))

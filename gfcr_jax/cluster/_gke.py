@@ -137,7 +137,7 @@ def _pod(
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": job.save_seconds,
-        # Or the trainer is process 1, which its own SIGABRT cannot end: it would crash with a fatal status.
+        # Otherwise the trainer is process 1, which ignores its own SIGABRT and exits with a fatal status.
         "shareProcessNamespace": True,
         "nodeSelector": placement.selector,
         "containers": [container],

@@ -1,4 +1,4 @@
-"""The machines that a run is meant for, before anyone has them."""
+"""The hardware that a launch asks for."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Hardware(NamedTuple):
-    """The counts are None where only the machines themselves can tell."""
+    """A count is None if it is unknown until the job starts, as on an existing TPU."""
 
     platform: str
     devices: int | None

@@ -10,8 +10,6 @@ from pathlib import Path
 from gfcr_jax.cluster._hardware import Hardware
 from gfcr_jax.errors import require
 
-SAVE_SECONDS = 300  # how long the trainer gets by default, after SIGTERM, to finish its step and save
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Launch:
@@ -25,7 +23,7 @@ class Launch:
     max_restarts: int
     save_seconds: int
     dry_run: bool
-    inputs: Sequence[Path] = ()  # local models, data and modules, written as the loaded config writes them
+    inputs: Sequence[Path] = ()  # local models, data and modules, by the paths that the config uses
 
     def __post_init__(self) -> None:
         require(
@@ -40,17 +38,17 @@ class Launch:
         return ["train", config or str(self.config), *guard, "--workdir", workdir, *self.overrides]
 
     def environment(self) -> dict[str, str]:
-        """The user's variables, and those that hold each process to the hardware."""
+        """The user's variables, and those with which each process checks that it got the right hardware."""
         platform, devices, _ = self.hardware
         return {**self.env, "GFCR_PLATFORM": platform} | ({"GFCR_DEVICES": str(devices)} if devices else {})
 
     def needed(self, value: str | None, placeholder: str, advice: str) -> str:
-        """A value that has no default. A dry run goes on with a placeholder."""
+        """The value of a required flag. If it is missing, a dry run uses the placeholder."""
         require(value or self.dry_run, advice)
         return value or placeholder
 
     def workdir_seen_from_here(self) -> str:
-        """For targets that share this machine's file system."""
+        """The absolute workdir, for targets that share this machine's file system."""
         workdir = self.workdir or f"runs/{self.name}{pipeline_suffix(self.overrides)}"
         return workdir if "://" in workdir else str(Path(workdir).expanduser().absolute())
 
@@ -62,32 +60,11 @@ class Launch:
         )
 
 
-def job_name(given: str | None, config: str) -> str:
-    """Clouds take only DNS labels, and append to them."""
-    if given is None:
-        return re.sub("[^a-z0-9]+", "-", f"gfcr-{Path(config).stem.lower()}")[:32].rstrip("-")
-    require(
-        re.fullmatch("[a-z]([a-z0-9-]{0,30}[a-z0-9])?", given),
-        f"--name is {given!r}, but must be up to 32 lower-case letters, digits and inner hyphens, "
-        "starting with a letter.",
-    )
-    return given
-
-
 def pipeline_suffix(flags: Sequence[str]) -> str:
-    """What gives a pipeline that is chosen by flag a default folder of its own, such as "-april"."""
+    """The suffix of the default workdir: "-april" for `--config.pipeline=april`, or "" with no such flag."""
     words = [word for flag in flags for word in flag.split("=", 1)]
     chosen = [value for key, value in itertools.pairwise(words) if key == "--config.pipeline"]
     return "".join(f"-{re.sub('[^a-z0-9]+', '_', name.lower()).strip('_')}" for name in chosen[-1:])
-
-
-def variables(assignments: Sequence[str]) -> dict[str, str]:
-    for assignment in assignments:
-        require(
-            re.match("[A-Za-z_][A-Za-z0-9_]*=", assignment),
-            f"--env takes NAME=VALUE, and {assignment.partition('=')[0]!r} is not a name followed by `=`.",
-        )
-    return dict(assignment.split("=", 1) for assignment in assignments)
 
 
 def positive(text: str) -> int:

@@ -29,7 +29,7 @@ class Membership:
 def read_membership(platform: str) -> Membership | None:
     """None means that this process trains alone."""
     if any(os.environ.get(f"GFCR_{name}") for name in ("PROCESSES", "PROCESS_ID", "COORDINATOR")):
-        return _spelled_out()
+        return _from_gfcr_variables()
     if discovery := os.environ.get("GFCR_DISCOVERY"):
         require(
             discovery in _TPU_DISCOVERY,
@@ -48,7 +48,7 @@ def whole_number(*names: str) -> int:
     return int(text)
 
 
-def _spelled_out() -> Membership | None:
+def _from_gfcr_variables() -> Membership | None:
     count = whole_number("GFCR_PROCESSES")
     if count == 1:
         return None
@@ -90,7 +90,7 @@ def _tasks_per_node(count: int) -> list[int]:
 
 
 def _share_of_gpus(tasks: int) -> list[int] | None:
-    """Deals out all the node's GPUs. JAX's own rule is one a task, which leaves the rest idle."""
+    """This task's equal share of the node's GPUs. JAX would give each task one, and leave the rest idle."""
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None  # JAX reads the user's choice itself
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")

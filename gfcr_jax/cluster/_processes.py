@@ -1,4 +1,4 @@
-"""Runs processes that stand or fall together, and leaves none behind."""
+"""Runs a group of processes. If one fails, the others are stopped, and none outlives the launcher."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 
 @contextlib.contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """Collects requests to stop in a list, in place of obeying them."""
+    """Catches SIGINT, SIGTERM and SIGHUP, and appends their numbers to the list that it yields."""
     received: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))

@@ -1,4 +1,4 @@
-"""Writes bash that carries any value unchanged, and hands it to other programs."""
+"""Fills in bash templates, with any value safely quoted, and submits them to other programs."""
 
 import os
 import re
@@ -16,7 +16,7 @@ TEMPLATES = PACKAGE / "launch" if (PACKAGE / "launch").is_dir() else PACKAGE.par
 
 
 def quote(value: object) -> str:
-    """One bash word on one line of ASCII, so that it can neither end a here-document nor upset sbatch."""
+    """One bash word on one line of ASCII, so that it can neither end a here-document nor confuse sbatch."""
     text = str(value)
     if text.isascii() and text.isprintable() and not set(text) & set("$`'\\~"):
         return shlex.quote(text)

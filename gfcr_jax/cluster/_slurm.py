@@ -10,8 +10,8 @@ from gfcr_jax.cluster._launch import Launch, positive
 from gfcr_jax.cluster._shell import assignments, fill, quote, submit, words
 from gfcr_jax.errors import UserError, require
 
-_REQUEUE_SECONDS = 30  # kept back from the time limit, to requeue a job that has not saved by then
-_LONGEST_WARNING = 65535  # that sbatch accepts
+_REQUEUE_SECONDS = 30  # reserved before the time limit, to requeue a job that has not saved by then
+_LONGEST_WARNING = 65535  # the most seconds that sbatch's --signal accepts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

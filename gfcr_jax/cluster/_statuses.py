@@ -4,12 +4,12 @@ import re
 import sys
 
 PREEMPTED = 42  # the trainer has saved on SIGTERM
-INTERRUPTED = 130  # the trainer has saved on Ctrl-C, and is to stay stopped
+INTERRUPTED = 130  # the trainer has saved on Ctrl-C, and must not be restarted
 LOST_PEER = 134  # SIGABRT, which is how JAX itself ends a process that misses another's heartbeat
 # A machine that is taken away ends its process with SIGKILL or SIGTERM.
 RESTARTABLE = (PREEMPTED, LOST_PEER, 137, 143)
 
-# XLA has no error type for this, so these are the words of Gloo, NCCL and the coordination service.
+# XLA has no error type for this, so match the messages of Gloo, NCCL and the coordination service.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Gloo \S+ failed|remote process exited"
     r"|\b(UNAVAILABLE|DEADLINE_EXCEEDED):|[Cc]oordination ?[Ss]ervice"

@@ -72,7 +72,7 @@ def _script(job: Launch, args: argparse.Namespace) -> str:
         "or with --existing the absolute path of a mount that all hosts share.",
     )
     config, files = files_to_send(job, args.include)
-    # This very installation travels, so the workers run the same code and nothing is fetched by our name.
+    # The workers get a copy of this installation, so they run the same code and never download gfcr_jax.
     copies = {"code/gfcr_jax": PACKAGE, "worker.sh": TEMPLATES / "tpu_worker.sh"}
     if not (PACKAGE / "configs").is_dir():
         copies["code/configs"] = PACKAGE.parent / "configs"
@@ -102,7 +102,7 @@ def _script(job: Launch, args: argparse.Namespace) -> str:
 
 
 def _requirements() -> list[str]:
-    """Our dependencies at the versions installed here, but for JetStream, whose own include TensorFlow."""
+    """Our dependencies, pinned to the installed versions. JetStream is left out: it requires TensorFlow."""
     listed = PACKAGE.parent / "requirements.txt"
     if TEMPLATES.parent != PACKAGE and listed.is_file():
         lines = listed.read_text().splitlines()

@@ -56,7 +56,7 @@ def failing_together() -> Iterator[None]:
 
 
 def require_agreement(**facts: object) -> None:
-    """Checks that every process has the same of each. Otherwise they would hang, or train on a mixture."""
+    """Checks that each value is equal in all processes. Otherwise they could hang, or mix their data."""
     if jax.process_count() == 1:
         return
     digests = np.array([zlib.crc32(repr(fact).encode()) for fact in facts.values()], np.uint32)
@@ -68,7 +68,7 @@ def require_agreement(**facts: object) -> None:
 
 
 def report_to_first(topic: str, report: str) -> list[str]:
-    """Every process's report in the first process, and none in the others.
+    """Gathers the reports. The first process gets all of them, and the others get an empty list.
 
     It uses no device, so it may run on a thread beside the step. Use each topic once.
     """
@@ -83,7 +83,7 @@ def report_to_first(topic: str, report: str) -> list[str]:
 
 
 def spread(topic: str, news: str | None) -> str | None:
-    """Posts `news`, or with None looks for another process's. Any thread of one process may call it alone."""
+    """Posts `news` or, given None, returns what any process has posted. A process may call it alone."""
     if news is not None:
         _coordinator().key_value_set(f"gfcr/{topic}", news, allow_overwrite=True)
         return news

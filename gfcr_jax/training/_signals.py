@@ -22,20 +22,20 @@ from gfcr_jax.cluster.agreement import highest, spread
 _log = logging.getLogger("gfcr_jax")
 _STATUSES: dict[int, int] = {signal.SIGTERM: PREEMPTED, signal.SIGINT: INTERRUPTED}
 _POLL_SECONDS = 0.25
-_GRACE_SECONDS = 2  # for the main thread to stop in good order, before the process ends without it
-_runs = itertools.count()  # which gives a run the same name in every process
+_GRACE_SECONDS = 2  # how long the main thread gets to stop cleanly before the listener ends the process
+_runs = itertools.count()  # numbers the runs alike in every process
 _listening: list["Signals"] = []
 
 
 class Signals:
-    """A context manager that listens. Python allows that on the main thread only; elsewhere none arrive.
+    """A context manager that catches signals. Off the main thread it does nothing, as Python requires.
 
     Python runs a handler only when the main thread is between bytecodes, which it is not while a step runs
     or compiles. So a second thread reads the signals from the wake-up socket.
 
     Args:
         interrupt: The event that decoding polls.
-        owns_process: Whether it may end the process, which a command may and a library must not.
+        owns_process: Whether it may end the process. True for the command line, and false for a library call.
     """
 
     def __init__(self, interrupt: threading.Event, *, owns_process: bool):
@@ -71,7 +71,7 @@ class Signals:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._cleanup.close()
-        # A handler's exception comes out as another if a host callback or a library was in its way.
+        # A host callback or a library may have wrapped the handler's exception in another.
         if self._raised and isinstance(error, Exception):
             raise self.exception() from None
 
@@ -80,18 +80,18 @@ class Signals:
         return "SIGTERM" if self._number == signal.SIGTERM else "Ctrl-C"
 
     def exception(self) -> BaseException:
-        """What ends the run."""
+        """The exception that ends the run for the signal received."""
         return SystemExit(PREEMPTED) if self._number == signal.SIGTERM else KeyboardInterrupt()
 
     def received(self) -> bool:
-        """Whether any process has been told to stop. All of them call it together, and learn by what."""
+        """Whether any process got a signal. All processes call it together, and all learn which signal."""
         (number,) = highest(self._number)
         self._number = number or self._number
         return bool(number)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Meanwhile, a request to stop cuts decoding short."""
+        """Inside this block, a request to stop cuts decoding short."""
         with self._lock:
             self._interruptible = True
         self._pass_on()
@@ -104,12 +104,12 @@ class Signals:
 
     @contextlib.contextmanager
     def nothing_to_lose(self) -> Iterator[None]:
-        """Meanwhile every step is saved, so a request to stop need not wait for a download or a compiler."""
+        """Marks a block with no unsaved step, so a stop need not wait for a download or the compiler."""
         self._nothing_to_lose = True
         try:
             yield
         finally:
-            with self._lock:  # which the listener keeps once it is ending the process
+            with self._lock:  # blocks if the listener has begun to end the process
                 self._nothing_to_lose = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -159,8 +159,8 @@ class Signals:
             if self._nothing_to_lose:
                 self._say_nothing_is_lost()
                 if not self._alone:
-                    # Each must be past this point before any goes, and the first, their coordinator, goes
-                    # last. Otherwise JAX would abort the rest.
+                    # Give every process time to get here, and let the coordinator (the first) exit last.
+                    # Otherwise JAX would abort the others.
                     time.sleep(1 + (jax.process_index() == 0))
                 _leave(_STATUSES[self._number])
 
@@ -174,7 +174,7 @@ def _stop_listening_in_child() -> None:
         _listening.clear()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the step needs them
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches workers too, but the step needs them
 
 
 os.register_at_fork(after_in_child=_stop_listening_in_child)

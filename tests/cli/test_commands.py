@@ -6,7 +6,7 @@ import pytest
 
 from gfcr_jax import models
 from gfcr_jax.cli import main
-from gfcr_jax.cli._config_file import _shipped_names, loaded_config
+from gfcr_jax.cli._config_file import loaded_config, shipped_names
 from gfcr_jax.rewards import Scorer
 
 SMALL = ["--config.steps=2", "--config.batch.groups", "2", "--config.eval.max_prompts=6"]
@@ -112,7 +112,7 @@ def test_a_stop_string_that_lost_its_quotes_or_escapes_is_refused(text, message,
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", _shipped_names())
+@pytest.mark.parametrize("name", shipped_names())
 def test_every_shipped_config_is_valid(name):
     from gfcr_jax.configuration import check_config
     from gfcr_jax.training._method import resolve_recipe

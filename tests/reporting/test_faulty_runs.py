@@ -7,7 +7,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import quickstart
-from gfcr_jax.cli._config_file import loaded_config
+from gfcr_jax.cli import loaded_config
 from gfcr_jax.reporting._faults import CHECKS
 
 

@@ -8,12 +8,12 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import objectives, quickstart
-from gfcr_jax.cli._config_file import _leaves
+from gfcr_jax.cli._config_file import leaves
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
 from tests.support import small_config
 
-KEYS = {key for key, _ in _leaves(gfcr.default_config())}
+KEYS = {key for key, _ in leaves(gfcr.default_config())}
 
 # Each of these changes the traced step.
 STEP_KEYS = {
