@@ -16,7 +16,7 @@ from gfcr_jax.models import attention
 IMPLEMENTATIONS = ("dense", "blockwise", "splash", "cudnn")
 
 _KERNELS = {"tpu": "splash", "cuda": "cudnn"}
-_SPLASH_MAX_TOKENS = 2**16  # an offset has half of an int32
+_SPLASH_MAX_TOKENS = 2**16  # two token offsets are packed into one int32
 _CUDNN_MAX_TOKENS = 2**15  # a mask of 2 GiB, and as much for the gradient that cuDNN computes for it
 _SPLASH_TOKENS_TIMES_WINDOW = 2**25  # keeps the stored masks of a window under 1 GiB
 _DENSE_CPU_TOKENS = 128  # blockwise is faster as soon as it has a tile to skip
@@ -39,7 +39,7 @@ def packed_attention(
         q: [N, H, D], already scaled, in float32 or bfloat16. Head `h` reads key head `h // (H / Hkv)`.
         k: [N, Hkv, D].
         v: [N, Hkv, D].
-        packing: whose each token is.
+        packing: the group, rollout and position of each token.
         window: how many positions a query sees, its own included; None for all.
         implementation: one of `IMPLEMENTATIONS`. "splash" compiles only for a TPU, "cudnn" only for CUDA.
 
@@ -53,7 +53,7 @@ def packed_attention(
     )
     obstacle = _obstacle(implementation, tokens, head_size, q.dtype)
     require(obstacle is None, f'Attention "{implementation}" {obstacle}. Use "blockwise".')
-    window = _binding(window, tokens)
+    window = _effective_window(window, tokens)
 
     if implementation == "dense":
         return attention(q, k, v, packing.visible(window))
@@ -81,7 +81,7 @@ def choose_implementation(
     """
     kernel = _KERNELS.get(platform)
     if kernel is not None and _obstacle(kernel, tokens, head_size, dtype) is None:
-        widest = max((_binding(window, tokens) or 0 for window in windows), default=0)
+        widest = max((_effective_window(window, tokens) or 0 for window in windows), default=0)
         masks_are_large = kernel == "splash" and tokens * widest > _SPLASH_TOKENS_TIMES_WINDOW
         needs_hopper = kernel == "cudnn" and head_size > 128
         if not (masks_are_large or needs_hopper):
@@ -90,13 +90,13 @@ def choose_implementation(
     return "dense" if tokens <= dense_tokens else "blockwise"
 
 
-def _binding(window: int | None, tokens: int) -> int | None:
+def _effective_window(window: int | None, tokens: int) -> int | None:
     """The window, or None if it is too wide to hide any key."""
     return window if window is not None and window < tokens else None
 
 
 def _obstacle(implementation: str, tokens: int, head_size: int, dtype: DTypeLike) -> str | None:
-    """Why an implementation cannot take this case, if it cannot."""
+    """Why an implementation cannot run this case, or None if it can."""
     if implementation == "splash" and tokens > _SPLASH_MAX_TOKENS:
         return f"takes at most {_SPLASH_MAX_TOKENS} tokens in a microbatch, not {tokens}"
     if implementation == "cudnn":

@@ -5,7 +5,7 @@ from flax import struct
 
 
 class Packing(struct.PyTreeNode):
-    """Whose each of N tokens is.
+    """The group, rollout and position of each of N packed tokens.
 
     A group's tokens are contiguous: its shared prompt, which may be empty, then its whole rollouts one after
     another. Padding comes last, and has a row of its own, a negative index and position 0.

@@ -1,4 +1,4 @@
-"""The packed mask in four numbers a token, from which any tile of it follows."""
+"""The packed mask as two ranges of keys for each query, from which any tile of it can be computed."""
 
 import jax
 import jax.numpy as jnp

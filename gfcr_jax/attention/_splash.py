@@ -152,6 +152,6 @@ def _walks(tiles: jax.Array) -> tuple[MaskInfo, MaskInfo]:
 
 
 def _at_next_visible(tiles: jax.Array, values: jax.Array) -> jax.Array:
-    """The value at the first visible tile from each tile on, row by row, so that skipping loads ahead."""
+    """For each tile, the value at the next visible tile in row order. A skipped tile prefetches that."""
     order = jnp.where(tiles.ravel(), jnp.arange(tiles.size), tiles.size)
     return values.ravel()[jax.lax.cummin(order, reverse=True) % tiles.size].reshape(tiles.shape)

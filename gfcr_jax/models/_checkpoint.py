@@ -2,10 +2,11 @@
 
 import contextlib
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -58,48 +59,32 @@ def local_tensor_names(folder: Path) -> set[str]:
     return set(_weight_map(folder)) if (folder / INDEX).is_file() else set()
 
 
-def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Writes one file, or numbered shards and their index."""
-    shards: list[tuple[Path, list[str]]] = []
-    total_bytes = 0
-    for shard in _in_shards(tensors):
-        path = folder / f"shard-{len(shards)}"  # the final names need the number of shards
-        write_tensors(path, shard)
-        shards.append((path, list(shard)))
-        total_bytes += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    if len(shards) == 1:
-        shards[0][0].rename(folder / WEIGHTS)
-        return
-    weight_map: dict[str, str] = {}
-    for number, (path, names) in enumerate(shards, 1):
-        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        path.rename(folder / file_name)
-        weight_map |= dict.fromkeys(names, file_name)
-    write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+def write_checkpoint(folder: Path, sizes: dict[str, int], read: Callable[[str], np.ndarray]) -> None:
+    """Writes one file, or numbered shards and their index.
+
+    `sizes` has each tensor's size in bytes, by name. `read` is called for one shard's tensors at a time.
+    """
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        sizes,
+        get_storage_size=int,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=MAX_SHARD_BYTES,
+    )
+    for file_name, names in split.filename_to_tensors.items():
+        write_tensors(folder / file_name, {name: read(name) for name in names})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
     # safetensors may leave its file private, so it is given the permissions of an ordinary new file.
     path.touch()
     mode = path.stat().st_mode
-    # It writes an array's buffer as it lies, which would scramble a transposed view.
+    # safetensors writes an array's buffer in memory order, which would scramble a transposed view.
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
     with contextlib.suppress(OSError):  # mounted buckets have no permissions to set
         path.chmod(mode)
-
-
-def _in_shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > MAX_SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    yield shard
 
 
 def _weight_files(name_or_folder: NameOrFolder) -> list[Path]:
@@ -119,7 +104,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
     if not weight_map or not isinstance(weight_map, dict):
         raise UserError(f"{folder / INDEX} has no weight_map. Download the model again.")
     for name in weight_map.values():
-        # By name, not by where it leads: in the Hub's cache, every file is a link out of its folder.
+        # Links are not resolved, because every file in the Hub's cache is a link out of its folder.
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
             raise UserError(
                 f"{folder / INDEX} names {name!r:.80}, which is not a file in the model's folder. "

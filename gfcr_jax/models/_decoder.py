@@ -53,7 +53,7 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """The states [N, hidden] after the final norm, for a flat axis of tokens.
 
-        Tokens meet only in `attend`, so the caller decides what they are: packed sequences, or one new
+        Tokens interact only in `attend`, so the caller decides their layout: packed sequences, or one new
         token for each slot of a KV cache.
 
         Args:

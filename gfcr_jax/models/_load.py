@@ -56,7 +56,7 @@ def load(
 
 
 def _match_tensors(model: Decoder, checkpoint: WeightFiles, origin: str) -> dict[str, str]:
-    """The stored name of each parameter, once it is certain that the checkpoint is exactly this model."""
+    """The stored name of each parameter. Raises `UserError` unless the tensors match the model exactly."""
     stored_names = {name: stored for stored in checkpoint.shapes if (name := decoder_name(stored))}
     if model.config.tie_embeddings and HEAD in stored_names:
         # Tied weights may be stored under either name, or both.

@@ -14,7 +14,7 @@ from gfcr_jax.models._layers import PROJECTIONS, Adapter, Linear
 def add_lora(
     model: Decoder, *, rank: int, alpha: float, targets: Sequence[str] | None = None, seed: int = 0
 ) -> Decoder:
-    """A model that shares the arrays of `model`, with adapters that start by changing nothing.
+    """A model that shares the arrays of `model`, with adapters whose update starts at zero.
 
     Each targeted kernel `W` acts as `W + alpha / rank * A @ B`. `A` and `B` are `nnx.LoRAParam`, so
     `nnx.split(model, nnx.LoRAParam, ...)` separates what to train.

@@ -1,4 +1,4 @@
-"""Where each parameter lies in a Hugging Face checkpoint."""
+"""Each parameter's name in a Hugging Face checkpoint."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

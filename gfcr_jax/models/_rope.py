@@ -63,7 +63,7 @@ def rope_table(
     positions: jax.Array, head_size: int, theta: float, scaling: RopeScaling | None
 ) -> tuple[jax.Array, jax.Array]:
     """The cosines and sines for `positions[N]`, each float32 [N, 1, head_size / 2]."""
-    # In float32, as checkpoints were trained: the position multiplies any difference in rounding.
+    # In float32, as in training. Any difference in rounding here would grow with the position.
     frequencies = 1 / np.float32(theta) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
     gain = 1.0
     if scaling is not None:

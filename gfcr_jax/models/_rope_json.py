@@ -39,7 +39,7 @@ def parse_rope(
 
 
 def rope_settings(config: DecoderConfig) -> dict[str, Any]:
-    """Both layouts, since either version of transformers silently uses its default base without its own."""
+    """Both layouts. A version of transformers that does not find its own silently uses a default base."""
     scaling = None
     if config.rope_scaling is not None:
         names = ("rope_type", *scaling_fields(config.rope_scaling.rope_type))

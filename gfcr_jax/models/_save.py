@@ -18,7 +18,7 @@ from gfcr_jax.models._config_json import export_settings, has_vision_tower
 from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._files import NameOrFolder, fetch, read_settings, write_json
 from gfcr_jax.models._lora import projections
-from gfcr_jax.models._names import HEAD, named_params, projection_name
+from gfcr_jax.models._names import HEAD, NamedParam, named_params, projection_name
 from gfcr_jax.models._tokenizer_files import TOKENIZER_PATTERNS, copy_tokenizer
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -59,22 +59,26 @@ def save(
             has_vision = source_settings is not None and has_vision_tower(source_settings)
             _write_adapter(model, folder, source, dtype, has_vision)
         else:
-            write_checkpoint(folder, _merged_tensors(model, dtype, repeat_head))
+            _write_merged(model, folder, dtype, repeat_head)
             write_json(folder / "config.json", settings)
 
 
-def _merged_tensors(model: Decoder, dtype: str, repeat_head: bool) -> Iterator[tuple[str, np.ndarray]]:
-    for name, param, kernel_of in named_params(model):
-        tensor = np.asarray(param[...], np.float32)
-        if kernel_of is not None:
-            if (adapter := kernel_of.adapter) is not None:
-                # On the host, where a float32 product is exact to float32 on every backend.
-                a, b = np.asarray(adapter.a[...], np.float32), np.asarray(adapter.b[...], np.float32)
-                tensor = tensor + adapter.alpha / adapter.rank * (a @ b)
-            tensor = tensor.T
-        yield name, _cast(name, tensor, dtype)
+def _write_merged(model: Decoder, folder: Path, dtype: str, repeat_head: bool) -> None:
+    entries = {entry.name: entry for entry in named_params(model)}
     if repeat_head:  # some tied checkpoints, such as Qwen3's, store the embedding under both names
-        yield HEAD, _cast(HEAD, np.asarray(model.head()), dtype)
+        entries[HEAD] = NamedParam(HEAD, model.embedding)
+
+    def merged(name: str) -> np.ndarray:
+        _, param, kernel_of = entries[name]
+        tensor = np.asarray(param[...], np.float32)
+        if kernel_of is not None and (adapter := kernel_of.adapter) is not None:
+            # On the host, because an accelerator may multiply float32 at a lower precision.
+            a, b = np.asarray(adapter.a[...], np.float32), np.asarray(adapter.b[...], np.float32)
+            tensor = tensor + adapter.alpha / adapter.rank * (a @ b)
+        return _cast(name, tensor if kernel_of is None else tensor.T, dtype)
+
+    sizes = {name: entry.param.size * jnp.dtype(dtype).itemsize for name, entry in entries.items()}
+    write_checkpoint(folder, sizes, merged)
 
 
 def _write_adapter(
@@ -137,7 +141,7 @@ def _staged(out: Path) -> Iterator[Path]:
         try:
             yield scratch
             if existed:
-                # The config goes last: without it no loader takes the folder for a model.
+                # The config goes last: without it, no loader mistakes a partial export for a model.
                 for path in sorted(scratch.iterdir(), key=lambda path: path.name.endswith("config.json")):
                     path.rename(out / path.name)
             else:

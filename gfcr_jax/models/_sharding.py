@@ -16,13 +16,13 @@ from gfcr_jax.models._config import DecoderConfig
 MESH_AXES = ("data", "fsdp", "tensor")
 DEFAULT_RULES: dict[str, tuple[str, ...]] = {
     "embed": ("fsdp",),  # the hidden axis of stored weights, their gradients and the optimiser's state
-    "compute_embed": (),  # the same while the model runs; whole, or each decoded token would gather it
+    "compute_embed": (),  # that axis while the model runs; unsharded, or each token would gather it
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
     "slots": ("data", "fsdp"),  # the KV cache's sequences
-    "tokens": ("data", "fsdp"),  # the learner's microbatches, one a shard
-    "groups": (),  # the pool's rows; it is small beside the KV, and every decode step writes to it
+    "tokens": ("data", "fsdp"),  # the learner's microbatches, one on each shard
+    "groups": (),  # the pool's rows; replicated, as it is small and every decode step writes to it
 }
 
 _WEIGHT_AXES = {
@@ -33,7 +33,7 @@ _WEIGHT_AXES = {
     "down_proj": ("mlp", "embed"),
     **dict.fromkeys(("embed", "lm_head"), ("vocab", "embed")),
 }
-# By default the tensor axis grows until the running model's bfloat16 weights take at most this on a device.
+# By default, the tensor axis is the smallest that fits a device's bfloat16 weights into this many bytes.
 _COMPUTE_BYTES = 4 * 2**30
 
 Axes = tuple[str | None, ...]
@@ -52,7 +52,7 @@ class Layout:
         return math.prod(self.mesh.shape[name] for name in self._mesh_axes(axis)) if self.mesh else 1
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding | None:
-        """The sharding for leading `axes`. An axis that does not divide its size in `shape` stays whole."""
+        """The sharding for leading `axes`. An axis whose size in `shape` does not divide is replicated."""
         if self.mesh is None:
             return None
         fitting = [
@@ -63,7 +63,7 @@ class Layout:
     def weight_sharding(
         self, name: str, shape: Sequence[int], *, compute: bool = False
     ) -> NamedSharding | None:
-        """For a weight, or an optimiser's array for it, by a name or path that holds its layer's name."""
+        """The sharding of a weight or of its optimiser state. `name` is any path with its layer's name."""
         axes = next((axes for part, axes in _WEIGHT_AXES.items() if part in name and len(shape) == 2), ())
         return self.sharding(tuple("compute_embed" if compute and a == "embed" else a for a in axes), shape)
 
@@ -122,13 +122,14 @@ def make_layout(
 ) -> Layout:
     """The layout over `devices`. Sizes that are None are chosen, and `rules` replace the default ones."""
     check_mesh(len(devices), sizes, rules)
-    given = {axis: size for axis, size in sizes.items() if size}
-    left = len(devices) // math.prod(given.values())
-    shape = dict(given)
+    shape = {axis: size for axis, size in sizes.items() if size}
+    left = len(devices) // math.prod(shape.values())
     if "tensor" not in shape:
         useful = [ways for ways in range(1, left + 1) if left % ways == model.num_kv_heads % ways == 0]
-        enough = next((ways for ways in useful if 2 * _weights(model) / ways <= _COMPUTE_BYTES), useful[-1])
-        shape["tensor"] = left if len(given) == 2 else enough
+        enough = next(
+            (ways for ways in useful if _bfloat16_bytes(model) / ways <= _COMPUTE_BYTES), useful[-1]
+        )
+        shape["tensor"] = left if len(shape) == 2 else enough
         left //= shape["tensor"]
     if "fsdp" not in shape:
         shape["fsdp"] = left if "data" in shape else math.gcd(left, model.hidden_size)
@@ -161,14 +162,14 @@ def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     try:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     except (AssertionError, NotImplementedError, ValueError):
-        # JAX arranges only whole boxes of TPU chips, and `driver.devices` can leave a ragged one.
+        # JAX arranges only rectangular sets of TPU chips, and `driver.devices` can leave another shape.
         return np.array(devices).reshape(shape)
 
 
-def _weights(model: DecoderConfig) -> int:
+def _bfloat16_bytes(model: DecoderConfig) -> int:
     attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
     embeddings = model.vocab_size * (1 if model.tie_embeddings else 2)
-    return model.hidden_size * (model.num_layers * (attention + 3 * model.mlp_size) + embeddings)
+    return 2 * model.hidden_size * (model.num_layers * (attention + 3 * model.mlp_size) + embeddings)
 
 
 def _checked_rules(changes: Mapping[str, Any]) -> tuple[tuple[str, tuple[str, ...]], ...]:

@@ -18,39 +18,23 @@ _HESITATION, _HESITATION_SHARE = "wait", 0.4
 _TOKENS = dict.fromkeys([_EOS, *DIGITS, *LETTERS, *".=", ANSWER, THINK, *_HESITATION])
 _VOCABULARY = {token: index for index, token in enumerate(_TOKENS)}
 _WIDTH = 2 * MAX_SYMBOLS + len(_HESITATION) + 5
-_BATCH = 64
 # Steps, learning rate and share of guesses. One mixed phase is unstable.
 _PHASES = ((600, 3e-3, 0.0), (200, 1e-3, 0.8))
-_CONFIG = models.DecoderConfig(
-    vocab_size=len(_VOCABULARY),
-    hidden_size=64,
-    mlp_size=192,
-    num_layers=2,
-    num_heads=4,
-    num_kv_heads=4,
-    head_size=16,
-    max_positions=128,
-    rope_theta=100.0,
-)
 
 
-def _demonstrations(rng: np.random.Generator, guess_share: float) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens and the mask of the responses. A letter is read as a random digit."""
-    tokens, mask = np.zeros((_BATCH, _WIDTH), np.int32), np.zeros((_BATCH, _WIDTH), bool)
-    for row in range(_BATCH):
-        symbols = draw_symbols(rng)
-        sums = np.cumsum([rng.integers(10) if s in LETTERS else int(s) for s in symbols]) % 10
-        hesitation = _HESITATION if rng.random() < _HESITATION_SHARE else ""
-        working = "" if rng.random() < guess_share else THINK + "".join(map(str, sums)) + hesitation
-        prompt = as_prompt(symbols)
-        ids = [_VOCABULARY[token] for token in (*prompt, *working, ANSWER, str(sums[-1]), _EOS)]
-        tokens[row, : len(ids)] = ids
-        mask[row, len(prompt) : len(ids)] = True
-    return tokens, mask
+def _demonstration(rng: np.random.Generator, guess_share: float) -> list[list[int]]:
+    """The ids of a prompt and of its response. A letter is read as a random digit."""
+    symbols = draw_symbols(rng)
+    sums = np.cumsum([rng.integers(10) if s in LETTERS else int(s) for s in symbols]) % 10
+    hesitation = _HESITATION if rng.random() < _HESITATION_SHARE else ""
+    working = "" if rng.random() < guess_share else THINK + "".join(map(str, sums)) + hesitation
+    turns = as_prompt(symbols), [*working, ANSWER, str(sums[-1]), _EOS]
+    return [[_VOCABULARY[token] for token in turn] for turn in turns]
 
 
 if __name__ == "__main__":
     args = parse_arguments("gfcr_jax.quickstart", __doc__)
-    draw_batch = functools.partial(_demonstrations, np.random.default_rng([args.seed, 1]))
-    models.save(pretrain(_CONFIG, args.seed, _PHASES, draw_batch), args.out)
+    draw = functools.partial(_demonstration, np.random.default_rng([args.seed, 1]))
+    model = pretrain(draw, _PHASES, vocab_size=len(_VOCABULARY), mlp_size=192, width=_WIDTH, seed=args.seed)
+    models.save(model, args.out)
     save_tokenizer(args.out, _VOCABULARY, _EOS)

@@ -15,6 +15,8 @@ from tqdm import trange
 
 from gfcr_jax import models
 
+_BATCH = 64
+
 
 def parse_arguments(module: str, description: str | None) -> argparse.Namespace:
     """The command's `out` and `seed`."""
@@ -28,17 +30,35 @@ def parse_arguments(module: str, description: str | None) -> argparse.Namespace:
 
 
 def pretrain(
-    config: models.DecoderConfig,
-    seed: int,
+    draw_turns: Callable[..., list[list[int]]],
     phases: Sequence[tuple[int, float, *tuple[float, ...]]],
-    draw_batch: Callable[..., tuple[np.ndarray, np.ndarray]],
+    *,
+    vocab_size: int,
+    mlp_size: int,
+    width: int,
+    seed: int,
 ) -> models.Decoder:
     """Trains a new model to imitate demonstrations.
 
     Args:
-        phases: Each has its steps, its learning rate, and then the arguments of `draw_batch`.
-        draw_batch: Returns tokens, and the mask of those to learn.
+        draw_turns: Returns one demonstration's turns, as token ids. The model learns every second turn.
+        phases: Each has its steps, its learning rate, and then the arguments of `draw_turns`.
+        vocab_size: Of the model.
+        mlp_size: Of the model.
+        width: The length to which demonstrations are padded.
+        seed: Of the starting weights.
     """
+    config = models.DecoderConfig(
+        vocab_size=vocab_size,
+        hidden_size=64,
+        mlp_size=mlp_size,
+        num_layers=2,
+        num_heads=4,
+        num_kv_heads=4,
+        head_size=16,
+        max_positions=128,
+        rope_theta=100.0,
+    )
     graph, params = nnx.split(models.Decoder(config, nnx.Rngs(seed)))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
 
@@ -55,7 +75,13 @@ def pretrain(
     state = optimizer.init(params)
     for steps, rate, *shares in phases:
         for _ in (bar := trange(steps)):
-            params, state, loss = update(params, state, rate, *draw_batch(*shares))
+            tokens, mask = np.zeros((_BATCH, width), np.int32), np.zeros((_BATCH, width), bool)
+            for row in range(_BATCH):
+                turns = draw_turns(*shares)
+                ids = [token for turn in turns for token in turn]
+                tokens[row, : len(ids)] = ids
+                mask[row, : len(ids)] = [index % 2 for index, turn in enumerate(turns) for _ in turn]
+            params, state, loss = update(params, state, rate, tokens, mask)
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
     return nnx.merge(graph, params)
 
@@ -63,7 +89,7 @@ def pretrain(
 def save_tokenizer(
     folder: Path, vocabulary: dict[str, int], eos: str, special: Sequence[str] = (), words: Sequence[str] = ()
 ) -> None:
-    """Writes a tokenizer that reads one character at a time, but for `eos`, `special` and `words`."""
+    """Writes a tokenizer that reads one character at a time, except for `eos`, `special` and `words`."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split("", behavior="isolated")
     tokenizer.decoder = tokenizers.decoders.Fuse()

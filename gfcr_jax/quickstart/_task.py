@@ -75,7 +75,7 @@ def step_reward(steps: list[list[str]], prompts: list[str], **columns: Any) -> l
 
 
 def has_answer(steps: list[list[str]], prompts: list[str], **columns: Any) -> list[list[bool]]:
-    """Whether the working has come to the last symbol by each step."""
+    """For each step, whether the running sums have reached the prompt's last symbol."""
     return [
         [count >= len(_values(prompt)) for count in itertools.accumulate(map(str.isdigit, texts))]
         for texts, prompt in zip(steps, prompts, strict=True)

@@ -18,8 +18,8 @@ class Stretch(NamedTuple):
 
 
 def groups_of(run: Logs) -> list[dict[str, Any]]:
-    """The latest first."""
-    # A step samples with the version that counts the earlier steps that changed the weights.
+    """The logged groups of rollouts, the latest first."""
+    # A step's policy version is the number of earlier steps that updated the weights.
     changes = itertools.accumulate((bool(row.get("updates")) for row in run.metrics), initial=0)
     versions = dict(zip((row["step"] for row in run.metrics), changes, strict=False))
     groups = []
@@ -32,7 +32,7 @@ def groups_of(run: Logs) -> list[dict[str, Any]]:
 
 def _spans(rollout: Row, version: int) -> list[Stretch]:
     spans = rollout.get("spans", [])
-    # With their texts cut in proportion, so that each stays in sight.
+    # Long texts are shortened in proportion, so that every span stays visible.
     scale = _MOST_CHARACTERS / max(sum(len(span["text"]) for span in spans), _MOST_CHARACTERS)
     return [
         Stretch(

@@ -1,4 +1,4 @@
-"""The changes of config that a run's `config.json` records, and how they read."""
+"""The changes of config that a run's `config.json` records, and their descriptions."""
 
 import json
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def read_config_record(folder: epath.Path) -> dict[str, Any] | None:
 
 
 def in_words(change: Change) -> str:
-    """Such as `optimizer.learning_rate: 1e-06 -> 1e-05`. Of a nested value, only what differs."""
+    """Such as `optimizer.learning_rate: 1e-06 -> 1e-05`. A nested value shows only the parts that differ."""
     found = list(_differences(change["key"], change["before"], change.get("after")))
     return "; ".join(found[:_MOST_SHOWN]) + ("; ..." if found[_MOST_SHOWN:] else "")
 

@@ -39,7 +39,7 @@ class Finding:
 
 
 class Diagnosis:
-    """Its memory does not grow with the run."""
+    """Checks a run's metrics for faults as they arrive. Its memory does not grow with the run."""
 
     def __init__(self) -> None:
         self.findings: dict[str, Finding] = {}

@@ -1,4 +1,4 @@
-"""One check for each fault. Each sees the latest steps and some earlier stretches, the oldest first.
+"""One check for each fault. Each gets a window of the latest steps, and earlier windows, oldest first.
 
 docs/report.md gives the thresholds. They are rules of thumb, set so that healthy runs stay clear of them.
 """
@@ -20,7 +20,7 @@ class Fault(NamedTuple):
 
 
 def _measure(now: Window, earlier: Sequence[Window]) -> str:
-    """Accuracy; but a graded reward may never reach `correct_at`, and then it must speak for itself."""
+    """The metric of quality: accuracy, or the reward if nothing has ever reached `correct_at`."""
     ever_correct = any(
         each.total("accuracy") or each.held_out.get("eval/accuracy") for each in (*earlier, now)
     )
@@ -42,7 +42,7 @@ def zero_reward(now: Window, earlier: Sequence[Window]) -> Fault | None:
 
 
 def saturation(now: Window, earlier: Sequence[Window]) -> Fault | None:
-    """Converging is no fault: the prompts must have been solved for four fifths of the run."""
+    """The prompts have been solved for four fifths of the run. Solving them late is just convergence."""
 
     def is_solved(window: Window) -> bool:
         return window.mean("accuracy") >= 0.95 and window.share("groups/informative", "groups/closed") < 0.2
@@ -68,7 +68,7 @@ def suspected_reward_hacking(now: Window, earlier: Sequence[Window]) -> Fault | 
     for then in earlier:
         before, after = then.mean("reward"), now.mean("reward")
         rise, was = 0.25 * max(abs(before), abs(after), 1), then.held_out.get(f"eval/{measure}", math.nan)
-        # Sampled answers may improve, as long as they only catch up with greedy ones.
+        # A rise is not suspect if sampled answers are only catching up with greedy ones.
         improved = now.mean(measure) - then.mean(measure)
         overtook = now.mean(measure) - max(then.mean(measure), held_out + 0.1)
         is_explained = improved >= 0.05 and overtook < (0.25 if measure == "accuracy" else rise)
@@ -85,7 +85,7 @@ def suspected_reward_hacking(now: Window, earlier: Sequence[Window]) -> Fault | 
 
 
 def length_inflation(now: Window, earlier: Sequence[Window]) -> Fault | None:
-    """Held-out figures come first, since a selector's turn to harder prompts lengthens answers too."""
+    """Prefers held-out lengths, because a selector that picks harder prompts also lengthens answers."""
     evaluated, measure = bool(earlier and earlier[0].held_out), _measure(now, earlier)
 
     def figures(window: Window) -> list[float]:
@@ -130,7 +130,7 @@ def noisy_verifier(now: Window, earlier: Sequence[Window]) -> Fault | None:
             "Make the first reward deterministic. Until then, larger groups average the noise out.",
             f"config.batch.group_size = {2 * round(now.share('rollouts/judged', 'groups/closed'))}",
         )
-    # Crashes and timeouts say nothing here: a wrong program has them too.
+    # Crashes and timeouts are not counted, because a wrong program causes them too.
     failed, rollouts = now.total("rewards/unscored"), now.total("rollouts/generated")
     if failed >= max(5, 0.1 * rollouts):
         return Fault(
@@ -163,7 +163,7 @@ def entropy_collapse(now: Window, earlier: Sequence[Window]) -> Fault | None:
 
 
 def wasted_compute(now: Window, earlier: Sequence[Window]) -> Fault | None:
-    """Flat groups on solved prompts are convergence, and those on hopeless ones are `zero_reward`."""
+    """Few tokens are trained, or few slots are busy. Solved and hopeless prompts have their own checks."""
     trained, accuracy = now.share("tokens/trained", *_SPENT), now.mean("accuracy")
     if trained < 0.05 and 0.01 <= accuracy < 0.8:
         return Fault(

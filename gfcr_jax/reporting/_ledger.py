@@ -14,7 +14,7 @@ def token_ledger(run: Logs) -> dict[str, float]:
         "Still in flight": run.latest("tokens/in_flight", 0),
     }
     lost = run.total("tokens/generated") - sum(parts.values())
-    return parts | ({"Let go on resuming": lost} if lost > 0 else {})
+    return parts | ({"Discarded on resuming": lost} if lost > 0 else {})
 
 
 def savings(run: Logs) -> dict[str, float]:

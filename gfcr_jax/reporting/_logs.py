@@ -1,4 +1,4 @@
-"""A run's two logs, read as they stand now."""
+"""Reads a run's metrics and rollouts, which may still be growing."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ class Logs:
     name: str
     metrics: list[Row]
     rollouts: list[Row]
-    """Those of evenly spread steps, with the latest."""
+    """The rollouts of some evenly spaced steps, and of the latest step."""
     changes: list[Change] = dataclasses.field(default_factory=list)
 
     def column(self, name: str, missing: float = math.nan) -> np.ndarray:
@@ -40,7 +40,7 @@ class Logs:
 
 
 def read_logs(workdirs: Sequence[str | os.PathLike[str]]) -> list[Logs]:
-    """Each is named by as much of its path as tells it from the others."""
+    """Reads each run. Its name is the shortest end of its path that tells the runs apart."""
     require(workdirs, "Give the workdir of at least one run.")
     paths = list(dict.fromkeys(map(locate, workdirs)))
     depth = 1
@@ -75,7 +75,7 @@ def _numbers(row: Row) -> Row:
 
 
 def _spread(path: epath.Path) -> list[Row]:
-    """Thins the steps out as it reads, so that a file of any size takes little memory."""
+    """The rollouts of evenly spaced steps. It drops steps as it reads, so any file takes little memory."""
     kept: list[list[Row]] = []
     latest: list[Row] = []
     steps, stride = 0, 1

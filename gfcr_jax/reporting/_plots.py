@@ -1,4 +1,4 @@
-"""The report's plots, each an SVG image. A run's name never enters one, so the page holds their legend."""
+"""The report's plots, each an SVG image. They hold no run names; the page has the legend."""
 
 import base64
 import contextlib
@@ -28,7 +28,7 @@ def colour(index: int) -> str:
 
 
 def learning_curves(runs: Sequence[Logs]) -> list[Plot]:
-    """Held-out accuracy over the training reward, against each kind of cost."""
+    """Held-out accuracy and training reward, plotted against each kind of cost."""
     costs = {
         "Steps": lambda run: run.column("step"),
         "Tokens generated": lambda run: run.column("tokens/generated", 0).cumsum(),
@@ -93,7 +93,7 @@ def distributions(run: Logs) -> list[Plot]:
 
 @contextlib.contextmanager
 def _plotting(plots: list[Plot], title: str, x_label: str) -> Iterator[Axes]:
-    """Gives empty axes, and then adds them to `plots`. It leaves pyplot's state alone, for notebooks."""
+    """Yields empty axes, then adds the figure to `plots`. It avoids pyplot, whose state notebooks use."""
     figure = Figure(figsize=(4.2, 2.6), layout="constrained")
     axes = figure.subplots()
     axes.set_xlabel(x_label)

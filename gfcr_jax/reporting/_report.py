@@ -6,6 +6,7 @@ import hashlib
 import html
 import importlib.resources
 import os
+from typing import Any
 
 import jinja2
 
@@ -25,20 +26,16 @@ class Report:
     html: str
     findings: dict[str, list[Finding]]
     """By run."""
-    _verdicts: dict[str, str]
-    _changes: dict[str, list[str]]
+    _text: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page, whole or not at all."""
+        """Writes the page atomically."""
         with writing(locate(path)):
             locate(path).parent.mkdir(parents=True, exist_ok=True)
             write_whole(locate(path), self.html)
 
     def __repr__(self) -> str:
-        return "\n".join(
-            "\n".join([f"{name}: {self._verdicts[name]}", *self._changes[name], *map(str, findings)])
-            for name, findings in self.findings.items()
-        )
+        return self._text
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.
@@ -49,15 +46,30 @@ class Report:
 def report(*workdirs: str | os.PathLike[str]) -> Report:
     """Plots, ledgers, rollouts and a diagnosis of runs that may still be training. It writes nothing."""
     runs = read_logs(workdirs)
-    findings = {run.name: diagnose(run.metrics) for run in runs}
-    verdicts = {run.name: _verdict(run, findings[run.name]) for run in runs}
-    changes = {run.name: _changes(run) for run in runs}
-    page = _page(runs, findings, verdicts)
-    return Report(html=page, findings=findings, _verdicts=verdicts, _changes=changes)
+    sections = [_section(run, index) for index, run in enumerate(runs)]
+    lines = []
+    for run, section in zip(runs, sections, strict=True):
+        lines += [f"{run.name}: {section['verdict']}", *section["changes"], *map(str, section["findings"])]
+    findings = {section["logs"].name: section["findings"] for section in sections}
+    return Report(html=_page(runs, sections), findings=findings, _text="\n".join(lines))
 
 
-def _changes(run: Logs) -> list[str]:
-    return [f"From step {change['from_step']:,}, {in_words(change)}" for change in run.changes]
+def _section(run: Logs, index: int) -> dict[str, Any]:
+    """What the page shows of one run."""
+    from gfcr_jax.reporting import _plots  # training imports this package, and should not wait for matplotlib
+
+    findings = diagnose(run.metrics)
+    return {
+        "logs": run,
+        "colour": _plots.colour(index),
+        "verdict": _verdict(run, findings),
+        "findings": findings,
+        "changes": [f"From step {change['from_step']:,}, {in_words(change)}" for change in run.changes],
+        "ledger": token_ledger(run),
+        "savings": savings(run),
+        "plots": _plots.distributions(run),
+        "groups": _groups(run),
+    }
 
 
 def _verdict(run: Logs, findings: list[Finding]) -> str:
@@ -68,8 +80,8 @@ def _verdict(run: Logs, findings: list[Finding]) -> str:
     return f"{count} in {steps:,} steps."
 
 
-def _page(runs: list[Logs], findings: dict[str, list[Finding]], verdicts: dict[str, str]) -> str:
-    from gfcr_jax.reporting import _plots  # training imports this package, and should not wait for matplotlib
+def _page(runs: list[Logs], sections: list[dict[str, Any]]) -> str:
+    from gfcr_jax.reporting import _plots
 
     files = importlib.resources.files("gfcr_jax.reporting") / "page"
     template, style, script = ((files / f"report.{end}").read_text("utf-8") for end in ("html", "css", "js"))
@@ -83,20 +95,7 @@ def _page(runs: list[Logs], findings: dict[str, list[Finding]], verdicts: dict[s
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         learning=_plots.learning_curves(runs),
         dynamics=_plots.dynamics(runs),
-        runs=[
-            {
-                "logs": run,
-                "colour": _plots.colour(index),
-                "verdict": verdicts[run.name],
-                "findings": findings[run.name],
-                "changes": _changes(run),
-                "ledger": token_ledger(run),
-                "savings": savings(run),
-                "plots": _plots.distributions(run),
-                "groups": _groups(run),
-            }
-            for index, run in enumerate(runs)
-        ],
+        runs=sections,
     )
     return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, and a file cannot
 

@@ -48,7 +48,7 @@ def _wandb(workdir: epath.Path, config: Mapping[str, Any], first_step: int) -> I
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers and texts alone, so that data given as a list is not uploaded."""
+    """Keeps only numbers and strings, so that data given as a list is not uploaded."""
     return {
         key: _plain(value) if isinstance(value, Mapping) else value
         for key, value in config.items()
@@ -60,7 +60,7 @@ _NAMED = {"tensorboard": (_tensorboard, "tensorboardX"), "wandb": (_wandb, "wand
 
 
 class Sinks:
-    """`config.log.sinks`. One that fails is switched off with a warning, since metrics.jsonl has it all."""
+    """`config.log.sinks`. A sink that fails is switched off with a warning, and the run goes on."""
 
     def __init__(self, wanted: Any):
         wanted = [name.strip() for name in wanted.split(",")] if isinstance(wanted, str) else wanted or []

@@ -1,4 +1,4 @@
-"""A stretch of a run's steps, reduced to the sums that the diagnosis reads."""
+"""A range of a run's steps, reduced to the sums that the diagnosis reads."""
 
 import collections
 import math
@@ -8,21 +8,19 @@ from gfcr_jax.storage import Row
 
 
 class Window:
-    """A figure that no step has is NaN, so that no comparison with it holds.
+    """A metric that no step logged is NaN, so every comparison with it is false.
 
     Attributes:
         step: The last step.
-        held_out: The `eval/...` figures that belong to the stretch, if any.
+        held_out: The `eval/...` metrics that belong to these steps, if any.
     """
 
     def __init__(self, rows: Sequence[Row], held_out: Row | None = None):
         self.step, self.held_out = rows[-1]["step"], held_out or {}
-        self._sums: dict[str, float] = collections.defaultdict(float)
-        self._counts: dict[str, int] = collections.defaultdict(int)
+        self._sums: collections.Counter[str] = collections.Counter()
+        self._counts = collections.Counter(name for row in rows for name in row)
         for row in rows:
-            for name, value in row.items():
-                self._sums[name] += value
-                self._counts[name] += 1
+            self._sums.update(row)
 
     def names(self) -> Iterable[str]:
         return self._sums.keys()

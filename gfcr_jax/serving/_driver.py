@@ -15,7 +15,7 @@ orchestrator = import_jetstream("core.orchestrator")
 
 # The original calls `jax.tree_map`, which JAX has removed, to delete a prefix that a group still shares.
 orchestrator.delete_pytree = lambda prefix: None
-# The original answers an exception with SIGKILL, and one of its threads can keep Python from exiting.
+# The original kills the process on any exception, and one of its threads can keep Python from exiting.
 orchestrator.JetThread = functools.partial(threading.Thread, daemon=True)
 # It logs every step through `logging.info`, which also gives a bare root logger a handler.
 orchestrator.logging = logging.getLogger("jetstream")
@@ -57,8 +57,8 @@ class Sequence(orchestrator.ActiveRequest):  # type: ignore[name-defined]
         # The engine decides where a sequence ends, so the Driver's own limit only serves to abort.
         super().__init__(np.iinfo(np.int32).max, _NO_CHANNEL, is_client_side_tokenization=True)
         self.tokens, self.request, self.listener, self.shared = tokens, request, listener, shared
-        self.budget = int(request.budget)  # read before every step, so it may change on the way
-        self.prefix: Prefix | None = None  # between its prefill and its insertion
+        self.budget = int(request.budget)  # read before every step, so it may be changed while decoding
+        self.prefix: Prefix | None = None  # its KV, held from its prefill until it gets a slot
 
     def abort(self) -> None:
         """Ends it at the Driver's next step, which frees its slot."""
@@ -114,9 +114,9 @@ class Driver(orchestrator.Driver):  # type: ignore[name-defined]
         self._guard(super()._detokenize_thread, idx)
 
     def _generate_through_drains(self, idx: int) -> None:
-        """The loop fails an assertion if the last slot frees while it looks for work.
+        """Restarts JetStream's loop, which fails an assertion if the last slot frees as it looks for work.
 
-        No slot is live then, so starting it again, with a new decode state, loses nothing.
+        No slot is in use then, so a restart with a new decode state loses nothing.
         """
         while self.live:
             try:

@@ -13,7 +13,7 @@ from gfcr_jax.serving._driver import Sequence
 
 
 class Weights:
-    """The Driver's `params`. Each of its threads reads them only once, so they change in place.
+    """The Driver's `params`. Its threads read `params` only once, so new weights are set in place.
 
     They are held flat, because flattening a model for every token is slow.
     """
@@ -80,7 +80,7 @@ class DriverEngine(Engine):
         return self.weights
 
     def build_tokenizer(self, metadata: Any) -> Any:
-        # On ids the Driver only asks for stop tokens. It would drop them, and EOS must be trained.
+        # The Driver reads only `stop_tokens`, and drops those from its output. EOS must be trained, so none.
         return types.SimpleNamespace(stop_tokens=frozenset())
 
     @property

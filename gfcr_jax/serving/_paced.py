@@ -83,7 +83,10 @@ class PacedDriver(Driver):
                 self._changed.notify_all()
 
     def _wait_for_turn(self) -> bool:
-        """Blocks the generate thread. It fills and frees slots only around steps, hence the empty ones."""
+        """Blocks the generate thread until a step is wanted, and returns whether the model should run.
+
+        The Driver fills and frees slots only between steps, so that takes a step without the model.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._step_wanted or self._empty_step_wanted or not self.live)
             if self._empty_step_wanted or not self.live:

@@ -32,7 +32,7 @@ class Servicer:
         tokenizer: For text requests.
         max_new_tokens: The most that a request may ask for, and what it gets by default.
         temperature: 0 is greedy.
-        seed: With a request's place in the order of arrival, it fixes the random stream.
+        seed: A request's random stream depends on this and on its place in the order of arrival.
         chat: Whether text becomes a user's message when the tokenizer has a chat template.
     """
 
@@ -149,7 +149,7 @@ class Servicer:
 def text_pieces(tokens: Iterator[int], tokenizer: Tokenizer) -> Iterator[tuple[list[int], str]]:
     """Groups a stream of ids into pieces of whole characters, whose texts add up to the completion.
 
-    Each is decoded after the piece before it, without which some tokenizers drop a leading space.
+    Each piece is decoded together with the one before, or some tokenizers would drop its leading space.
     """
     before: list[int] = []
     piece: list[int] = []

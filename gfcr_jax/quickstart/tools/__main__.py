@@ -30,21 +30,10 @@ _TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-_WIDTH, _BATCH = 44, 64
+_WIDTH = 44
 _SHARE_WITH_TOOLS = 0.8
 # Steps, learning rate, share of calls where there is a tool, and share of results that are ignored.
 _PHASES = ((500, 3e-3, 0.8, 0.0), (300, 5e-4, 0.15, 0.4))
-_CONFIG = models.DecoderConfig(
-    vocab_size=len(_VOCABULARY),
-    hidden_size=64,
-    mlp_size=128,
-    num_layers=2,
-    num_heads=4,
-    num_kv_heads=4,
-    head_size=16,
-    max_positions=128,
-    rope_theta=100.0,
-)
 
 
 class _Demonstrations:
@@ -59,18 +48,8 @@ class _Demonstrations:
         self._without_tools = data.PromptFormat(tokenizer)
         self._reserved = {int(row["answer"]) for row in problems("train") + problems("eval")}
 
-    def batch(self, call_share: float, ignored_share: float) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens, and the mask of the model's own."""
-        tokens, mask = np.zeros((_BATCH, _WIDTH), np.int32), np.zeros((_BATCH, _WIDTH), bool)
-        for row in range(_BATCH):
-            turns = self._turns(call_share, ignored_share)
-            ids = [token for turn in turns for token in turn]
-            tokens[row, : len(ids)] = ids
-            mask[row, : len(ids)] = [index % 2 for index, turn in enumerate(turns) for _ in turn]
-        return tokens, mask
-
-    def _turns(self, call_share: float, ignored_share: float) -> list[list[int]]:
-        """The prompt, and then the model's turns and the tool's by turns."""
+    def turns(self, call_share: float, ignored_share: float) -> list[list[int]]:
+        """The ids of the prompt, and then of the model's and the tool's alternating turns."""
         prompt, product = self._problem()
         format = self._with_tools if self._rng.random() < _SHARE_WITH_TOOLS else self._without_tools
         turns = [format.encode(prompt)]
@@ -97,6 +76,7 @@ if __name__ == "__main__":
     args = parse_arguments("gfcr_jax.quickstart.tools", __doc__)
     with tempfile.TemporaryDirectory() as scratch:
         _save_tokenizer(Path(scratch))
-        demonstrations = _Demonstrations(data.load_tokenizer(scratch), args.seed)
-        models.save(pretrain(_CONFIG, args.seed, _PHASES, demonstrations.batch), args.out)
+        draw = _Demonstrations(data.load_tokenizer(scratch), args.seed).turns
+    model = pretrain(draw, _PHASES, vocab_size=len(_VOCABULARY), mlp_size=128, width=_WIDTH, seed=args.seed)
+    models.save(model, args.out)
     _save_tokenizer(args.out)
