@@ -12,8 +12,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.attention._packing import Packing
-from gfcr_jax.attention._padding import pad_to_blocks
+from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
 
 Carry = TypeVar("Carry")

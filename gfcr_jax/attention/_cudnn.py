@@ -7,8 +7,7 @@ from typing import Literal
 
 import jax
 
-from gfcr_jax.attention._packing import Packing
-from gfcr_jax.attention._padding import pad_to_blocks
+from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.errors import UserError
 
 

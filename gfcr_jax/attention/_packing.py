@@ -1,6 +1,7 @@
 """The packed layout, and the mask that defines attention over it."""
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 
@@ -24,3 +25,21 @@ class Packing(struct.PyTreeNode):
         )
         visible = (self.row[:, None] == self.row) & shared_or_own & (distance >= 0)
         return visible if window is None else visible & (distance < window)
+
+
+def pad_to_blocks(
+    q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, block: int
+) -> tuple[jax.Array, jax.Array, jax.Array, Packing]:
+    """Appends padding, in a row of its own, until `block` divides the number of tokens."""
+    extra = -len(q) % block
+
+    def pad(array: jax.Array, fill: jax.Array | int = 0) -> jax.Array:
+        return jnp.concatenate([array, jnp.full((extra, *array.shape[1:]), fill, array.dtype)])
+
+    padded = Packing(
+        row=pad(packing.row, packing.row.max() + 1),
+        member=pad(packing.member),
+        index=pad(packing.index, -1),
+        positions=pad(packing.positions),
+    )
+    return pad(q), pad(k), pad(v), padded

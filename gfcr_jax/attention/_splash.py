@@ -18,8 +18,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash_kernel
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
-from gfcr_jax.attention._packing import Packing
-from gfcr_jax.attention._padding import pad_to_blocks
+from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
 
 _OFFSET_BITS = 16

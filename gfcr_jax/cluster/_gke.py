@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from gfcr_jax.cluster._files import add_include_argument, files_to_send
-from gfcr_jax.cluster._hardware import Hardware
+from gfcr_jax.cluster._hardware import DEFAULT_SLICE, Hardware, TpuSlice
 from gfcr_jax.cluster._launch import Launch, positive
 from gfcr_jax.cluster._shell import submit
 from gfcr_jax.cluster._statuses import RESTARTABLE
-from gfcr_jax.cluster._tpu_slice import DEFAULT_SLICE, TpuSlice
 from gfcr_jax.errors import require
 
 _log = logging.getLogger(__name__)

@@ -10,12 +10,11 @@ import tempfile
 import time
 
 from gfcr_jax.cluster._files import add_include_argument, files_to_send
-from gfcr_jax.cluster._hardware import Hardware
+from gfcr_jax.cluster._hardware import DEFAULT_SLICE, Hardware, TpuSlice
 from gfcr_jax.cluster._launch import Launch
 from gfcr_jax.cluster._processes import caught_signals, shell_status
 from gfcr_jax.cluster._shell import PACKAGE, TEMPLATES, assignments, fill, quote, require_program, words
 from gfcr_jax.cluster._statuses import RESTARTABLE
-from gfcr_jax.cluster._tpu_slice import DEFAULT_SLICE, TpuSlice
 from gfcr_jax.errors import require
 
 

@@ -12,7 +12,7 @@ import gfcr_jax as gfcr
 from gfcr_jax.attention import choose_implementation
 from gfcr_jax.cli import main
 from gfcr_jax.cli._config_file import loaded_config
-from gfcr_jax.cluster._tpu_slice import TpuSlice
+from gfcr_jax.cluster import TpuSlice
 from gfcr_jax.training._check import abstract_step, check
 from gfcr_jax.training._target import Target
 from tests.support import skip_reuse_and_drop, small_config
