@@ -8,7 +8,7 @@ from gfcr_jax.models._config import FAMILIES, SIZE_KEYS, DecoderConfig
 from gfcr_jax.models._rope_json import parse_rope, rope_settings
 
 # What transformers assumes for a key that the file leaves out. Published files do rely on these.
-# They are copied here because importing transformers' config classes also imports PyTorch, if it is installed.
+# They are copied here because transformers' config classes import PyTorch, if it is installed.
 _LLAMA_DEFAULTS = {
     "vocab_size": 32_000,
     "hidden_size": 4096,
