@@ -18,8 +18,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash_kernel
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
-from gfcr_jax.attention._packing import Packing
-from gfcr_jax.attention._padding import pad_to_blocks
+from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
 
 _OFFSET_BITS = 16
@@ -152,6 +151,6 @@ def _walks(tiles: jax.Array) -> tuple[MaskInfo, MaskInfo]:
 
 
 def _at_next_visible(tiles: jax.Array, values: jax.Array) -> jax.Array:
-    """The value at the first visible tile from each tile on, row by row, so that skipping loads ahead."""
+    """For each tile, the value at the next visible tile in row order. A skipped tile prefetches that."""
     order = jnp.where(tiles.ravel(), jnp.arange(tiles.size), tiles.size)
     return values.ravel()[jax.lax.cummin(order, reverse=True) % tiles.size].reshape(tiles.shape)

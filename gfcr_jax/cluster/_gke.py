@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from gfcr_jax.cluster._files import add_include_argument, files_to_send
-from gfcr_jax.cluster._hardware import Hardware
+from gfcr_jax.cluster._hardware import DEFAULT_SLICE, Hardware, TpuSlice
 from gfcr_jax.cluster._launch import Launch, positive
 from gfcr_jax.cluster._shell import submit
 from gfcr_jax.cluster._statuses import RESTARTABLE
-from gfcr_jax.cluster._tpu_slice import DEFAULT_SLICE, TpuSlice
 from gfcr_jax.errors import require
 
 _log = logging.getLogger(__name__)
@@ -137,7 +136,7 @@ def _pod(
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": job.save_seconds,
-        # Or the trainer is process 1, which its own SIGABRT cannot end: it would crash with a fatal status.
+        # Otherwise the trainer is process 1, which ignores its own SIGABRT and exits with a fatal status.
         "shareProcessNamespace": True,
         "nodeSelector": placement.selector,
         "containers": [container],
