@@ -20,10 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
         metavar="FILE",
-        help="JSONL, JSON, CSV, TSV or Parquet, gzipped or not; or a data set as OWNER/NAME[:SUBSET][@SPLIT]",
+        help="JSONL, JSON, CSV, TSV or Parquet, gzipped or not, local or gs://; "
+        "or a data set as OWNER/NAME[:SUBSET][@SPLIT]",
     )
     parser.add_argument("--prompt-column", metavar="NAME", help="the prompt's column, if not a usual name")
     parser.add_argument("--answer-column", metavar="NAME", help="the answer's column, if not a usual name")
+    parser.add_argument("--encoding", metavar="NAME", help="such as cp1252, if the detected one is wrong")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    for row in read_rows(args.file, prompt_column=args.prompt_column, answer_column=args.answer_column):
+    columns = {"prompt_column": args.prompt_column, "answer_column": args.answer_column}
+    for row in read_rows(args.file, encoding=args.encoding, **columns):
         line = json.dumps(row, ensure_ascii=False, default=to_json_value)
         if "NaN" in line or "Infinity" in line:  # Python writes these, but they are not JSON
             line = json.dumps(json.loads(line, parse_constant=lambda _: None), ensure_ascii=False)

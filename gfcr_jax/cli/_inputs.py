@@ -28,7 +28,7 @@ def find_data(config: ConfigDict, job: Launch) -> list[Path]:
     require(
         config.data.train is not None, "Set config.data.train (--config.data.train=FILE) to your prompts."
     )
-    columns = {"prompt_column": config.data.prompt_column, "answer_column": config.data.answer_column}
+    options = {key: config.data.get(key) for key in ("prompt_column", "answer_column", "encoding")}
     found = []
     for key, source in _data_sources(config):
         if not isinstance(source, str | os.PathLike):
@@ -38,7 +38,7 @@ def find_data(config: ConfigDict, job: Launch) -> list[Path]:
         if os.path.exists(name):
             found.append(Path(name))
             if os.path.isfile(name):
-                list(itertools.islice(data.read_rows(name, **columns), _ROWS_READ))
+                list(itertools.islice(data.read_rows(name, **options), _ROWS_READ))
         elif os.path.isdir(folder):
             found.append(Path(folder))
         elif not (isinstance(source, str) and is_on_hub):
@@ -69,7 +69,7 @@ def _data_sources(config: ConfigDict) -> Iterator[tuple[str, Any]]:
 
 
 def _check_only_on_workers(key: str, name: str, job: Launch) -> None:
-    """Lets a path that is missing here pass, unless the workers are sure to miss it too."""
+    """Warns about a path that is missing here, or raises if the workers cannot have it either."""
     path = Path(name)
     beside = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []  # noqa: PTH208
     nearest = difflib.get_close_matches(path.name, beside, n=1, cutoff=0.8)

@@ -1,4 +1,4 @@
-"""Finds images, audio and video in a row. No model here can take them in, so none may be dropped unseen."""
+"""Finds images, audio and video in a row. The models read only text, so such rows are refused."""
 
 import base64
 import functools
@@ -57,7 +57,7 @@ def media_in_cell(name: str, value: Any, depth: int = 0) -> str | None:
     if isinstance(value, Mapping):
         return _media_in_mapping(value, depth)
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O":
-        # Names inside a list say nothing: a test of a flood fill has an argument called `image`.
+        # Names inside a list are ignored: a test of a flood fill has an argument called `image`.
         items = value[:_ITEMS_LOOKED_AT] if getattr(value, "ndim", 1) else ()
         inner = name if name in _FILE_COLUMNS else ""
         return next(filter(None, (media_in_cell(inner, item, depth + 2) for item in items)), None)
@@ -72,7 +72,7 @@ def media_in_message(message: Mapping[str, Any]) -> str | None:
     for part in parts:
         if not isinstance(part, Mapping):
             kind = kind_of_object(part)
-        else:  # Arrow gives every part every key, so an empty one says nothing.
+        else:  # Arrow gives every part every key, so empty ones are ignored.
             kind = kind_named(str(part.get("type"))) or _media_beside(part, ("type", "text"))
         if kind:
             return kind

@@ -53,7 +53,7 @@ class PromptSet:
         return list(self.sources)[np.searchsorted(np.cumsum(list(self.sources.values())), index, "right")]
 
     def without(self, indices: Iterable[int]) -> "PromptSet":
-        """These prompts less some. The fingerprint, the summary and the counts still describe the files."""
+        """A copy without these prompts. The fingerprint, summary and counts still describe the files."""
         kept = np.ones(len(self), bool)
         kept[list(indices)] = False
         if kept.all():

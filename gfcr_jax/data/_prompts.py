@@ -24,6 +24,7 @@ def load_prompts(
     max_prompt_tokens: int,
     prompt_column: str | None = None,
     answer_column: str | None = None,
+    encoding: str | None = None,
     system_prompt: str | None = None,
     template: Callable[[dict[str, Any]], Prompt] | None = None,
     chat: str = "auto",
@@ -39,6 +40,7 @@ def load_prompts(
         max_prompt_tokens: The longest prompt to keep, counted after all templating.
         prompt_column: As in `read_rows`.
         answer_column: As in `read_rows`.
+        encoding: As in `read_rows`.
         system_prompt: Text that the model sees before every prompt. Rows do not show it.
         template: Maps a row to the prompt that replaces its own, as text or messages.
         chat: "auto" sends a string through the chat template as a user message, if there is a template and
@@ -60,7 +62,8 @@ def load_prompts(
     builder = PromptSetBuilder(format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
 
     def entries(part: Source, name: str) -> Iterator[Entry]:
-        for place, row in read_placed_rows(part, prompt_column, answer_column, require_prompt=True):
+        rows = read_placed_rows(part, prompt_column, answer_column, require_prompt=True, encoding=encoding)
+        for place, row in rows:
             try:
                 if template is not None:
                     row["prompt"] = _apply_template(template, row)

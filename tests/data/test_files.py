@@ -66,30 +66,6 @@ def test_tsv_without_quoting_keeps_its_quotation_marks(write):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "prompt"),
-    [
-        ("cp1251", "Сколько будет два плюс два? Ответ запишите одним числом и объясните решение."),
-        (
-            "cp932",
-            "りんごが三つあります。二つ食べると、残りはいくつになりますか。答えを数字で書いてください。",
-        ),
-        ("gbk", "小明有三个苹果。他吃了两个以后还有多少个苹果。请用一个数字回答这个问题。"),
-        ("cp1250", "Ile jabłek zostało, jeśli Małgosia miała pięć i zjadła trzy? Podaj odpowiedź liczbą."),
-        ("cp1252", "Größe: 3 m² für 20 €, ½ davon. ¿Cuántos años? Où est l\u2019élève créée à 30°C?"),
-        ("mac_roman", "Combien coûte un café à la crème préféré?"),
-        ("cp850", "Combien coûte un café à la crème préféré?"),
-    ],
-)
-def test_a_code_page_is_read_rightly_or_refused(write, encoding, prompt):
-    path = write("a.tsv", f"prompt\tanswer\n{prompt}\t4\n".encode(encoding))
-    try:
-        assert next(read_rows(path))["prompt"] == prompt
-    except UserError as error:
-        assert encoding not in ("cp1251", "cp1252")
-        assert "line 2" in str(error) and "UTF-8" in str(error)
-
-
-@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b}\n{"prompt": "c"}\n', "line 3: not valid JSON"),
@@ -108,10 +84,11 @@ def test_a_code_page_is_read_rightly_or_refused(write, encoding, prompt):
         ("a.csv", "prompt,answer\na\n", "line 2: the row ends before its 'answer' cell"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "line 1: 2 columns are named 'answer'"),
         ("a.csv", "q,kind\na,number\nb,text\nc,number\n", "no prompt column .* 'q', 'kind'"),
-        ("a.csv", "prompt\ncafé\n".encode() + b"caf\xe9\n", "line 3: the text is not valid UTF-8"),
+        ("a.csv", "prompt\ncafé\ncafé".encode()[:-1], "line 3: the text is not valid utf-8"),
         ("a.csv", "prompt,answer\n", "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.csv", b"prompt\na\0b\n", "line 2: there is a NUL byte"),
+        ("a.csv", b"prompt\na\0b\n", "has NUL or control bytes"),
+        ("a.csv", "prompt\né\0b\n", "line 2: there is a NUL byte"),
         ("a.xlsx", b"PK\x03\x04", "Excel workbook"),
         ("a.parquet", b"PAR1 and no more", "Parquet file is damaged"),
         pytest.param("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "gzip data is damaged", id="gzip"),
@@ -163,7 +140,8 @@ seeded = settings(
 def test_json_rows_survive_any_chunk_boundary(write, monkeypatch, prompts, indent, as_array, chunk):
     monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", chunk)
     rows = [{"prompt": prompt, "answer": None, "level": -1.5e-9} for prompt in prompts]
-    text = "\n".join(json.dumps(value, indent=indent) for value in ([rows] if as_array else rows))
+    note = f"\n// {'a long note, ' * 9}"
+    text = "\n".join(json.dumps(value, indent=indent) + note for value in ([rows] if as_array else rows))
     assert list(read_rows(write("a.json", text))) == rows
 
 

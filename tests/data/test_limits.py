@@ -1,5 +1,6 @@
 """Small files that stand for far more than the limits allow, read under a cap on memory."""
 
+import decimal
 import gzip
 import json
 import re
@@ -65,7 +66,7 @@ PAST_A_LIMIT = {
     "endless.jsonl.gz": (gzipped(FIRST_ROW, b" ", 10_000), f"line 2: .*{EXPANDS}"),
     "pages.parquet": (
         parquet(large_pages, use_dictionary=False, write_batch_size=1),
-        f"rows 1 to 33: .*{EXPANDS}",
+        f".*{EXPANDS}",
     ),
     "dictionary.parquet": (parquet(lambda: {"prompt": repeated("x" * MIB, 50_000)}), f"row 257: .*{EXPANDS}"),
     "listed.parquet": (parquet(lambda: one_list(repeated("x" * MIB, 50_000))), f"row 2: .*{TOO_LONG}"),
@@ -74,6 +75,11 @@ PAST_A_LIMIT = {
         f"row 2: .*{TOO_MANY}",
     ),
 }
+PAST_A_LIMIT["nulls.parquet"] = (parquet(lambda: {"prompt": pa.nulls(40 * MIB, pa.string())}), f".*{EXPANDS}")
+PAST_A_LIMIT["zeros.parquet"] = (
+    parquet(lambda: one_list(pa.array(np.zeros(200 * MIB, np.int8)))),
+    f".*{EXPANDS}",
+)
 QUICK = {"long.jsonl.gz", "deep.jsonl.gz", "dictionary.parquet"}
 
 
@@ -88,7 +94,23 @@ def test_a_file_past_a_limit_is_refused_within_a_gigabyte(name, tmp_path, monkey
     command = [sys.executable, "-c", CAPPED_COMMAND, name]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2, done.stderr
-    assert re.fullmatch(f"gfcr data: {name}, {message}.*\n", done.stderr)
+    assert re.fullmatch(f"gfcr data: {name}[,:] {message}.*\n", done.stderr)
+
+
+def test_a_damaged_column_in_the_footer_does_not_abort_the_process(tmp_path):
+    pq.write_table(pa.table({"prompt": ["q"]}), path := tmp_path / "a.parquet", store_schema=False)
+    # In the schema, the column becomes required. Its statistics still count nulls.
+    optional, required = b"\x25\x02\x18\x06prompt", b"\x25\x00\x18\x06prompt"
+    path.write_bytes(path.read_bytes().replace(optional, required))
+    done = subprocess.run([sys.executable, "-m", "gfcr_jax", "data", path], capture_output=True, text=True)
+    assert done.returncode == 2 and "damaged" in done.stderr
+
+
+def test_a_row_group_larger_than_a_batch_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("gfcr_jax.data._readers.parquet._BATCH_BYTES", 5000)
+    rows = [{"prompt": f"q{n}", "answer": "7", "tests": [f"t{n}", "same"]} for n in range(3000)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", dictionary_pagesize_limit=1000)
+    assert list(read_rows(tmp_path / "a.parquet")) == rows
 
 
 def nested(levels):
@@ -169,6 +191,8 @@ def test_measuring_parquet_leaves_every_kind_of_column_as_it_is(options, tmp_pat
             "large": pa.array([["x"], [], ["y", None]], pa.large_list(pa.large_string())),
             "fixed": pa.array([[1, 2]] * 3, pa.list_(pa.int8(), 2)),
             "level": pa.array(["easy", None, "easy"]).dictionary_encode(),
+            "json": pa.array(['{"a": 1}', None, "[]"], pa.json_()),
+            "amount": [decimal.Decimal("1.50"), None, decimal.Decimal("0.01")],
             "raw": [b"\xff", None, b""],
         }
     )

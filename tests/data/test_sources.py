@@ -1,7 +1,12 @@
+import gzip
+import io
 import sys
 import types
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from gfcr_jax import UserError
 from gfcr_jax.data import read_rows
@@ -43,7 +48,17 @@ def test_hub_names(hub_requests, name, request_):
 
 @pytest.mark.parametrize(
     "name",
-    ["train", "data/train", "dta/train.jsonl", "dta/train.jsnl", "./dta/train", "/a/b", "a/b/c", "x" * 5000],
+    [
+        "train",
+        "data/train",
+        "dta/train.jsonl",
+        "dta/train.jsnl",
+        "./dta/train",
+        "/a/b",
+        "a/b/c",
+        "gs:/b/a",
+        "x" * 5000,
+    ],
 )
 def test_a_mistyped_path_never_reaches_the_hub(hub_requests, name):
     with pytest.raises(UserError, match="no such file"):
@@ -96,3 +111,50 @@ def test_a_folder_of_tables_is_not_left_to_type_guessing(write, tmp_path):
     write("train.csv", "prompt,answer\nq,007\n")
     with pytest.raises(UserError, match=r"this is a folder.*train\.csv"):
         list(read_rows(tmp_path))
+
+
+class MemoryBucket(MemoryFileSystem):
+    """Stands in for Cloud Storage."""
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("gs:/"))
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    monkeypatch.setattr(MemoryBucket, "store", {})
+    monkeypatch.setattr("gfcr_jax.data._readers.files.locate", str)
+    monkeypatch.setattr("gfcr_jax.data._readers.files.bucket_of", lambda path: MemoryBucket())
+    return MemoryBucket()
+
+
+def test_files_in_a_bucket(bucket):
+    pq.write_table(pa.Table.from_pylist(ROWS), parquet := io.BytesIO())
+    files = {"gs://b/a.csv.gz": gzip.compress(b"prompt,answer\nq,1\n"), "gs://b/part-0": parquet.getvalue()}
+    for name, content in files.items():
+        bucket.pipe_file(name, content)
+    assert list(read_rows(list(files))) == ROWS * 2
+    with pytest.raises(UserError, match=r"gs://b/absent\.csv: cannot read the file \(FileNotFoundError"):
+        list(read_rows("gs://b/absent.csv"))
+
+
+@pytest.mark.parametrize("name", ["a*.csv", "a[1].csv", "a?.csv", "zip::a1.csv", "file:a1.csv"])
+def test_a_name_is_never_a_pattern(bucket, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    for each, content in {"a1.csv": b"prompt\nanother\n", name: b"prompt,answer\nq,1\n"}.items():
+        bucket.pipe_file(f"gs://b/{each}", content)
+        (tmp_path / each).write_bytes(content)
+    assert list(read_rows(name)) == list(read_rows(f"gs://b/{name}")) == ROWS
+
+
+def test_a_bucket_needs_gcsfs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(UserError, match="pip install gcsfs"):
+        list(read_rows("gs://b/a.csv"))
+
+
+def test_no_other_url_is_opened(hub_requests):
+    with pytest.raises(UserError, match="only gs:// URLs are read"):
+        list(read_rows("memory://b/a.csv"))
+    assert hub_requests == []

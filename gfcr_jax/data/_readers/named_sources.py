@@ -20,7 +20,7 @@ def listed_sources(source: Source) -> list[Source]:
         return list(source)
     if not all(isinstance(item, str | os.PathLike) for item in source):
         return [source]
-    # One real file settles it, so that a mistyped name beside it is an error and not a prompt.
+    # If one item is a file, all are taken for files. A mistyped name is then an error, and not a prompt.
     has_a_file = any(not isinstance(x, str) or ("." in x and os.path.isfile(x)) for x in source)  # noqa: PTH113
     return list(source) if has_a_file or all(map(names_a_source, source)) else [source]
 

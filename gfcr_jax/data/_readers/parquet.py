@@ -1,4 +1,4 @@
-"""Reads Parquet, and measures each part before unpacking it: a few bytes can stand for gigabytes."""
+"""Reads Parquet, and measures it before making rows of it: a few bytes can stand for gigabytes."""
 
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -9,25 +9,35 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gfcr_jax.data import _limits
-from gfcr_jax.data._readers.parquet_pages import Chunk, read_chunks
 from gfcr_jax.data._readers.record import Record
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
-_BATCH_ROWS = 1024
-_BATCH_BYTES = 2**25
+_BATCH_BYTES = 2**27  # of pages, decoded at once
+_SLICE_BYTES = 2**25  # of rows, turned into Python objects at once
+_SLICE_ROWS = 1024
 _BYTES_PER_VALUE = 8
+_LARGEST_DICTIONARY = 2**30  # Arrow's own limit is 2 GiB
 
 
 def read_parquet(file: BinaryIO, name: str, bytes_on_disk: int) -> Iterator[Record]:
     """Yields the rows, with each column's own type."""
-    number = 0
+    number, bytes_left = 0, _limits.allowed_expansion(bytes_on_disk)
     try:
         parquet = pq.ParquetFile(file)
-        gauge = _Gauge(file, parquet.metadata, name, _limits.allowed_expansion(bytes_on_disk))
-        for group in range(parquet.num_row_groups):
-            batch_rows = gauge.rows_per_batch(group, rows_before=number)
-            for batch in parquet.iter_batches(batch_rows, row_groups=[group], use_threads=False):
-                for row in _with_short_floats(batch).to_pylist():
+        _check_footer(parquet, name, bytes_left)
+        for batch in _batches(file, parquet.metadata):
+            text_bytes, values = sum(map(_sizes, batch.columns), np.zeros((2, len(batch)), np.int64))
+            for too_much, problem in (
+                (text_bytes > _limits.MAX_ROW_CHARACTERS, _limits.ROW_TOO_LONG),
+                (values > _limits.MAX_ROW_VALUES, _limits.TOO_MANY_VALUES),
+                (text_bytes.cumsum() > bytes_left, _limits.EXPANDS_TOO_MUCH),
+            ):
+                require(not too_much.any(), f"{name}, row {number + 1 + too_much.argmax()}: {problem}")
+            bytes_left -= int(text_bytes.sum())
+            largest_row = (text_bytes + _BYTES_PER_VALUE * values).max(initial=1)
+            slice_rows = np.clip(_SLICE_BYTES // largest_row, 1, _SLICE_ROWS)
+            for start in range(0, len(batch), slice_rows):
+                for row in _with_short_floats(batch.slice(start, slice_rows)).to_pylist():
                     number += 1
                     yield Record(f"row {number}", row)
     except UserError:
@@ -38,80 +48,43 @@ def read_parquet(file: BinaryIO, name: str, bytes_on_disk: int) -> Iterator[Reco
         ) from None
 
 
+def _check_footer(parquet: Any, name: str, allowed_bytes: int) -> None:
+    """Bounds the pages and the number of values, which is all that `_batches` decodes."""
+    footer = parquet.metadata
+    require(footer.num_columns <= _limits.MAX_COLUMNS, f"{name}: {_limits.TOO_MANY_COLUMNS}")
+    too_large = f"{name}: {_limits.EXPANDS_TOO_MUCH}"
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    require(sum(group.total_byte_size for group in groups) <= allowed_bytes, too_large)
+    require(footer.num_rows * footer.num_columns * _BYTES_PER_VALUE <= allowed_bytes, too_large)
+    # pyarrow aborts the process if `group.column` meets a damaged entry. This scan raises for one instead.
+    parquet.scan_contents(batch_size=256)
+    widths = [max(leaf.length or 0, _BYTES_PER_VALUE) for leaf in footer.schema]
+    decoded = (group.column(i).num_values * width for group in groups for i, width in enumerate(widths))
+    require(sum(decoded) <= allowed_bytes, too_large)
+
+
+def _batches(file: BinaryIO, footer: Any) -> Iterator[Any]:
+    """Yields record batches whose text stays in dictionaries, so that a repeated string is held once."""
+    for index in range(footer.num_row_groups):
+        group = footer.row_group(index)
+        dictionaries = [i for i in range(group.num_columns) if _fits_a_dictionary(group.column(i))]
+        parquet = pq.ParquetFile(file, metadata=footer, read_dictionary=dictionaries)
+        rows = group.num_rows * _BATCH_BYTES // max(group.total_byte_size, _BATCH_BYTES)
+        yield from parquet.iter_batches(max(rows, 1), row_groups=[index], use_threads=False)
+
+
+def _fits_a_dictionary(chunk: Any) -> bool:
+    """pyarrow cannot read delta-encoded text as a dictionary."""
+    has_deltas = any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+    return not has_deltas and chunk.total_uncompressed_size <= _LARGEST_DICTIONARY
+
+
 def _with_short_floats(batch: Any) -> Any:
     for index, field in enumerate(batch.schema):
         if field.type == pa.float32():  # by way of text, or 0.1 would become 0.10000000149
             widened = batch.column(index).cast(pa.string()).cast(pa.float64())
             batch = batch.set_column(index, field.name, widened)
     return batch
-
-
-class _Gauge:
-    """Holds a file's row groups against the limits."""
-
-    def __init__(self, file: BinaryIO, metadata: Any, name: str, allowed_bytes: int):
-        self._file, self._metadata, self._name = file, metadata, name
-        self._leaves = [metadata.schema.column(index) for index in range(metadata.num_columns)]
-        self._bytes_left = allowed_bytes
-        self._chunks: list[list[Chunk]] = []
-        self._check_pages()
-
-    def _check_pages(self) -> None:
-        """Bounds the pages and the number of values, which is all that measuring a group will unpack."""
-        if len(self._leaves) > _limits.MAX_COLUMNS:
-            raise self._refusal(0, _limits.TOO_MANY_COLUMNS)
-        rows_before = size = 0
-        for index, chunks in enumerate(read_chunks(self._file)):
-            rows = self._metadata.row_group(index).num_rows
-            for chunk, leaf in zip(chunks, self._leaves, strict=True):
-                size += max(chunk.unpacked_bytes, chunk.values * max(leaf.length or 0, _BYTES_PER_VALUE))
-                if chunk.values < rows:
-                    raise ValueError(f"the column {leaf.path!r} has fewer values than there are rows")
-                if chunk.values > max(rows, 1) * _limits.MAX_ROW_VALUES:
-                    raise self._refusal(rows_before, _limits.TOO_MANY_VALUES, rows)
-            if size > self._bytes_left:
-                raise self._refusal(rows_before, _limits.EXPANDS_TOO_MUCH, rows)
-            self._chunks.append(chunks)
-            rows_before += rows
-
-    def rows_per_batch(self, index: int, rows_before: int) -> int:
-        """Checks every row of a group, and returns how many of them can be unpacked at once."""
-        group = self._metadata.row_group(index)
-        if not group.num_rows or not self._leaves:
-            return 1
-        sizes, unmeasured = np.zeros((2, group.num_rows), np.int64), 0
-        for column, leaf in enumerate(self._leaves):
-            if leaf.physical_type == "BYTE_ARRAY" or leaf.max_repetition_level:
-                measured = self._measure(index, column)
-                if measured is None:
-                    unmeasured += self._chunks[index][column].unpacked_bytes
-                else:
-                    sizes += measured
-        text_bytes, values = sizes
-        for too_much, problem in (
-            (text_bytes > _limits.MAX_ROW_CHARACTERS, _limits.ROW_TOO_LONG),
-            (values > _limits.MAX_ROW_VALUES, _limits.TOO_MANY_VALUES),
-            (np.cumsum(text_bytes) > self._bytes_left, _limits.EXPANDS_TOO_MUCH),
-        ):
-            if too_much.any():
-                raise self._refusal(rows_before + int(too_much.argmax()), problem)
-        self._bytes_left -= int(text_bytes.sum())
-        largest = int((text_bytes + _BYTES_PER_VALUE * values).max()) + unmeasured
-        return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(largest, 1)))
-
-    def _measure(self, group: int, column: int) -> np.ndarray | None:
-        # As a dictionary, text that the file stores once is held once, however often it is used.
-        reader = pq.ParquetReader()
-        reader.open(self._file, metadata=self._metadata, read_dictionary=[column])
-        try:
-            (values,) = reader.read_row_group(group, column_indices=[column], use_threads=False).columns
-        except (pa.ArrowException, OSError):
-            return None  # A delta encoding, or over 2 GB. If it is damage, the reading proper will say so.
-        return np.concatenate([_sizes(chunk) for chunk in values.chunks], axis=1)
-
-    def _refusal(self, rows_before: int, problem: str, rows: int = 1) -> UserError:
-        place = f"row {rows_before + 1}" if rows <= 1 else f"rows {rows_before + 1} to {rows_before + rows}"
-        return UserError(f"{self._name}, {place}: {problem}")
 
 
 def _sizes(array: Any) -> np.ndarray:

@@ -8,9 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from gfcr_jax.data._readers.encoding import check_encoding_name
 from gfcr_jax.data._readers.files import read_file
 from gfcr_jax.data._readers.record import Record
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
+
+# `os.path`, because Path drops the "./" that marks a local name, and raises for a name that is too long.
+# ruff: noqa: PTH110, PTH111, PTH112
 
 _log = logging.getLogger(__name__)
 
@@ -31,9 +35,9 @@ def names_a_source(text: Any) -> bool:
     """Whether an item of a list reads as a file, a folder or a Hub data set, and not as a bare prompt."""
     if not isinstance(text, str):
         return isinstance(text, os.PathLike)
-    if _DATA_SUFFIX.search(text):
+    if _DATA_SUFFIX.search(text) or text.startswith("gs://"):
         return "\n" not in text
-    if os.path.isdir(os.path.expanduser(text)):  # noqa: PTH111, PTH112
+    if os.path.isdir(os.path.expanduser(text)):
         return len(text) > 1
     parts = None if re.search(r"\s", text) else _DATASET.fullmatch(text)
     has_words = re.search("[A-Za-z]{2}.*/.*[A-Za-z]{2}|^hf:", text)  # unlike 1/2 and x/y
@@ -46,18 +50,21 @@ def dataset_location(name: str) -> tuple[str, bool]:
     return (parts["name"], _names_hub_dataset(parts)) if parts else (name, False)
 
 
-def read_source(source: Source, is_known_column: Callable[[str], bool]) -> Iterator[Record]:
+def read_source(
+    source: Source, is_known_column: Callable[[str], bool], encoding: str | None
+) -> Iterator[Record]:
     """Yields the source's rows as it holds them."""
+    check_encoding_name(encoding)
     name = source_name(source)
     if not isinstance(source, str | os.PathLike):
         return _read_object(source, name)
     if not name.strip():
         raise UserError("no data is given. Name a data file, such as train.jsonl.")
-    name = os.path.expanduser(name)  # noqa: PTH111 (Path would drop the "./" that marks a local name)
-    path = Path(name)
-    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises for a very long name)
-        return read_file(path, is_known_column)
-    return _read_object(_load_dataset(name, path, may_be_remote=isinstance(source, str)), name)
+    name = os.path.expanduser(name)
+    if name.startswith("gs://") or (os.path.exists(name) and not os.path.isdir(name)):
+        return read_file(name, is_known_column, encoding)
+    require("://" not in name, f"{name}: only gs:// URLs are read. Download the file, and give its path.")
+    return _read_object(_load_dataset(name, may_be_remote=isinstance(source, str)), name)
 
 
 def _read_object(rows: Any, name: str) -> Iterator[Record]:
@@ -92,11 +99,11 @@ def _default_split(splits: Mapping[str, Any], name: str) -> Any:
     return splits["train"]
 
 
-def _load_dataset(name: str, path: Path, may_be_remote: bool) -> Any:
-    parts = _DATASET.fullmatch(name)
-    if os.path.isdir(path):  # noqa: PTH112
+def _load_dataset(name: str, may_be_remote: bool) -> Any:
+    path, parts = Path(name), _DATASET.fullmatch(name)
+    if os.path.isdir(path):
         location, subset, split = str(path), None, None
-    elif parts and (os.path.isdir(parts["name"]) or (may_be_remote and _names_hub_dataset(parts))):  # noqa: PTH112
+    elif parts and (os.path.isdir(parts["name"]) or (may_be_remote and _names_hub_dataset(parts))):
         location, subset, split = parts["name"], parts["subset"], parts["split"]
     else:
         raise UserError(f"{name}: no such file. {_suggest_file(path)}")
@@ -106,7 +113,7 @@ def _load_dataset(name: str, path: Path, may_be_remote: bool) -> Any:
         # The library would guess each column's type, and turn the answer 007 into 7.
         raise UserError(f"{name}: this is a folder. Name one file in it, such as {table}.")
     if is_folder:
-        # In full, or a folder named "pandas" would stand for the library's reader of pickles.
+        # An absolute path, since the library takes the bare name "pandas" for its reader of pickles.
         location = str(Path(location).resolve())
         if (script := Path(location, f"{Path(location).name}.py")).is_file():
             raise UserError(

@@ -45,7 +45,7 @@ def read_table(text: TextIO, name: str, is_known_column: Callable[[str], bool]) 
         return
     _, header_cells = next(_rows(text, name, {"delimiter": header.delimiter}, after_line=header.line - 1))
     names = _column_names(header_cells, f"{name}, line {header.line}")
-    # Spaces can matter in a prompt, so they are layout only where the header has them too.
+    # Spaces can matter in a prompt, so cells are stripped only if the header's are padded too.
     is_padded = any(cell.strip() and cell != cell.strip(" ") for cell in header_cells)
     dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": is_padded, "strict": True}
     if header.delimiter == "\t" and not _parses(text, name, header.line, dialect):
@@ -115,7 +115,7 @@ def _find_header(text: TextIO, name: str, is_known_column: Callable[[str], bool]
 def _first_rows(text: TextIO, name: str, is_known_column: Callable[[str], bool]) -> list[_Header]:
     """Describes the rows that could be the header, as each delimiter would split them."""
     rows, refusals = [], []
-    # A file of one column shows no delimiter, so the one that its name promises goes first.
+    # A file of one column shows no delimiter, so the one that its suffix implies is tried first.
     for delimiter in "\t,;|" if ".tsv" in name.lower() else _DELIMITERS:
         first = itertools.islice(_rows(text, name, {"delimiter": delimiter}), _HEADER_SEARCH_ROWS)
         try:
@@ -124,7 +124,7 @@ def _first_rows(text: TextIO, name: str, is_known_column: Callable[[str], bool])
                     continue
                 names = [_clean_name(cell[:_LONGEST_KNOWN_NAME]) for cell in cells[: MAX_COLUMNS + 1]]
                 rows.append(_Header(line, delimiter, sum(map(bool, names)), sum(map(is_known_column, names))))
-        except UserError as error:  # Under the wrong delimiter, a quotation mark can join the rest up.
+        except UserError as error:  # With the wrong delimiter, one quote can swallow the whole file.
             refusals.append(str(error))  # The error itself would keep the reader's buffer alive.
     if refusals and not any(row.known for row in rows):
         raise UserError(refusals[0])

@@ -56,8 +56,8 @@ def look_up(row: Mapping[str, Any], path: Path) -> Any:
 class ColumnFinder:
     """Finds one role's column in each row. Rows may differ, as when two files were joined.
 
-    A column that is filled beside a better one, in any row, is a side column: `solution` beside `answer`. It
-    does not stand in where the better one is empty. Any other does, so a column of nulls hides nothing.
+    Where the best column is empty, the next filled one is used, unless it is a side column. A side column is
+    one that some row fills together with a better one, such as `solution` beside `answer`.
 
     Attributes:
         has_filled_row: Whether any row so far has had a value for the role.

@@ -1,6 +1,7 @@
 """Gives every row of any source a `prompt` and an `answer`."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -23,11 +24,10 @@ from gfcr_jax.data._rows.columns import (
     fold,
     look_up,
 )
-from gfcr_jax.data._rows.lookahead import Lookahead
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
 from gfcr_jax.errors import UserError
 
-# Where a row's own `prompt` or `answer` column is kept when ours takes its name and is not the same.
+# A row's own `prompt` or `answer` column is kept under these names when a different value replaces it.
 ORIGINAL_PROMPT = "original_prompt"
 ORIGINAL_ANSWER = "original_answer"
 
@@ -43,6 +43,7 @@ def read_rows(
     prompt_column: str | None = None,
     answer_column: str | None = None,
     require_prompt: bool = True,
+    encoding: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yields each row with a `prompt`, an `answer`, and its other columns unchanged.
 
@@ -50,17 +51,18 @@ def read_rows(
     {'prompt': '6 x 7?', 'answer': '42', 'Question': '6 x 7?', 'Target': 42}
 
     Args:
-        source: A file (JSONL, JSON, CSV, TSV or Parquet, gzipped or not), a list of dicts, prompts or files,
-            a Hugging Face data set, or the name of one as `OWNER/NAME[:SUBSET][@SPLIT]`.
+        source: A file (JSONL, JSON, CSV, TSV or Parquet, gzipped or not, local or `gs://`), a list of dicts,
+            prompts or files, a Hugging Face data set, or the name of one as `OWNER/NAME[:SUBSET][@SPLIT]`.
         prompt_column: The prompt's column, if its name is not a usual one. A dot reaches a nested field.
         answer_column: The same for the answer.
         require_prompt: False for rows that hold a `completion` to score. `prompt` may then be None.
+        encoding: A text file's encoding, such as "cp1252". By default it is detected.
 
     Raises:
         UserError: The source is missing, broken or ambiguous.
     """
     for part in listed_sources(source):
-        for _, row in read_placed_rows(part, prompt_column, answer_column, require_prompt):
+        for _, row in read_placed_rows(part, prompt_column, answer_column, require_prompt, encoding=encoding):
             yield row
 
 
@@ -70,13 +72,15 @@ def read_placed_rows(
     answer_column: str | None,
     require_prompt: bool,
     completion_column: str = "completion",
+    *,
+    encoding: str | None = None,
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Like `read_rows`, with each row's place in the source, such as "line 7".
 
     The `completion_column` is never taken for the answer, though its name may be a usual one.
     """
     name = source_name(source)
-    reader = _RowReader(source, prompt_column, answer_column, require_prompt, completion_column)
+    reader = _RowReader(source, prompt_column, answer_column, require_prompt, completion_column, encoding)
     columns: list[str] | None = None
     has_warned = False
     for record in reader.records:
@@ -103,7 +107,7 @@ def read_placed_rows(
 
 
 class _BrokenLaterRow(Exception):
-    """Met while reading ahead. Its message already names the row, which is not the one being read."""
+    """An error in a later row, found while reading ahead. Its message already names that row."""
 
 
 def _columns_of(record: Record) -> dict[str, Any]:
@@ -141,13 +145,16 @@ class _RowReader:
         answer_column: str | None,
         require_prompt: bool,
         completion_column: str,
+        encoding: str | None,
     ):
         self._completion = fold(completion_column)
         tiers = tuple(tuple(name for name in tier if name != self._completion) for tier in ANSWER_TIERS)
         self._prompts = ColumnFinder("prompt", PROMPT_TIERS, prompt_column, self._read_ahead_until)
         self._answers = ColumnFinder("answer", tiers, answer_column, self._read_ahead_until)
-        is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113 (long names)
-        self.records = Lookahead(lambda: self._records_of(source), can_read_again=is_file)
+        self._source, self._encoding = source, encoding
+        self._is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113
+        # To look ahead, a local file is read again. For any other source, `tee` holds the rows in between.
+        self.records = self._read_records() if self._is_file else itertools.tee(self._read_records(), 1)[0]
         self._has_seen_every_row = False
         self._require_prompt = require_prompt
         # A column that the user named may be absent from some rows, but not from all.
@@ -156,10 +163,10 @@ class _RowReader:
     def knows(self, column: str) -> bool:
         return self._prompts.knows(column) or self._answers.knows(column) or fold(column) == "completion"
 
-    def _records_of(self, source: Source) -> Iterator[Record]:
-        name, count = source_name(source), 0
+    def _read_records(self) -> Iterator[Record]:
+        name, count = source_name(self._source), 0
         try:
-            for outer in read_source(source, self.knows):
+            for outer in read_source(self._source, self.knows, self._encoding):
                 count += 1
                 try:
                     check_row(outer.value)
@@ -179,10 +186,11 @@ class _RowReader:
         """Shows the finders the rows to come until `is_found` holds, and returns whether it ever does."""
         if is_found() or self._has_seen_every_row:
             return is_found()
+        ahead = self._read_records() if self._is_file else itertools.tee(self.records)[1]
         try:
-            for record in self.records.peek():
+            for record in ahead:
                 columns = _columns_of(record)
-                with contextlib.suppress(UserError):  # It is raised again, with its place, in the row's turn.
+                with contextlib.suppress(UserError):  # raised again, with its place, when the row is read
                     self._answers.survey(columns, self._prompts.survey(columns, self._answers.requested))
                 if is_found():
                     return True
@@ -206,7 +214,7 @@ class _RowReader:
 
     def read(self, record: Record) -> dict[str, Any]:
         columns = _columns_of(record)
-        if self._require_prompt:  # Scoring shows a model nothing.
+        if self._require_prompt:  # Rows that are only scored never reach a model, so they may hold media.
             _refuse_media(columns)
         prompt_path, prompt = self._find_prompt(columns)
         prompt_column = prompt_path[0] if prompt_path else None
@@ -235,7 +243,7 @@ class _RowReader:
         own_answer = columns.get("answer")
         if not is_missing(own_answer) and not (isinstance(own_answer, str) and own_answer == answer):
             row.setdefault(ORIGINAL_ANSWER, own_answer)
-        # A completion in a column named `answer` has just lost its place to the gold.
+        # Copy the completion to `completion`. If its column is `answer`, the reference has overwritten it.
         if not self._require_prompt and ("completion" not in row or self._completion == "answer"):
             row.update(
                 ("completion", value) for key, value in columns.items() if fold(key) == self._completion

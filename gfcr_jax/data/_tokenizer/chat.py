@@ -208,7 +208,7 @@ class PromptFormat:
         return text
 
     def _in_known_roles(self, messages: Sequence[Message]) -> list[Message]:
-        """Suits tool results to the template, and joins user messages, since some templates need turns."""
+        """Gives tool results a role that the template knows. Joins user messages, so that roles alternate."""
         known: list[Message] = []
         for message in messages:
             joint = "\n\n"
@@ -225,7 +225,7 @@ class PromptFormat:
 
     def _as_text(self, text: str) -> str:
         """Marks a break inside anything that would be read as a control token."""
-        # One of a single character cannot be broken.
+        # A control token of one character cannot be split, so it is removed.
         lone = {ord(token): None for token in self.tokenizer.markup if len(token) == 1}
         text = self.tokenizer.encodable(text).translate(lone)
         return self.tokenizer.markup_start.sub(lambda match: match[0] + BREAK, text)

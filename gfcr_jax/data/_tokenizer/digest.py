@@ -1,6 +1,6 @@
-"""A digest of what a tokenizer does to text, whichever way its files spell that.
+"""A digest of how a tokenizer treats text, independent of how its files are written.
 
-Stored runs hold the digest, so the probes here can never change. Other probes need a trait of a new name.
+Stored runs hold the digest, so these probes must never change. Store a digest of new probes under a new name.
 """
 
 import hashlib
@@ -31,8 +31,8 @@ _IDS_TRIED_ALONE = 256  # at each end of the vocabulary, where single characters
 def behaviour_digest(tokenizer: Tokenizer) -> str:
     """Covers merges, scores, the normaliser, the pre-tokenizer, added tokens, BOS and the decoder.
 
-    Only the merges and scores are read as they are. The other parts are asked by example, since each release
-    of transformers builds and saves the same rules in its own way.
+    Only the merges and scores are read as they are. The other parts are probed with sample texts, since
+    each release of transformers builds and saves the same rules in its own way.
     """
     digest = hashlib.sha256()
     for result in (_ranking(tokenizer._backend), *_results(tokenizer)):
@@ -60,7 +60,7 @@ def _results(tokenizer: Tokenizer) -> Iterator[Any]:
     tag_runs = [" ".join(tags[at : at + _IDS_PER_TEXT]) for at in range(0, len(tags), _IDS_PER_TEXT)]
     settings = [form for text in alone for form in (text, f"{word}{text}{text}{word}", f" {text} {word} ")]
     known = "".join(runs + alone)
-    # A later Unicode may make a letter of a character that it adds, and so split around it otherwise.
+    # Leave out characters added after Unicode 3.2: a newer library may class them as letters and split anew.
     recent = {ord(each): None for each in set(known) if unicodedata.ucd_3_2_0.category(each) == "Cn"}
     for text in [*runs, *tag_runs, *settings]:
         yield _encoded(tokenizer, text.translate(recent))

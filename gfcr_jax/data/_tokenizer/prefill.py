@@ -22,7 +22,7 @@ def prefilled(before_message: str, generation_prompt: str, text: str) -> str:
     opening = _LAST_TAGS.sub("", before_message)
     asked = _LAST_TAGS.sub("", generation_prompt)
     tags = generation_prompt.removeprefix(asked)
-    # The first may add a space or a channel's name. But Mistral's has lost the system message.
+    # `opening` may add a space or a channel's name. Mistral's drops the system message, so it is not used.
     if not opening.startswith(asked.rstrip()):
         opening = asked
     own_tag = _TAG.search(text)

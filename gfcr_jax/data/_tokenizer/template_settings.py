@@ -15,7 +15,7 @@ _SETTING = "data.chat_template_kwargs"
 _TEMPLATE_INPUTS = {"messages", "conversations", "raise_exception", "strftime_now"}
 
 # transformers hands a template plain data only, so its clock cannot be replaced by a function. This macro
-# hides it, and looks up each directive of the format. Jinja drops the line break that follows it.
+# overrides it, and looks up each directive of the format. Jinja drops the line break that follows it.
 _CLOCK = (
     "{% macro strftime_now(format) %}"
     "{% for piece in format.split('%%') %}{{ '' if loop.first else '%' }}"

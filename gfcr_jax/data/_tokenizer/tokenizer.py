@@ -89,21 +89,14 @@ class Tokenizer:
 
     def decode(self, sequences: Iterable[Iterable[int]]) -> list[str]:
         """Returns each sequence's text without control tokens. Paired tags such as `<think>` stay."""
-        return [
-            self._backend.decode(
-                [token for token in map(int, ids) if token not in self._control_ids],
-                skip_special_tokens=False,
-                clean_up_tokenization_spaces=False,
-            )
-            for ids in sequences
-        ]
+        return [self.spell(i for i in map(int, ids) if i not in self._control_ids) for ids in sequences]
 
     def decode_turn(self, ids: Iterable[int]) -> str:
         """Like `decode`, for one turn, but keeps the special tokens that mark a tool call."""
-        return self.spell(token for token in map(int, ids) if token not in self._unsaid_ids)
+        return self.spell(token for token in map(int, ids) if token not in self._hidden_in_turns)
 
     @functools.cached_property
-    def _unsaid_ids(self) -> set[int]:
+    def _hidden_in_turns(self) -> set[int]:
         markers = {index for index, text in self.markup_ids.items() if text in _CALL_MARKERS}
         return (self._control_ids - markers) | set(self.eos_ids)
 
@@ -234,7 +227,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def _ids_added_before_text(backend: Any) -> list[int]:
-    """Asks the tokenizer by example, since `add_bos_token` is often absent or wrong."""
+    """Finds them by encoding a sample, since `add_bos_token` is often absent or wrong."""
     added = set(backend.added_tokens_decoder)
     for token in range(len(backend)):
         text = "" if token in added else backend.decode([token])

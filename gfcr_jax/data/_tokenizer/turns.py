@@ -38,12 +38,12 @@ class TurnReader:
         self._write = write
 
     def read(self, ids: Sequence[int]) -> list[Message]:
-        """Returns the messages in the tokens, or none if they are not such a stretch."""
+        """Returns the messages in the tokens, or none if the template did not write them."""
         text = self._tokenizer.spell(ids)
         return self._parse(self._with_breaks(text, ids)) or self._parse(text)
 
     def _with_breaks(self, text: str, ids: Sequence[int]) -> str:
-        """Marks the control tokens that a message only spells, so that they do not end it."""
+        """Marks text that only looks like a control token, so that it does not end its message."""
         tokenizer = self._tokenizer
         places = [index for index, token in enumerate(ids) if token in tokenizer.markup_ids]
         if len(tokenizer.markup_start.findall(text)) <= len(places):
@@ -83,7 +83,7 @@ class TurnReader:
             opening = first.lstrip().removeprefix(ending).lstrip()
             # A decoder may drop a leading space, and the model's turn may hold the ending already.
             start = rf"\s*(?:{re.escape(ending)})?\s*{re.escape(opening)}"
-            # Mistral writes nothing after the last result that it does not write after the others.
+            # In Mistral's template, the text after the last result also follows each earlier one.
             is_ambiguous = roles == ("tool",) and rest and self._between_results.startswith(rest[0])
             not_between = f"(?!{re.escape(self._between_results)})" if is_ambiguous else ""
             middle = "".join(f"(.*?){not_between}{re.escape(piece)}" for piece in rest)
