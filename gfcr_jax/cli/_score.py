@@ -26,10 +26,11 @@ from gfcr_jax.reasoning import Completion
 
 _log = logging.getLogger("gfcr_jax")
 _BATCH_ROWS = 512
+_BUILT_IN = ("math", "code", "sql")
 _OWN_FUNCTION = "FILE.py:FUNCTION"
 # Each option, with the rewards that take it.
 _OPTIONS = {
-    "timeout": ("math", "code", "sql", _OWN_FUNCTION),
+    "timeout": (*_BUILT_IN, _OWN_FUNCTION),
     "partial_credit": ("code",),
     "memory_mb": ("code",),
     "allow_unisolated": ("code",),
@@ -63,14 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from gfcr_jax.data import read_placed_rows
-    from gfcr_jax.rewards import Submissions, as_reward, trl_extras
+    from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
 
     # What the user's code prints must not come between the rows.
     with contextlib.redirect_stdout(sys.stderr):
         function = _reward(args)
-    reward = as_reward(function)
-    if args.timeout is not None:
-        reward = reward.with_timeout(args.timeout)
+    scorer = Scorer([function], DEFAULT_TIMEOUT if args.timeout is None else args.timeout)
     placed = read_placed_rows(
         args.file, args.prompt_column, args.answer_column, False, args.completion_column
     )
@@ -81,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         columns = list(dict.fromkeys(name for row in batch for name in row))
         if not statuses:
             column = _completion_column(args, columns)
-            reward.check_setup(columns)
+            scorer.check(columns, ())
             names_ids = (
                 inspect.isfunction(function) and "completion_ids" in inspect.signature(function).parameters
             )
@@ -94,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
         completions = [_marked(_text(row.get(column)), row) for row in batch]
         ids = [_token_ids(row.get("completion_ids")) for row in batch]
         with contextlib.redirect_stdout(sys.stderr):
-            verdicts = reward.grade(Submissions(batch, completions, ids, trl_extras(0, 1, {})))
+            (verdicts,) = scorer.verdicts(batch, completions, ids)
         for verdict in verdicts:
             detail = {"detail": verdict.detail} if verdict.detail else {}
             print(json.dumps({"reward": verdict.reward, "status": verdict.status, **detail}))
@@ -119,13 +118,14 @@ def _completion_column(args: argparse.Namespace, columns: list[str]) -> str:
 
 def _text(completion: Any) -> str:
     """Accepts text, a number, a message, or TRL's list of messages."""
-    from gfcr_jax.rewards import last_text
+    from gfcr_jax.rewards import message_text
 
-    if isinstance(completion, Mapping):
-        completion = [completion]
-    if isinstance(completion, list) and not all(isinstance(message, Mapping) for message in completion):
+    messages = [completion] if isinstance(completion, Mapping) else completion
+    if not isinstance(messages, list | tuple):
+        return "" if completion is None else str(completion)
+    if not all(isinstance(message, Mapping) for message in messages):
         raise UserError(f"The completion {completion!r:.80} is a list. Give each completion its own row.")
-    return last_text(completion)
+    return message_text(messages[-1]) if messages else ""
 
 
 def _marked(text: str, row: Mapping[str, Any]) -> str:
@@ -145,19 +145,19 @@ def _token_ids(cell: Any) -> list[int]:
 
 
 def _reward(args: argparse.Namespace) -> Any:
-    from gfcr_jax.rewards import BUILT_IN
+    from gfcr_jax import rewards
 
     path, _, name = args.reward.rpartition(":")
-    if args.reward not in BUILT_IN and not path.endswith(".py"):
+    if args.reward not in _BUILT_IN and not path.endswith(".py"):
         raise UserError(
-            f"There is no reward {args.reward!r}. Give {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+            f"There is no reward {args.reward!r}. Give {', '.join(_BUILT_IN)} or FILE.py:FUNCTION."
         )
     options = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
     for option in options:
         if (_OWN_FUNCTION if path else args.reward) not in _OPTIONS[option]:
             flag = "--" + option.replace("_", "-")
             raise UserError(f"{flag} applies only to --reward {' or '.join(_OPTIONS[option])}. Leave it out.")
-    return _load(Path(path), name) if path else BUILT_IN[name](**options)
+    return _load(Path(path), name) if path else getattr(rewards, name)(**options)
 
 
 def _load(path: Path, name: str) -> Any:

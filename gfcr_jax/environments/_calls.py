@@ -24,7 +24,7 @@ _FORM = 'write a call as {"name": ..., "arguments": {...}}'
 _OPENING = re.compile(r"<tool_call>\s*(?!\s|<function=)|<function=([\w.-]{1,64})>\s*|\[TOOL_CALLS\]\s*")
 _CLOSING = re.compile(r"</tool_call>|</function>|(?=<tool_call>|\[TOOL_CALLS\])|\Z")
 _NAMED = re.compile(r"([A-Za-z_][\w.-]{0,63})(?:\s?\[CALL_ID\]\s?\w{1,64})?(?:\s?\[ARGS\]\s?)?(?=\{)")
-# After these comes a call as it would stand with no tag, or else code for a tool that is not ours.
+# These tokens are followed by an untagged call, or by code for one of the model's own built-in tools.
 _ANNOUNCEMENT = re.compile("|".join(re.escape(each) for each in CALL_OPENINGS if each.startswith("<|")))
 _ANNOUNCED_END = re.compile(r"<\|/?(?:python|tool_call)\w*\|>|<tool_call>|<function=|\[TOOL_CALLS\]")
 _GAP = re.compile(r"[\s;,]*")

@@ -1,4 +1,4 @@
-"""Answers the model's turns. The transcript is the truth, and running environments are only a cache of it."""
+"""Answers the model's turns. An environment that is missing or out of date is rebuilt from the transcript."""
 
 import dataclasses
 import pickle
@@ -9,9 +9,9 @@ from gfcr_jax.data import Prompt, PromptFormat, Tokenizer
 from gfcr_jax.environments._observations import shortened
 from gfcr_jax.environments._protocol import Environment, Reply, declared
 from gfcr_jax.environments._session import Session
-from gfcr_jax.environments._threads import map_concurrently
 from gfcr_jax.errors import require
 from gfcr_jax.rewards import message_text
+from gfcr_jax.sandbox import map_in_threads
 
 
 class Episode(NamedTuple):
@@ -100,13 +100,13 @@ class Episodes:
             )
             return session.opening
 
-        return map_concurrently(opening, rows, self._concurrency)
+        return map_in_threads(opening, rows, threads=self._concurrency)
 
     def advance(self, episodes: list[Episode], live: Collection[int]) -> list[Answer]:
         """Answers each episode. First closes the environments of all others whose key is not in `live`."""
         self._close(self._live.keys() - {*live, *(episode.key for episode in episodes)})
         try:
-            return map_concurrently(self._answer, episodes, self._concurrency)
+            return map_in_threads(self._answer, episodes, threads=self._concurrency)
         except BaseException:
             self.close()  # The answers are gone, so no environment matches its transcript any more.
             raise
@@ -116,7 +116,8 @@ class Episodes:
         self._close(list(self._live))
 
     def _close(self, keys: Collection[int]) -> None:
-        map_concurrently(Session.close, [self._live.pop(key).session for key in keys], self._concurrency)
+        sessions = [self._live.pop(key).session for key in keys if key in self._live]
+        map_in_threads(Session.close, sessions, threads=self._concurrency)
 
     def _open(self, row: dict[str, Any]) -> Session:
         return Session(self._make, row, self._timeout, "tool" if self._format.tools else "user")
@@ -125,7 +126,7 @@ class Episodes:
         *history, (action, last_token, _) = self._exchanges(episode)
         live = self._environment(episode, [] if self._stateless else history)
         if live is None:
-            self._close([episode.key] if episode.key in self._live else [])
+            self._close([episode.key])
             return _LOST
         reply = live.session.step(action)
         live.total_reward += reply.reward

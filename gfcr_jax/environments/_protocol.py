@@ -4,7 +4,8 @@ import dataclasses
 import functools
 from typing import Any, Protocol
 
-from gfcr_jax.errors import is_positive_number, require
+from gfcr_jax.errors import UserError
+from gfcr_jax.sandbox import TimeLimitError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Reply:
 
 @dataclasses.dataclass(frozen=True)
 class CountedReply(Reply):
-    """A reply that says how much went wrong on the way to it, for the run's metrics."""
+    """A reply that counts its errors and timeouts, for the run's metrics."""
 
     errors: int = 0
     timeouts: int = 0
@@ -40,7 +41,7 @@ class Environment(Protocol):
         """Answers the text of one model turn."""
 
     def close(self) -> None:
-        """Lets go of whatever the episode holds."""
+        """Releases whatever the episode holds."""
 
 
 def declared(make: Any, name: str, default: Any) -> Any:
@@ -50,17 +51,20 @@ def declared(make: Any, name: str, default: Any) -> Any:
     return getattr(make, name, default)
 
 
-def error_text(error: BaseException) -> str:
-    """The observation for an exception."""
-    return f"Error: {type(error).__name__}: {error}".removesuffix(": ")
+class ToolError(Exception):
+    """A tool's failure. Its message is the whole of what the model reads."""
+
+    def __init__(self, message: str, *, timed_out: bool = False):
+        super().__init__(message)
+        self.timed_out = timed_out
 
 
-def timeout_text(seconds: float) -> str:
-    """The observation for a call that did not return."""
-    return f"Error: no result within {seconds:g} s"
-
-
-def require_positive(owner: str, **options: Any) -> None:
-    """Checks that each named argument of `owner` is a finite number above zero."""
-    for name, value in options.items():
-        require(is_positive_number(value), f"{owner}: {name} must be a number above 0, not {value!r}.")
+def observe(error: BaseException) -> tuple[str, bool]:
+    """Returns the observation for a failed call, and whether it timed out. A UserError is raised again."""
+    if isinstance(error, UserError):
+        raise error
+    if isinstance(error, ToolError):
+        return str(error), error.timed_out
+    if isinstance(error, TimeLimitError):
+        return f"Error: {error}", True
+    return f"Error: {type(error).__name__}: {error}".removesuffix(": "), False

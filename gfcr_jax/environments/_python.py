@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax.environments._protocol import require_positive
-from gfcr_jax.environments._threads import one_core
-from gfcr_jax.environments._tools import ToolError
-from gfcr_jax.errors import require
-from gfcr_jax.rewards import MIN_MEMORY_MB, Isolation, choose_isolation, run_python
+from gfcr_jax.environments._protocol import ToolError
+from gfcr_jax.sandbox import Isolation, choose_isolation, one_core, require_limits, run_python
 
 # Models write as in a notebook, and often leave out the last `print`.
 _RUNNER = """
@@ -33,7 +30,7 @@ def python_tool(
         memory_mb: Its limit on address space, in MiB.
         allow_unisolated: Run programs even where they cannot be kept from your files and network.
     """
-    check_limits("python_tool", timeout, memory_mb)
+    require_limits("python_tool", timeout=timeout, memory_mb=memory_mb)
 
     def isolation(row: Any = None) -> Isolation:
         return choose_isolation(allow_unisolated, "python_tool(allow_unisolated=True)")
@@ -58,12 +55,3 @@ def python_tool(
 
 
 vars(python_tool)["builds_a_tool"] = True
-
-
-def check_limits(owner: str, timeout: float, memory_mb: int) -> None:
-    """Checks the limits of a sandboxed program."""
-    require_positive(owner, timeout=timeout, memory_mb=memory_mb)
-    require(
-        memory_mb >= MIN_MEMORY_MB,
-        f"{owner}: Python cannot start in memory_mb={memory_mb}. Give at least {MIN_MEMORY_MB}.",
-    )

@@ -1,4 +1,4 @@
-"""Tells a turn's reasoning from the part that may call tools."""
+"""Separates a turn's reasoning from the part that may call tools."""
 
 import re
 

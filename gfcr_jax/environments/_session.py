@@ -5,13 +5,12 @@ import logging
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 from gfcr_jax.data import media_in_message
-from gfcr_jax.environments._protocol import CountedReply, Environment, Reply, error_text, timeout_text
-from gfcr_jax.environments._threads import Clock, Lane, start
+from gfcr_jax.environments._protocol import CountedReply, Environment, Reply, observe
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.sandbox import Clock, Lane, TimedCall, TimeLimitError
 
 # Tools share the step's clock, and need a moment after it runs out to report the calls that did finish.
 _GRACE_SECONDS = 0.25
@@ -31,7 +30,6 @@ class Session:
         self._timeout = timeout
         self._failure_role = failure_role
         self._lane = Lane()
-        self._running: Future[Any] | None = None
         self._environment: Any = None
         try:
             self._environment = _checked_environment(self._set_up("factory", make))
@@ -55,56 +53,44 @@ class Session:
 
     def step(self, action: str) -> CountedReply:
         """Returns the reply with its observation as messages. An exception or a hang is an observation."""
-        clock = Clock(self._timeout)
-        future = self._call(clock, self._environment.step, action)
-        error = future.exception() if future else None
-        if future is None or (isinstance(error, TimeoutError) and clock.remaining() <= 0):
-            return CountedReply(
-                [{"role": self._failure_role, "content": timeout_text(self._timeout)}], timeouts=1
-            )
-        if isinstance(error, UserError):
-            raise error
-        if error is not None:
-            return CountedReply([{"role": self._failure_role, "content": error_text(error)}], errors=1)
-        return _checked_reply(future.result())
+        try:
+            reply = self._call(self._environment.step, action, lane=self._lane)
+        except BaseException as error:  # Never Ctrl-C, since `Episodes` calls this off the main thread.
+            text, timed_out = observe(error)
+            messages = [{"role": self._failure_role, "content": text}]
+            return CountedReply(messages, errors=int(not timed_out), timeouts=int(timed_out))
+        return _checked_reply(reply)
 
     def close(self) -> None:
         """Never raises: the episode's result stands whatever happens here."""
         environment, self._environment = self._environment, None
-        if environment is not None:
-            clock = Clock(self._timeout)
-            # A hung call holds the lane, and closing from outside it may be what sets it free.
-            is_hung = self._running is not None and not self._running.done()
-            future = (start if is_hung else self._lane.submit)(clock, environment.close)
-            if not clock.wait(future):
-                _LOG.warning("An environment's close did not return within %g s.", self._timeout)
-            elif error := future.exception():
-                _LOG.warning("An environment's close raised %s: %s", type(error).__name__, error)
+        try:
+            if environment is not None:
+                # A hung call holds the lane. Closing from another thread may be what sets it free.
+                self._call(environment.close, lane=None if self._lane.is_busy else self._lane)
+        except TimeLimitError:
+            _LOG.warning("An environment's close did not return within %g s.", self._timeout)
+        except BaseException as error:
+            _LOG.warning("An environment's close raised %s: %s", type(error).__name__, error)
         self._lane.finish()
 
-    def _call(self, clock: Clock, function: Callable[..., Any], *arguments: Any) -> Future[Any] | None:
-        """Returns the finished call, or None if it is late."""
-        future = self._lane.submit(clock, function, *arguments)
-        if clock.wait(future, _GRACE_SECONDS):
-            return future
-        if not future.cancel():  # One that is still queued behind a hung call never starts.
-            self._running = future
-        return None
+    def _call(self, function: Callable[..., Any], *arguments: Any, lane: Lane | None) -> Any:
+        return TimedCall(Clock(self._timeout), function, *arguments, lane=lane).result(_GRACE_SECONDS)
 
     def _set_up(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        future = self._call(Clock(self._timeout), function, *arguments)
-        if future is None:
+        try:
+            return self._call(function, *arguments, lane=self._lane)
+        except UserError:
+            raise
+        except TimeLimitError:
             raise UserError(
                 f"The environment's {what} did not return within {self._timeout:g} s. Make it quicker, or "
                 "raise the limit with gfcr.generate.interact(..., timeout=...)."
-            )
-        error = future.exception()
-        if error is None:
-            return future.result()
-        if isinstance(error, UserError):
-            raise error
-        fix = "It must work for every row of the data." if arguments else "It must work with no arguments."
-        raise UserError(f"The environment's {what} raised {type(error).__name__}: {error}. {fix}") from error
+            ) from None
+        except BaseException as error:
+            cause = f"{type(error).__name__}: {error}"
+            when = "for every row of the data" if arguments else "with no arguments"
+            raise UserError(f"The environment's {what} raised {cause}. It must work {when}.") from error
 
 
 def _checked_environment(environment: Any) -> Environment:

@@ -4,11 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gfcr_jax.environments._protocol import require_positive, timeout_text
-from gfcr_jax.environments._threads import one_core
-from gfcr_jax.environments._tools import ToolError
-from gfcr_jax.errors import UserError
-from gfcr_jax.rewards import Databases, UnusableRowError, WorkerCrashError, WorkerTimeoutError, run_in_worker
+from gfcr_jax.environments._protocol import ToolError
+from gfcr_jax.rewards import Databases, preview_query
+from gfcr_jax.sandbox import TimeLimitError, WorkerCrashError, one_core, require_limits
 
 
 def sql_tool(
@@ -21,15 +19,11 @@ def sql_tool(
         timeout: Seconds for one query.
         max_rows: The most rows to show.
     """
-    require_positive("sql_tool", timeout=timeout, max_rows=max_rows)
+    require_limits("sql_tool", timeout=timeout, max_rows=max_rows)
     finder, shown = Databases(databases), int(max_rows)
 
     def database(row: dict[str, Any]) -> str:
-        finder.check_columns(row)
-        try:
-            return finder.of(row)
-        except UnusableRowError as error:
-            raise UserError(f"The SQL tool cannot open a row's database: {error}.") from None
+        return finder.require(row, "The SQL tool")
 
     def sql(query: str, row: dict[str, Any]) -> str:
         """Runs one read-only SQLite query and returns its first rows. sqlite_master holds the schema.
@@ -39,9 +33,9 @@ def sql_tool(
         """
         try:
             with one_core():
-                names, *rows = run_in_worker("first_rows", database(row), query, shown + 1, timeout=timeout)
-        except WorkerTimeoutError:
-            raise ToolError(timeout_text(timeout), timed_out=True) from None
+                names, *rows = preview_query(database(row), query, shown + 1, timeout)
+        except TimeLimitError:
+            raise TimeLimitError(timeout) from None  # The worker's own limit is a little longer.
         except WorkerCrashError as error:
             raise ToolError(f"Error: {error}") from None
         note = ["(more rows follow)"] if len(rows) > shown else [] if rows else ["(no rows)"]

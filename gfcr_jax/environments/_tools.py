@@ -1,39 +1,25 @@
 """An environment made of plain Python functions."""
 
+import contextlib
 import inspect
 import json
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from gfcr_jax.data import kind_of_object, to_json_value
 from gfcr_jax.environments._calls import ToolCall, parse_calls
-from gfcr_jax.environments._protocol import CountedReply, Reply, error_text, timeout_text
+from gfcr_jax.environments._protocol import CountedReply, Reply, ToolError, observe
 from gfcr_jax.environments._schemas import ROW, argument_problem, schema_of
-from gfcr_jax.environments._threads import CLOCK, Clock, resolved, start
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.sandbox import CLOCK, Clock, TimedCall
 
 _SECONDS_OUTSIDE_A_RUN = 30.0
-
-
-class ToolError(Exception):
-    """A shipped tool's failure, in the words that the model is to read."""
-
-    def __init__(self, message: str, *, timed_out: bool = False):
-        super().__init__(message)
-        self.timed_out = timed_out
 
 
 class _Tool(NamedTuple):
     function: Callable[..., Any]
     schema: dict[str, Any]
     takes_row: bool
-
-
-class _Result(NamedTuple):
-    text: str
-    is_error: bool = False
-    timed_out: bool = False
 
 
 def tools(functions: Iterable[Callable[..., Any]]) -> "Toolbox":
@@ -103,25 +89,22 @@ class _ToolEnvironment:
         if not calls:
             return Reply("", done=True)
         clock = CLOCK.get() or Clock(_SECONDS_OUTSIDE_A_RUN)
-        running = [start(clock, self._run, call, clock) for call in calls]
-        results = [_result(future, clock) for future in running]
-        return CountedReply(
-            [
-                {
-                    "role": "tool",
-                    "name": call.name if call.name in self._tools else "",
-                    "content": result.text,
-                }
-                for call, result in zip(calls, results, strict=True)
-            ],
-            errors=sum(result.is_error for result in results),
-            timeouts=sum(result.timed_out for result in results),
-        )
+        running = [TimedCall(clock, self._run, call) for call in calls]
+        messages, failures = [], []
+        for call, started in zip(calls, running, strict=True):
+            try:
+                text = _as_text(call.name, started.result())
+            except (Exception, SystemExit) as error:
+                text, timed_out = observe(error)
+                failures.append(timed_out)
+            name = call.name if call.name in self._tools else ""
+            messages.append({"role": "tool", "name": name, "content": text})
+        return CountedReply(messages, errors=failures.count(False), timeouts=failures.count(True))
 
     def close(self) -> None:
         self._row = {}
 
-    def _run(self, call: ToolCall, clock: Clock) -> str:
+    def _run(self, call: ToolCall) -> Any:
         tool = self._tools.get(call.name)
         if call.problem or tool is None:
             unknown = f"there is no tool {call.name!r:.80}; the tools are {', '.join(self._tools)}"
@@ -129,28 +112,13 @@ class _ToolEnvironment:
         if problem := argument_problem(tool.schema, call.arguments):
             raise ToolError(f"Error: {problem}")
         row = {ROW: self._row} if tool.takes_row else {}
-        value = resolved(tool.function(**call.arguments, **row), clock)
-        if kind := kind_of_object(value):
-            raise UserError(
-                f"The tool {call.name} returned {kind}, and the model reads only text. Return text."
-            )
-        if isinstance(value, dict | list | tuple | bool | None):
-            try:
-                return json.dumps(value, ensure_ascii=False, default=to_json_value)
-            except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
-                pass
-        return str(value)
+        return tool.function(**call.arguments, **row)
 
 
-def _result(future: Future[str], clock: Clock) -> _Result:
-    is_late = not clock.wait(future)
-    error = None if is_late else future.exception()
-    if is_late or (isinstance(error, TimeoutError) and clock.remaining() <= 0):
-        return _Result(timeout_text(clock.seconds), timed_out=True)
-    if error is None:
-        return _Result(future.result())
-    if isinstance(error, UserError):
-        raise error
-    if isinstance(error, ToolError):
-        return _Result(str(error), is_error=not error.timed_out, timed_out=error.timed_out)
-    return _Result(error_text(error), is_error=True)
+def _as_text(name: str, value: Any) -> str:
+    if kind := kind_of_object(value):
+        raise UserError(f"The tool {name} returned {kind}, and the model reads only text. Return text.")
+    if isinstance(value, dict | list | tuple | bool | None):
+        with contextlib.suppress(TypeError, ValueError):  # keys that JSON lacks, or a cycle
+            return json.dumps(value, ensure_ascii=False, default=to_json_value)
+    return str(value)

@@ -33,11 +33,8 @@ def fenced_blocks(text: str) -> list[Block]:
         for inner in lines:
             if inner.lstrip().startswith(fence):
                 break
-            body.append(
-                inner.removeprefix(margin).rstrip("`")
-                if inner.endswith(fence)
-                else inner.removeprefix(margin)
-            )
+            code = inner.removeprefix(margin)
+            body.append(code.rstrip("`") if inner.endswith(fence) else code)
             if inner.endswith(fence):
                 break
         blocks.append(Block(language, "\n".join(body)))

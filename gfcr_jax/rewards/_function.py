@@ -10,9 +10,9 @@ from typing import Any
 
 from gfcr_jax.data import as_answer
 from gfcr_jax.errors import UserError
-from gfcr_jax.rewards._math_verify import adapt_math_verify
+from gfcr_jax.rewards._math.adapter import adapt_math_verify
 from gfcr_jax.rewards._reward import EPISODE_ARGUMENTS, Grade, Reward, Submissions, Verdict
-from gfcr_jax.rewards._threads import StuckError, awaited, call_within
+from gfcr_jax.sandbox import Clock, TimedCall, TimeLimitError
 
 # Seconds for one call, which scores a whole batch and may wait for a remote model.
 DEFAULT_TIMEOUT = 1800.0
@@ -97,12 +97,12 @@ class FunctionReward(Reward):
             arguments = {name: value for name, value in arguments.items() if name in self._named}
         adapt_math_verify()
         try:
-            result = call_within(self._timeout, lambda: awaited(self._function(**arguments)))
+            result = TimedCall(Clock(self._timeout or math.inf), lambda: self._function(**arguments)).result()
         except UserError:
             raise
-        except StuckError as stuck:
+        except TimeLimitError as stuck:
             raise self._error(
-                f"gave no result within {self._timeout:g} s, and is stuck at that line. Mend it, or if it "
+                f"gave {stuck}, and is stuck at that line. Mend it, or if it "
                 "needs longer, set config.reward = gfcr.filter.reward(..., timeout=SECONDS), or give "
                 "`gfcr score` a --timeout.",
                 stuck.frames,
@@ -153,7 +153,7 @@ def _trl_arguments(batch: Submissions) -> dict[str, Any]:
 
 
 def _as_in_the_file(answer: str | None, original: Any) -> Any:
-    """The number or list that `answer` spells. A TRL reward that compares with it would never match text."""
+    """Undoes the reader's conversion of the answer to text, since a TRL reward expects the file's value."""
     return original if original is not None and as_answer(original) == answer else answer
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gfcr_jax.errors import UserError
-from gfcr_jax.rewards._code_task import StdioTask, read_task
+from gfcr_jax.rewards._code.task import StdioTask, read_task
 from gfcr_jax.rewards._reward import Row, UnusableRowError, message_text
-from gfcr_jax.rewards._sql import Databases
-from gfcr_jax.rewards._sqlite import read_only
+from gfcr_jax.rewards._sql.databases import Databases
+from gfcr_jax.rewards._sql.worker import read_only
 
 Prompt = str | list[dict[str, Any]]
 
@@ -100,9 +100,8 @@ def sql_prompt(databases: str | os.PathLike[str] | None = None) -> Callable[[Row
 
     def template(row: Row) -> Prompt:
         try:
-            schema = schema_of(finder.of(row))
-        except (UnusableRowError, sqlite3.Error) as error:
-            finder.check_columns(row)
+            schema = schema_of(finder.require(row, "The SQL prompt"))
+        except sqlite3.Error as error:
             raise UserError(f"The SQL prompt cannot show a schema: {error}.") from None
         evidence = str(row.get("evidence") or "")
         request = "Reply with one SQLite query in a ```sql block."

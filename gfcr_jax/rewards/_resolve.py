@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.rewards._code import code
+from gfcr_jax.rewards._code.reward import code
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, FunctionReward
-from gfcr_jax.rewards._math import math
+from gfcr_jax.rewards._math.reward import math
 from gfcr_jax.rewards._reward import Reward
-from gfcr_jax.rewards._sql import sql
+from gfcr_jax.rewards._sql.reward import sql
 
-BUILT_IN: dict[str, Callable[..., Reward]] = {"math": math, "code": code, "sql": sql}
+_BUILT_IN: dict[str, Callable[..., Reward]] = {"math": math, "code": code, "sql": sql}
 _NEED_AN_ARGUMENT = {"format_gate": 'rewards.format_gate("math")', "judge": "rewards.judge(my_judge)"}
 
 
@@ -26,15 +26,15 @@ def environment(environment_rewards: list[float | None]) -> list[float | None]:
 def as_reward(reward: Any, timeout: float | None = DEFAULT_TIMEOUT) -> Reward:
     """Accepts a built-in's name, its factory (called or not), or a function with TRL's signature."""
     if isinstance(reward, Reward):
-        return reward
-    if isinstance(reward, str) and reward in BUILT_IN:
-        return BUILT_IN[reward]()
+        return reward if timeout == DEFAULT_TIMEOUT else reward.with_timeout(timeout)
+    if isinstance(reward, str) and reward in _BUILT_IN:
+        return _BUILT_IN[reward]()
     if isinstance(reward, str) and reward == environment.__name__:
         reward = environment
     if not callable(reward):
-        names = ", ".join([*BUILT_IN, environment.__name__])
+        names = ", ".join([*_BUILT_IN, environment.__name__])
         raise UserError(f"{reward!r:.80} is not a reward. Give a function, or one of: {names}.")
-    if any(reward is factory for factory in BUILT_IN.values()):
+    if any(reward is factory for factory in _BUILT_IN.values()):
         return reward()
     if isinstance(reward, type):
         raise UserError(f"The reward {reward.__name__} is a class. Give an instance: {reward.__name__}().")

@@ -3,21 +3,18 @@
 import abc
 import dataclasses
 import enum
-import os
-import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from gfcr_jax.errors import UserError, is_positive_number
+from gfcr_jax.errors import UserError
 from gfcr_jax.reasoning import with_opening
+from gfcr_jax.sandbox import TimeLimitError, WorkerCrashError, lost_workers, map_in_threads, worker_count
 
 Row = Mapping[str, Any]
 # What a run with tools or an environment passes for each completion, beside the data's columns.
 EPISODE_ARGUMENTS = ("transcripts", "environment_rewards")
-# Some half a million tokens. Verifiers search the text in the training process, where nothing can stop them.
+# About half a million tokens. Verifiers search the text in the training process, with no time limit.
 MAX_COMPLETION_CHARACTERS = 2**21
-_T = TypeVar("_T")
 
 
 class Grade(enum.StrEnum):
@@ -51,15 +48,6 @@ TOO_LONG = Verdict(
     f"the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters, so it was not read. "
     "Lower sampling.max_new_tokens, or score it with a function of your own",
 )
-
-
-class _LostWorkers(threading.local):
-    """The deaths of workers that a pool has made up for on this thread's behalf."""
-
-    count = 0
-
-
-lost_workers = _LostWorkers()
 
 
 class UnusableRowError(Exception):
@@ -132,16 +120,23 @@ class RuleReward(Reward):
 
     @abc.abstractmethod
     def verify(self, row: Row, completion: str) -> Verdict:
-        """Grades one completion, or raises UnusableRowError. Called from several threads at once."""
+        """Grades one completion. Called from several threads at once.
+
+        It may raise UnusableRowError, or a worker's TimeLimitError or WorkerCrashError.
+        """
 
     def grade(self, batch: Submissions) -> list[Verdict]:
         def verify(row: Row, completion: str) -> Verdict:
             lost_before, too_long = lost_workers.count, is_too_long(completion)
             try:
-                # Even then, because a row that cannot be scored gives no reward, not 0.
+                # The row is checked even if the completion is too long: an unusable row gives None, not 0.
                 verdict = self.verify(row, "" if too_long else with_opening(completion, row.get("prompt")))
             except UnusableRowError as error:
                 return Verdict(None, Grade.UNSCORABLE, str(error))
+            except TimeLimitError as error:
+                verdict = Verdict(0.0, Grade.TIMEOUT, str(error))
+            except WorkerCrashError as error:
+                verdict = Verdict(0.0, Grade.CRASH, str(error))
             if too_long:
                 return TOO_LONG
             if lost_workers.count > lost_before and verdict.status is not Grade.CRASH:
@@ -152,31 +147,24 @@ class RuleReward(Reward):
         return map_in_threads(verify, batch.rows, batch.completions, threads=worker_count())
 
 
+def require_answers(reward: str, golds: str, column_names: Collection[str]) -> None:
+    """Raises UserError unless the data has an `answer` column. `golds` says what it should hold."""
+    if "answer" not in column_names:
+        raise UserError(
+            f"The {reward} reward needs {golds}, but the columns are: {', '.join(column_names)}. "
+            "Add an `answer` column, or name the column that holds them."
+        )
+
+
 def is_too_long(completion: str) -> bool:
     """Whether the built-in rewards refuse to read it."""
     return len(completion) > MAX_COMPLETION_CHARACTERS
 
 
-def map_in_threads(function: Callable[..., _T], *arguments: Iterable[Any], threads: int) -> list[_T]:
-    """`map`, for functions that spend their time waiting for a process or a server."""
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="gfcr-reward")
-    try:
-        return list(pool.map(function, *arguments))
-    finally:
-        # After an error or Ctrl-C, nobody wants the rest of the batch.
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def worker_count() -> int:
-    """How many verifier processes may run at once. More than the cores would cause false timeouts."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 32)
-
-
 def last_text(text_or_messages: Any) -> str:
     """Returns a string as it is, or the text of the last of a list of chat messages."""
     if isinstance(text_or_messages, str):
-        return text_or_messages  # `str` would make plain text of a `Completion`
+        return text_or_messages  # Unchanged, so that a `Completion` keeps its `in_reasoning`.
     if not isinstance(text_or_messages, list | tuple):
         return "" if text_or_messages is None else str(text_or_messages)
     return message_text(text_or_messages[-1]) if text_or_messages else ""
@@ -186,10 +174,3 @@ def message_text(message: Mapping[str, Any]) -> str:
     """Returns the text of a chat message, whose content may be a list of parts."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-
-
-def require_positive(reward: str, **options: Any) -> None:
-    """Raises UserError unless every option is a finite number above zero."""
-    for name, value in options.items():
-        if not is_positive_number(value):
-            raise UserError(f"The {reward} reward needs `{name}` to be a number above 0, not {value!r}.")

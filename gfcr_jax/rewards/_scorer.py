@@ -9,9 +9,9 @@ import numpy as np
 
 from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, trl_extras
-from gfcr_jax.rewards._math import vote_key
+from gfcr_jax.rewards._math.reward import vote_key
 from gfcr_jax.rewards._resolve import as_reward
-from gfcr_jax.rewards._reward import Grade, Row, Submissions
+from gfcr_jax.rewards._reward import Grade, Row, Submissions, Verdict
 from gfcr_jax.rewards._survey import Survey
 
 
@@ -45,7 +45,7 @@ class Scorer:
         self.names: tuple[str, ...] = _unique(item.__name__ for item in self._rewards)
         self.can_vote: bool = self._rewards[0].can_vote
         self.checks_rows: tuple[bool, ...] = tuple(item.row_check() is not None for item in self._rewards)
-        """For each reward, whether it knows a row of its task by the columns, as the built-ins do."""
+        """For each reward, whether it can tell from a row's columns that the row is of its task."""
         self.compares_text: tuple[bool, ...] = tuple(item.can_vote for item in self._rewards)
         self.names_columns: bool = any(item.names_columns for item in self._rewards)
         self._blank_row: dict[str, None] = {}
@@ -93,6 +93,13 @@ class Scorer:
         values[np.isinf(values)] = np.nan  # Finite as a Python float, but too large for float32.
         return Scores(values, failures, {name: statistics.fmean(each) for name, each in logged.items()})
 
+    def verdicts(
+        self, rows: Sequence[Row], completions: Sequence[str], completion_ids: Sequence[Sequence[int]]
+    ) -> list[list[Verdict]]:
+        """Returns each reward's verdicts, outside a run. A verdict has `reward`, `status` and `detail`."""
+        batch = Submissions(rows, completions, completion_ids, trl_extras(0, 1, {}))
+        return [reward.grade(batch) for reward in self._rewards]
+
     def rollouts(
         self, host: Any, rollouts: Sequence[Any], step: int, max_steps: int, environment_rewards: Any = None
     ) -> Scores:
@@ -125,7 +132,10 @@ class Scorer:
         survey.warn()
 
     def check_some_task(self, column_names: Collection[str], rows: Iterable[Row], user_tasks: bool) -> None:
-        """`check`, for data that need hold only one of several tasks, which may be among the `user_tasks`."""
+        """Like `check`, but it is enough that one reward can score the data.
+
+        With `user_tasks`, that one may be a user's function, whose rows cannot be checked.
+        """
         problems, usable = [], []
         for index, reward in enumerate(self._rewards):
             if not self.checks_rows[index]:

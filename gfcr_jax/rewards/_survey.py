@@ -13,7 +13,7 @@ _ALL = ""  # in place of a reward's name, for the rows that every one refuses
 
 
 class Survey:
-    """Which rows the rewards' own checks accept, as far as there is time to look."""
+    """Counts the rows that each reward's check accepts. It stops reading after ten seconds."""
 
     def __init__(self, checks: Mapping[str, Callable[[Row], object]], rows: Iterable[Row]) -> None:
         self.usable, self.seen, self._scope = dict.fromkeys(checks, 0), 0, ""

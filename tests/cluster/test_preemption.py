@@ -8,7 +8,7 @@ import pytest
 
 from gfcr_jax import UserError
 from gfcr_jax.cluster._statuses import RESTARTABLE, failure_status
-from gfcr_jax.rewards._workers import WorkerPool
+from gfcr_jax.sandbox import WorkerPool
 
 GLOO = "UNKNOWN: Gloo all-reduce failed: Connection closed by peer [127.0.0.1]:1234"
 

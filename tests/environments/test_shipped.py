@@ -1,12 +1,11 @@
 import contextlib
 import sqlite3
-import threading
 
 import pytest
 
 from gfcr_jax import UserError
-from gfcr_jax.environments import _threads, code_repair, python_tool, sql_tool, tools
-from gfcr_jax.rewards import _sandbox
+from gfcr_jax.environments import code_repair, python_tool, sql_tool, tools
+from gfcr_jax.sandbox import _programs
 
 ASSERTS = {"prompt": "Double.", "tests": [f"assert double({n}) == {2 * n}" for n in (2, 3, 50, 70)]}
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
@@ -40,24 +39,11 @@ def test_python_shows_output_the_last_value_and_errors(call):
 
 
 def test_without_a_sandbox_nothing_starts(monkeypatch):
-    monkeypatch.setattr(_sandbox, "why_unavailable", lambda isolation: "no")
+    monkeypatch.setattr(_programs, "why_unavailable", lambda isolation: "no")
     with pytest.raises(UserError, match=r"python_tool\(allow_unisolated=True\)"):
         tools([python_tool()])().reset({})
     with pytest.raises(UserError, match=r"code_repair\(allow_unisolated=True\)"):
         code_repair()()
-
-
-def test_time_spent_queuing_for_a_core_is_not_counted(monkeypatch):
-    monkeypatch.setattr(_threads, "_CORES", cores := threading.Semaphore(0))
-
-    def run():
-        with _threads.one_core():
-            return "ran"
-
-    clock = _threads.Clock(0.4)
-    future = _threads.start(clock, run)
-    threading.Timer(0.6, cores.release).start()
-    assert clock.wait(future) and future.result() == "ran"
 
 
 def test_sql_shows_the_first_rows_of_the_rows_database_and_cannot_write(tmp_path, call):

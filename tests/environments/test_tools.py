@@ -8,7 +8,7 @@ import pytest
 
 from gfcr_jax import UserError
 from gfcr_jax.environments import calculator, python_tool, tools
-from gfcr_jax.environments._threads import Clock, start
+from gfcr_jax.sandbox import Clock, TimedCall
 
 
 def search(query: str, limit: int | None = None, tags: list[str] = (), by: Literal["a", "b"] = "a") -> dict:
@@ -27,7 +27,7 @@ def search(query: str, limit: int | None = None, tags: list[str] = (), by: Liter
 def results(functions, action, row=None, seconds=30):
     environment = tools(functions)()
     environment.reset(row or {})
-    reply = start(Clock(seconds), environment.step, action).result()
+    reply = TimedCall(Clock(seconds), environment.step, action).result(grace=30)
     return [message["content"] for message in reply.observation], reply.errors, reply.timeouts
 
 

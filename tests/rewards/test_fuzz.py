@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gfcr_jax import rewards
-from gfcr_jax.rewards._compare import same_answer
-from gfcr_jax.rewards._extract import final_answer
-from gfcr_jax.rewards._latex import normalize
-from gfcr_jax.rewards._math import vote_key
-from gfcr_jax.rewards._numbers import parse_number
+from gfcr_jax.rewards._math.compare import same_answer
+from gfcr_jax.rewards._math.extract import final_answer
+from gfcr_jax.rewards._math.latex import normalize
+from gfcr_jax.rewards._math.numbers import parse_number
+from gfcr_jax.rewards._math.reward import vote_key
 from gfcr_jax.rewards._reward import MAX_COMPLETION_CHARACTERS
 
 seeded = settings(

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from gfcr_jax import UserError, rewards
-from gfcr_jax.rewards import _judge
+from gfcr_jax.rewards._judge import reward as judge_reward
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(_judge, "_FIRST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(judge_reward, "_FIRST_RETRY_SECONDS", 0.001)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_a_hung_function_is_named_with_its_line_and_the_next_one_works(function,
 
 def test_the_limit_reaches_a_function_behind_a_format_gate(gate):
     with pytest.raises(UserError, match=r"`waits`.* within 0.05 s"):
-        rewards.format_gate(waits).with_timeout(0.05)(completions=["a"], gate=gate)
+        rewards.Scorer(rewards.format_gate(waits), timeout=0.05)([{"gate": gate[0]}], ["a"], [[]])
 
 
 def test_a_timeout_of_the_functions_own_is_reported_as_raised():

@@ -9,7 +9,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import rewards
-from gfcr_jax.rewards import _math
+from gfcr_jax.rewards._math.reward import _POOL
 from gfcr_jax.rewards._reward import RuleReward, UnusableRowError
 from tests.support import small_config
 
@@ -29,7 +29,7 @@ class Symbolic(RuleReward):
 
 
 def kill_a_worker(*, busy):
-    process = _math._POOL._idle[-1].process  # the next to get a job
+    process = _POOL._idle[-1].process  # the next to get a job
     if busy:
         process.send_signal(signal.SIGSTOP)  # so that it still holds the job when it dies
         threading.Timer(0.5, process.kill).start()

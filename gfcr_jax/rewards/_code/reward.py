@@ -1,0 +1,103 @@
+"""The code reward: does the completion's program pass the row's tests?"""
+
+from collections.abc import Callable, Collection
+
+from gfcr_jax.errors import UserError
+from gfcr_jax.rewards._code.asserts import failure, run_asserts
+from gfcr_jax.rewards._code.match import same_output
+from gfcr_jax.rewards._code.program import program_in
+from gfcr_jax.rewards._code.task import TEST_COLUMNS, AssertTask, StdioTask, Task, read_task
+from gfcr_jax.rewards._reward import CORRECT, NO_ANSWER, Grade, Row, RuleReward, Verdict
+from gfcr_jax.sandbox import Outcome, choose_isolation, require_limits, run_python
+
+_OPT_IN = "rewards.code(allow_unisolated=True) (`--allow-unisolated` for `gfcr score`)"
+
+
+def code(
+    *,
+    partial_credit: bool = False,
+    timeout: float = 10.0,
+    memory_mb: int = 1024,
+    allow_unisolated: bool = False,
+) -> "Code":
+    """Returns a reward that is 1 if the completion's Python program passes all of the row's tests.
+
+    Args:
+        partial_credit: Give the fraction of tests passed.
+        timeout: Seconds for all of a row's asserts, or for each stdin/stdout case.
+        memory_mb: The program's limit on address space, in MiB.
+        allow_unisolated: Run programs even where they cannot be kept from your files and network.
+    """
+    require_limits("rewards.code", timeout=timeout, memory_mb=memory_mb)
+    return Code(partial_credit, timeout, memory_mb, allow_unisolated)
+
+
+class Code(RuleReward):
+    """The reward that `code` returns."""
+
+    can_vote = False
+
+    def __init__(self, partial_credit: bool, timeout: float, memory_mb: int, allow_unisolated: bool) -> None:
+        self.__name__ = "code"
+        self._partial_credit = partial_credit
+        self._timeout = timeout
+        self._memory_mb = memory_mb
+        self._allow_unisolated = allow_unisolated
+
+    def check_setup(self, column_names: Collection[str]) -> None:
+        if not any(column in column_names for column in TEST_COLUMNS):
+            raise UserError(
+                f"The code reward needs tests, but the columns are: {', '.join(column_names)}. Add `tests`: "
+                'a list of asserts, or of {"input": ..., "output": ...} cases.'
+            )
+        choose_isolation(self._allow_unisolated, _OPT_IN)
+
+    def row_check(self) -> Callable[[Row], object]:
+        return read_task
+
+    def verify(self, row: Row, completion: str) -> Verdict:
+        task = read_task(row)
+        program = program_in(completion, task)
+        if not program.strip():
+            return NO_ANSWER
+        verdicts = self.run_tests(program, task)
+        total = len(task.tests)
+        failures = [verdict for verdict in verdicts if verdict != CORRECT]
+        if not failures:
+            return CORRECT
+        if failures[-1].status is Grade.TIMEOUT:
+            return failures[-1]
+        passed = len(verdicts) - len(failures)
+        if self._partial_credit and passed:
+            return Verdict(passed / total, Grade.PARTIAL, f"passed {passed} of {total} tests")
+        return failures[0]
+
+    def run_tests(self, program: str, task: Task) -> list[Verdict]:
+        """Returns a verdict for each test that ran, or one for the program if it did not finish."""
+        if isinstance(task, AssertTask):
+            return run_asserts(program, task, not self._partial_credit, self.run)
+        return self._run_cases(program, task)
+
+    def run(self, source: str, stdin: str, paired: bool = False) -> Outcome:
+        return run_python(
+            source,
+            stdin=stdin,
+            isolation=choose_isolation(self._allow_unisolated, _OPT_IN),
+            timeout=self._timeout,
+            memory_mb=self._memory_mb,
+            paired=paired,
+        )
+
+    def _run_cases(self, program: str, task: StdioTask) -> list[Verdict]:
+        verdicts = []
+        for number, (given, expected) in enumerate(task.tests, 1):
+            outcome = self.run(program, given)
+            if outcome.error:
+                verdicts.append(failure(outcome))
+            elif same_output(outcome.stdout, expected):
+                verdicts.append(CORRECT)
+            else:
+                verdicts.append(Verdict(0.0, Grade.WRONG, f"test {number} failed"))
+            if outcome.timed_out or (verdicts[-1] != CORRECT and not self._partial_credit):
+                break
+        return verdicts

@@ -1,0 +1,1 @@
+"""The judge reward: asks another model to grade the completions."""

@@ -1,0 +1,1 @@
+"""The SQL reward: runs a query and the gold query, and compares their rows."""

@@ -1,0 +1,112 @@
+"""The SQL reward: does the completion's query return the same rows as the gold query?"""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Collection
+
+from gfcr_jax.reasoning import after_thinking
+from gfcr_jax.rewards._fences import answer_text
+from gfcr_jax.rewards._reward import (
+    CORRECT,
+    NO_ANSWER,
+    WRONG,
+    Grade,
+    Reward,
+    Row,
+    RuleReward,
+    UnusableRowError,
+    Verdict,
+    require_answers,
+)
+from gfcr_jax.rewards._sql.databases import Databases
+from gfcr_jax.rewards._sql.text import find_query, limits_rows, orders_rows, tie_breaks, tokens
+from gfcr_jax.rewards._sql.worker import Result, fingerprint, in_worker, same_rearranged
+from gfcr_jax.sandbox import TimeLimitError, WorkerCrashError, require_limits
+
+_CANNOT_TELL = Verdict(
+    None, Grade.UNSCORABLE, "the gold query finds nothing, so finding nothing does not show a query is right"
+)
+
+
+def sql(
+    *, databases: str | os.PathLike[str] | None = None, timeout: float = 10.0, as_sets: bool = False
+) -> Reward:
+    """Returns a reward that is 1 if the completion's query gives the rows that the query in `answer` gives.
+
+    Args:
+        databases: One SQLite file for all rows, or the folder in which to look up each row's `db_id`.
+            Not needed if rows have a `db_path`.
+        timeout: Seconds that one query may take.
+        as_sets: Ignore the order of rows and repeats among them, as BIRD does. By default repeats count,
+            and order counts as far as the gold query's ORDER BY settles it.
+    """
+    require_limits("rewards.sql", timeout=timeout)
+    return _Sql(Databases(databases), timeout, as_sets)
+
+
+class _Sql(RuleReward):
+    can_vote = False
+
+    def __init__(self, databases: Databases, timeout: float, as_sets: bool) -> None:
+        self.__name__ = "sql"
+        self._databases = databases
+        self._timeout = timeout
+        self._as_sets = as_sets
+        # Every member of a group shares one gold result.
+        self._run_gold = functools.lru_cache(maxsize=1 << 16)(self._run)
+
+    def check_setup(self, column_names: Collection[str]) -> None:
+        require_answers("sql", "gold queries", column_names)
+        self._databases.check_columns(column_names)
+
+    def row_check(self) -> Callable[[Row], object]:
+        return self._database_and_gold
+
+    def verify(self, row: Row, completion: str) -> Verdict:
+        database, gold = self._database_and_gold(row)
+        comparison = "set" if self._as_sets else "list" if orders_rows(gold) else "bag"
+        try:
+            expected = self._run_gold(database, gold, comparison)
+        except (TimeLimitError, WorkerCrashError) as error:
+            raise UnusableRowError(f"the gold query failed: {error}") from None
+        query = find_query(answer_text(after_thinking(completion)))
+        if not query:
+            return NO_ANSWER
+        result = self._run(database, query, comparison)
+        if (result.width, result.height) != (expected.width, expected.height):
+            return WRONG
+        if expected.is_empty and result.is_empty:
+            # `SELECT 1 WHERE 0` finds nothing too, and so do most wrong queries.
+            return CORRECT if tokens(query) == tokens(gold) else _CANNOT_TELL
+        reads, gold_reads = result.zeros_from, expected.zeros_from
+        if gold_reads and reads is not None and not _reads_some(reads, gold_reads):
+            return WRONG
+        if result.digest == expected.digest:
+            return CORRECT
+        is_ordered = comparison == "list"
+        # A LIMIT that cuts through a tie may keep other rows than the gold's.
+        may_differ = is_ordered and limits_rows(gold)
+        if result.digest_in_any_order != expected.digest_in_any_order and not may_differ:
+            return WRONG
+        ties = tie_breaks(gold, expected.width) if is_ordered else None
+        # It runs the query once and the gold twice.
+        same = in_worker(same_rearranged, database, query, gold, comparison, ties, timeout=3 * self._timeout)
+        return CORRECT if same else WRONG
+
+    def _database_and_gold(self, row: Row) -> tuple[str, str]:
+        gold = str(row.get("answer") or "").strip()
+        if not re.search(r"\b(?:select|values)\b", gold, re.IGNORECASE):
+            raise UnusableRowError(f"the gold {gold!r:.60} is not a query")
+        return self._databases.of(row), find_query(gold) if "```" in gold else gold
+
+    def _run(self, database: str, query: str, comparison: str) -> Result:
+        return in_worker(fingerprint, database, query, comparison, timeout=self._timeout)
+
+
+def _reads_some(reads: list[tuple[str, str]], gold_reads: list[tuple[str, str]]) -> bool:
+    """Whether a query reads one of the gold's columns, or one of its tables if the gold names no column."""
+    columns = {(table, column) for table, column in gold_reads if column}
+    if columns:
+        return any((table, column) in columns for table, column in reads)
+    return bool({table for table, _ in reads} & {table for table, _ in gold_reads})
