@@ -2,10 +2,9 @@
 
 import inspect
 import json
+import logging
 import re
-import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gfcr_jax.errors import UserError, require
@@ -13,99 +12,74 @@ from gfcr_jax.errors import UserError, require
 ROW = "row"
 """The parameter through which a tool gets the data row. The model neither sees nor sets it."""
 
-_TYPES: dict[Any, str] = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    Sequence: "array",
-    dict: "object",
-    Mapping: "object",
-    types.NoneType: "null",
-}
-_SECTION = re.compile(r"^(Args|Arguments|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+# transformers refuses an argument with no description, so such an argument gets this one for the moment.
+_UNDESCRIBED = "(undescribed)"
+# transformers says so when it is imported, but nothing here needs PyTorch.
+logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
 
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """Returns the function's JSON schema, from its type hints and its Google-style docstring."""
+    """Returns the JSON schema that transformers writes for the function, without `row` or the result."""
+    from transformers.utils import chat_template_utils, get_json_schema  # Slow to import.
+
     name = getattr(function, "__name__", "")
     require(
         callable(function) and re.fullmatch(r"[A-Za-z_]\w{0,63}", name),
         f"{function!r:.80} cannot be a tool, since the model calls a tool by its name. Write it with `def`.",
     )
-    summary, *sections = _SECTION.split(inspect.getdoc(function) or "")
-    require(summary.strip(), f"The tool {name} has no docstring. Write one: it tells the model what it does.")
-    notes = _argument_notes(dict(zip(sections[::2], sections[1::2], strict=True)))
+    summary, notes, _ = chat_template_utils.parse_google_format_docstring(inspect.getdoc(function) or "")
+    require(summary, f"The tool {name} has no docstring. Write one: it tells the model what it does.")
+    parameters = _visible_parameters(function)
+
+    def visible() -> None: ...
+
+    arguments = "".join(
+        f"    {each.name}: {(notes or {}).get(each.name) or _UNDESCRIBED}\n" for each in parameters
+    )
+    visible.__name__, visible.__doc__ = name, f"{summary}\n\nArgs:\n{arguments}"
+    visible.__annotations__ = {each.name: each.annotation for each in parameters}
+    vars(visible)["__signature__"] = inspect.Signature(parameters)
+    try:
+        schema = get_json_schema(visible)
+    except Exception as error:
+        raise UserError(
+            f"The tool {name} has an argument that a model cannot write in JSON. Use str, int, float, bool, "
+            f"list, dict, Literal, or a union of them. transformers says: {error}"
+        ) from None
+    for key, described in schema["function"]["parameters"]["properties"].items():
+        is_media = described.get("type") in ("image", "audio")
+        require(
+            not is_media, f"The tool {name} takes media as `{key}`, but the model writes only text. Use str."
+        )
+        if described["description"] == _UNDESCRIBED:
+            del described["description"]
+    return schema
+
+
+def _visible_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Returns the parameters that the model sets."""
     try:
         parameters = inspect.signature(function, eval_str=True).parameters
     except Exception as error:  # evaluating a hint can raise anything
         raise UserError(
-            f"The type hints of the tool {name} cannot be read ({error}). Use built-in types in them."
+            f"The type hints of the tool {function.__name__} cannot be read ({error}). Use built-in types."
         ) from None
-
-    properties, required = {}, []
     for key, parameter in parameters.items():
-        place = f"The parameter `{key}` of the tool {name}"
+        place = f"The parameter `{key}` of the tool {function.__name__}"
         require(
             parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY),
             f"{place} cannot be passed by name. Give the tool named parameters only.",
         )
-        if key == ROW:
-            require(
-                parameter.annotation not in (int, float, str, bool),
-                f"{place} is reserved for the data row, a dict. Rename it if the model is to set it.",
-            )
-            continue
         require(
-            parameter.annotation is not parameter.empty,
+            key != ROW or parameter.annotation not in (int, float, str, bool),
+            f"{place} is reserved for the data row, a dict. Rename it if the model is to set it.",
+        )
+        require(
+            key == ROW or parameter.annotation is not parameter.empty,
             f"{place} has no type hint. Add one, as `{key}: str`.",
         )
-        properties[key] = _type_schema(parameter.annotation, place)
-        if key in notes:
-            properties[key]["description"] = notes[key]
-        if parameter.default is parameter.empty:
-            required.append(key)
-    arguments = {"type": "object", "properties": properties} | ({"required": required} if required else {})
-    return {
-        "type": "function",
-        "function": {"name": name, "description": summary.strip(), "parameters": arguments},
-    }
-
-
-def _argument_notes(sections: dict[str, str]) -> dict[str, str]:
-    text = inspect.cleandoc(sections.get("Args") or sections.get("Arguments") or "")
-    _, *entries = re.split(r"^(\w+)(?: \(.*?\))?:", text, flags=re.MULTILINE)
-    return {key: " ".join(note.split()) for key, note in zip(entries[::2], entries[1::2], strict=True)}
-
-
-def _type_schema(hint: Any, place: str) -> dict[str, Any]:
-    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    schema: dict[str, Any]
-    if hint is Any:
-        return {}
-    if origin is typing.Annotated:
-        return _type_schema(arguments[0], place)
-    if origin in (typing.Union, types.UnionType):
-        options = [_type_schema(each, place) for each in arguments if each is not types.NoneType]
-        schema = options[0] if len(options) == 1 else {"anyOf": options}
-        if len(options) > 1 and all(option.keys() == {"type"} for option in options):
-            schema = {"type": sorted({option["type"] for option in options})}
-        return schema | ({"nullable": True} if types.NoneType in arguments else {})
-    if origin is typing.Literal and all(type(value) in _TYPES for value in arguments):
-        kinds = sorted({_TYPES[type(value)] for value in arguments})
-        return {"type": kinds[0] if len(kinds) == 1 else kinds, "enum": list(arguments)}
-    require(
-        isinstance(origin, type) and origin in _TYPES,
-        f"{place} has the type {hint!r}, which a model cannot write in JSON. Use str, int, float, bool, "
-        "list, dict, Literal, or a union of them.",
-    )
-    schema = {"type": _TYPES[origin]}
-    if arguments:
-        schema["items" if schema["type"] == "array" else "additionalProperties"] = _type_schema(
-            arguments[-1], place
-        )
-    return schema
+    return [parameter for key, parameter in parameters.items() if key != ROW]
 
 
 def argument_problem(schema: dict[str, Any], arguments: dict[str, Any]) -> str:
@@ -123,18 +97,19 @@ def argument_problem(schema: dict[str, Any], arguments: dict[str, Any]) -> str:
 
 
 def _fits(value: Any, schema: dict[str, Any]) -> bool:
+    # jsonschema ignores the `nullable` that transformers writes, and would pass 1.0 to an `int` parameter.
     if value is None and schema.get("nullable"):
         return True
     if "anyOf" in schema:
         return any(_fits(value, option) for option in schema["anyOf"])
     if "type" not in schema:
         return True
-    allowed, kind = (
-        [schema["type"]] if isinstance(schema["type"], str) else schema["type"],
-        _TYPES[type(value)],
-    )
+    allowed = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
+    kind = _JSON_TYPES.get(type(value), "null")
     if kind not in allowed and not (kind == "integer" and "number" in allowed):
         return False
+    if members := schema.get("prefixItems"):  # a tuple
+        return len(value) == len(members) and all(map(_fits, value, members))
     if kind == "array":
         return all(_fits(item, schema.get("items", {})) for item in value)
     if kind == "object":

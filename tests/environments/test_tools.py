@@ -39,6 +39,39 @@ def test_the_schema_is_the_one_that_transformers_writes():
     assert tools([search]).schemas == [expected]
 
 
+def test_an_argument_needs_no_description_and_the_row_needs_no_hint():
+    def move(row, steps: int, *, to: str = "") -> object:
+        """Moves.
+
+        Along the track.
+
+        Args:
+            to: Where.
+        """
+
+    properties = {"steps": {"type": "integer"}, "to": {"type": "string", "description": "Where."}}
+    assert tools([move]).schemas[0]["function"] == {
+        "name": "move",
+        "description": "Moves.\n\nAlong the track.",
+        "parameters": {"type": "object", "properties": properties, "required": ["steps"]},
+    }
+
+
+def test_tuples_and_a_docstrings_choices_are_checked(call):
+    def mark(at: tuple[int, str], colour: str = "red") -> str:
+        """Marks.
+
+        Args:
+            colour: Its colour (choices: ["red", "blue"])
+        """
+        return "marked"
+
+    wrong = [{"at": [1]}, {"at": [1, 2]}, {"at": [1, "a"], "colour": "green"}]
+    action = "".join(call("mark", **each) for each in [*wrong, {"at": [1, "a"], "colour": "blue"}])
+    texts, errors, _ = results([mark], action)
+    assert (texts[-1], errors) == ("marked", len(wrong))
+
+
 def test_each_mistake_of_the_model_is_an_observation(call):
     wrong = [
         (call("serch"), "no tool 'serch'; the tools are search"),
@@ -183,3 +216,9 @@ def test_a_tool_that_returns_an_image_stops_the_run(call):
 
     with pytest.raises(UserError, match="plot returned an image"):
         results([plot], call("plot"))
+
+    def look(picture: type(image)) -> str:
+        """Looks."""
+
+    with pytest.raises(UserError, match="takes media as `picture`"):
+        tools([look])
