@@ -68,5 +68,9 @@ def reward(completions):
     return [verify(parse("$2$", parsing_timeout=60), parse(text, parsing_timeout=60)) for text in completions]
 assert Scorer(reward)([{}], ["$1 + 1$"], [[]]).values[0, 0] == 1
 assert calls == [["$1 + 1$"]]
+patched = sys.modules["math_verify.grader"].sympy_expr_eq
+Scorer(reward)([{}], ["$2$"], [[]])
+assert sys.modules["math_verify.grader"].sympy_expr_eq is patched
+assert not hasattr(patched.__wrapped__, "__wrapped__")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
