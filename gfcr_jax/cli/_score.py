@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-column", metavar="NAME", help="the prompt's column, if not a usual name")
     add("--answer-column", metavar="NAME", help="the answer's column, if not a usual name")
     add("--completion-column", metavar="NAME", default="completion", help="the column to score")
+    add("--encoding", metavar="NAME", help="the file's text encoding, such as cp1252, if it is read wrongly")
     add(
         "--timeout",
         type=float,
@@ -71,7 +72,12 @@ def run(args: argparse.Namespace) -> None:
         function = _reward(args)
     scorer = Scorer([function], DEFAULT_TIMEOUT if args.timeout is None else args.timeout)
     placed = read_placed_rows(
-        args.file, args.prompt_column, args.answer_column, False, args.completion_column
+        args.file,
+        args.prompt_column,
+        args.answer_column,
+        False,
+        args.completion_column,
+        encoding=args.encoding,
     )
     rows = (row for _, row in placed)
     statuses: collections.Counter[str] = collections.Counter()

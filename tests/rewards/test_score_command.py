@@ -43,6 +43,14 @@ def test_a_completion_is_never_its_own_gold(score, column):
     assert [line["reward"] for line in lines] == [1, 0, None]
 
 
+def test_the_files_encoding_can_be_named(tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("completion,answer\n#### да,да\n", encoding="koi8-r")
+    (tmp_path / "mine.py").write_text("def agrees(answer): return [answer[0] == 'да']", encoding="utf-8")
+    flags = ["--reward", f"{tmp_path}/mine.py:agrees", "--encoding", "koi8-r"]
+    assert main(["score", str(tmp_path / "rows.csv"), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["reward"] == 1
+
+
 def test_options_reach_the_built_in(score):
     rows = [{"Completion": "x = 1", "test_list": ["assert x == 1", "assert x == 2"]}]
     _, lines, _ = score(rows, "--reward", "code", "--partial-credit", "--allow-unisolated")
