@@ -1,4 +1,4 @@
-"""The limits on data, and what is said past each. docs/resuming.md lists them."""
+"""The limits on data, and what is said past each. docs/data.md lists them."""
 
 import re
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ class Finding:
     """A fault that a run's metrics point to."""
 
     name: str
-    """Such as `"zero_reward"`. docs/report.md lists them."""
+    """Such as `"zero_reward"`. docs/runs.md lists them."""
     stage: str
     """Generate, Filter, Control or Replay."""
     evidence: str

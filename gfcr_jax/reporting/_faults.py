@@ -1,6 +1,6 @@
 """One check for each fault. Each sees the latest steps and some earlier stretches, the oldest first.
 
-docs/report.md gives the thresholds. They are rules of thumb, set so that healthy runs stay clear of them.
+docs/runs.md gives the thresholds. They are rules of thumb, set so that healthy runs stay clear of them.
 """
 
 import math

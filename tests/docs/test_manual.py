@@ -11,8 +11,9 @@ from gfcr_jax.cli import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]}
-# Their examples train for longer, in training/test_learning.py, test_trees.py and test_runs.py.
-RUN_ELSEWHERE = ("tutorial", "trees", "tools")
+# These examples train for longer, in training/test_learning.py, test_runs.py and test_trees.py.
+RUN_ELSEWHERE = ("tutorial", "tools")
+TREE_EXAMPLE = "runs/pruned_tree"
 
 
 def blocks(name, language):
@@ -43,7 +44,8 @@ def test_a_pages_python_runs(name, stand_in_model, tmp_path, monkeypatch):
     config = gfcr.default_config()
     names = {"gfcr": gfcr, "config": config, "ask": str}
     for block in blocks(name, "python"):
-        exec(block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", stand_in_model), names)
+        if TREE_EXAMPLE not in block:
+            exec(block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", stand_in_model), names)
     if "get_config" in names:
         train_briefly(names["get_config"](), "run")
     if callable(config.pipeline):
@@ -73,3 +75,8 @@ def test_the_manuals_commands_use_flags_and_keys_that_exist(capsys):
                 gfcr.default_config()[flag.removeprefix("--config.")]
             else:
                 assert flag in known, (command, flag)
+
+
+def test_every_image_is_shown():
+    text = "".join(page.read_text() for page in PAGES.values())
+    assert [image.name for image in ROOT.glob("docs/images/*") if f"images/{image.name}" not in text] == []

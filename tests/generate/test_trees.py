@@ -140,8 +140,8 @@ def test_both_schedulers_grow_the_same_trees(tmp_path):
 @pytest.mark.full
 @pytest.mark.optimised
 def test_the_example_in_the_docs_learns(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "trees.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
+    (example,) = re.findall(r"## Trees\n.*?```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(example, namespace := {})
     first, *steps, last = namespace["history"]

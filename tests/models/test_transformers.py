@@ -58,7 +58,7 @@ def test_exports_match_in_transformers_5(case, with_source, tiny, fixtures, tmp_
 def test_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
     packages = os.environ.get("GFCR_TEST_TRANSFORMERS4")
     if not packages:
-        pytest.skip("set GFCR_TEST_TRANSFORMERS4 to a folder with transformers 4; see docs/models.md")
+        pytest.skip("set GFCR_TEST_TRANSFORMERS4 to a folder with transformers 4; see .ci/full")
     exports = {}
     for folder in (path.parent for path in fixtures.glob("*/config.json")):
         for suffix, source in (("source", folder), ("bare", None)):

@@ -40,8 +40,8 @@ MECHANISMS = {
 # These differ only in their arithmetic, which test_mechanisms.py checks.
 BASELINES = ("grpo", "dr_grpo", "rloo")
 SHORTENING = ("shorterbetter", "gfpo")
-# These fall back to guessing (docs/speed.md). On which seed depends on the processor's rounding, so they must
-# get through several to pass.
+# These fall back to guessing (docs/benchmarks.md). On which seed depends on the processor's rounding, so
+# they must get through several to pass.
 COLLAPSING = ("gfpo", "star")
 SEEDS = (100, 200, 300, 400, 500, 0)
 

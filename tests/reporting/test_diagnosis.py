@@ -111,5 +111,5 @@ def test_memory_does_not_grow_with_the_run():
 
 
 def test_every_check_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "report.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "runs.md").read_text().partition("## The report")[2]
     assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == list(CHECKS)
