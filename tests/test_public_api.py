@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import gfcr_jax as gfcr
-from gfcr_jax.cli._config_file import _shipped_names
+from gfcr_jax.cli._config_file import shipped_names
 from gfcr_jax.cli._main import _COMMANDS
 
 FILE = Path(__file__).with_name("public_api.txt")
@@ -80,7 +80,7 @@ def offered():
         parser = argparse.ArgumentParser(add_help=False)
         importlib.import_module(f"gfcr_jax.cli._{command}").add_arguments(parser)
         yield from flags(f"gfcr {command}", parser)
-    yield from (f"gfcr_jax.configs.{name}" for name in _shipped_names())
+    yield from (f"gfcr_jax.configs.{name}" for name in shipped_names())
     yield from keys("config", gfcr.default_config().to_dict())
 
 

@@ -27,7 +27,7 @@ _READ = ("group_status", "prompt_id", "serial", "temperature", "id", "own_prompt
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class _Rollout:
+class _Running:
     """A rollout that the pool shows as running."""
 
     id: int
@@ -66,10 +66,10 @@ class DriverScheduler:
         self._is_interrupted = is_interrupted
         self.devices, self.version, self._pause_every = devices, -1, pause_every
         self._eos_ids, self._stop = engine.core.eos_ids, engine.core.stop
-        self._rollouts: dict[tuple[int, int], _Rollout] = {}  # by row and member, oldest first
-        self._decoding: dict[Sequence, _Rollout] = {}
+        self._rollouts: dict[tuple[int, int], _Running] = {}  # by row and member, oldest first
+        self._decoding: dict[Sequence, _Running] = {}
         # For each Driver, a rollout with the prompt that it prefilled last, and the version of that KV.
-        self._latest_prompt: dict[PacedDriver, tuple[_Rollout, int]] = {}
+        self._latest_prompt: dict[PacedDriver, tuple[_Running, int]] = {}
         self._steps = self._prefilled_tokens = 0
         core = dataclasses.replace(engine.core, layout=ONE_DEVICE)
         shares = map(len, np.array_split(np.arange(core.num_slots), len(devices)))
@@ -169,7 +169,7 @@ class DriverScheduler:
             else:
                 written = slice(table.length[place])
                 sampled = table.origin[place][written] == Origin.SAMPLED
-                rollout = _Rollout(
+                rollout = _Running(
                     id=int(table.id[place]),
                     row=row,
                     serial=int(table.serial[row]),
@@ -196,7 +196,7 @@ class DriverScheduler:
             if self._stop.read_on_host(turn)[1] and is_written_or_shared(origin[length - 1]):
                 table.status[row, member] = Status.STOPPED
 
-    def _read_turn(self, rollout: _Rollout) -> tuple[np.ndarray | None, bool]:
+    def _read_turn(self, rollout: _Running) -> tuple[np.ndarray | None, bool]:
         """Its `Request.matched`, and whether its last token completes a stop string."""
         if self._stop is None:
             return None, False
@@ -239,7 +239,7 @@ class DriverScheduler:
                 unfinished -= collections.Counter(ended)
             self._steps += 1
 
-    def _start(self, rollout: _Rollout, driver: PacedDriver) -> None:
+    def _start(self, rollout: _Running, driver: PacedDriver) -> None:
         # Members start in order, so remembering the latest prompt is enough for one prefill a group.
         latest, version = self._latest_prompt.get(driver, (None, -1))
         same = latest and latest.serial == rollout.serial and np.array_equal(latest.prompt, rollout.prompt)
@@ -257,7 +257,7 @@ class DriverScheduler:
         rollout.sequence = driver.start(tokens, request, shared)
         self._decoding[rollout.sequence] = rollout
 
-    def _finish_step(self, driver: PacedDriver) -> Iterator[_Rollout]:
+    def _finish_step(self, driver: PacedDriver) -> Iterator[_Running]:
         """Records the step's tokens, and yields the rollouts that ended."""
         for sequence, token, ended in driver.finish_step():
             assert token is not None
@@ -269,7 +269,7 @@ class DriverScheduler:
                 rollout.sequence = None
                 yield self._decoding.pop(sequence)
 
-    def _abort(self, rollouts: Iterable[_Rollout]) -> None:
+    def _abort(self, rollouts: Iterable[_Running]) -> None:
         sequences = [each.sequence for each in rollouts if each.sequence is not None]
         for driver in self.drivers:
             driver.abort(sequences)
@@ -277,7 +277,7 @@ class DriverScheduler:
             self._decoding.pop(sequence).sequence = None
 
 
-def _is_unedited(rollout: _Rollout, table: Pool, place: tuple[int, int]) -> bool:
+def _is_unedited(rollout: _Running, table: Pool, place: tuple[int, int]) -> bool:
     # Tokens decoded ahead under another budget may have passed the new one, or stopped short of it.
     return (
         rollout.id == table.id[place]

@@ -39,8 +39,8 @@ class ScriptedRun:
     log-probs of -0.5, and each token's id as its entropy.
 
     Args:
-        *transforms: Or chains. If none is a generator (one that sets `Needs.launch`), `generate.sync()` is
-            added. If none has the advantage phase, so is `filter.group_advantage()`.
+        *transforms: Or chains. `generate.sync()` and `filter.group_advantage()` are added if they have
+            no generator, and no advantage phase.
         outcomes: A table with a row for each prompt and a value for each rollout (None for no score), which
             repeats as needed. Or one number, or a JAX function `(pool, step)` that gives `[R, G]` values.
         lengths: The same for the tokens after which each rollout stops.
@@ -91,7 +91,7 @@ class ScriptedRun:
             chain(*transforms), spec, None if own_reward else _stand_ins.verifier(self._outcomes)
         )
         self.spec, self.steps, self._seed = spec.meeting(self.chain.needs), 0, seed
-        data = _stand_ins.ListRows(rows[:prompts])
+        data = _stand_ins.ListRows(rows[:prompts], self.chain.tools)
         self.host = Host(data, RolloutText(data.format, _stand_ins.NUMERALS), prompt_sets=lambda: [data])
         self.chain.check(self.host)
         max_groups = max_groups or max(10 * spec.batch_groups, self.spec.launch)
@@ -182,7 +182,7 @@ def _script(name: str, given: Any) -> tuple[_stand_ins.Script, tuple[int, ...]]:
 
 def _completed(given: Transform, spec: Spec, verifier: Transform | None) -> Transform:
     """The chain with a generator, an advantage and, if there is one, this verifier in place of its own."""
-    if not given.needs(spec).launch:
+    if not any(_is_generator(part, spec) for part in given.parts or ()):
         given = insert(chain(generate.sync()), given)
     parts = [verifier if verifier and part.verifier else part for part in given.parts or ()]
     if verifier and not given.verifier:
@@ -191,3 +191,9 @@ def _completed(given: Transform, spec: Spec, verifier: Transform | None) -> Tran
     if spec.group_size > 1 and all(part.phase != "advantage" for part in parts):
         parts.append(filter.group_advantage())
     return chain(*parts)
+
+
+def _is_generator(part: Transform, spec: Spec) -> bool:
+    """The generate phase's other transforms act between decodes, and so ask for pauses."""
+    needs = part.needs(spec)
+    return part.phase == "generate" and bool(needs.launch or not needs.pause_every)

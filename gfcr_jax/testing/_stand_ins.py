@@ -32,17 +32,17 @@ NUMERALS = types.SimpleNamespace(
 class ListRows:
     """Rows of data. Every prompt is one token, and every turn between the model's is the token 7."""
 
-    format = types.SimpleNamespace(
-        encode=lambda prompt: [3],
-        with_text=lambda prompt, text: f"{prompt} {text}",
-        with_examples=lambda prompt, examples: f"{len(examples)} examples, {prompt}",
-        next_turn=lambda prompt, messages, ended_with: [7],
-        count_tokens=lambda text: 1,
-        messages=lambda prompt, turns: [],
-    )
-
-    def __init__(self, rows: Sequence[dict[str, Any]]):
+    def __init__(self, rows: Sequence[dict[str, Any]], tools: Sequence[Any] = ()):
         self._rows, self.column_names = rows, tuple(rows[0])
+        self.format = types.SimpleNamespace(
+            tools=tools,
+            encode=lambda prompt: [3],
+            with_text=lambda prompt, text: f"{prompt} {text}",
+            with_examples=lambda prompt, examples: f"{len(examples)} examples, {prompt}",
+            next_turn=lambda prompt, messages, ended_with: [7],
+            count_tokens=lambda text: 1,
+            messages=lambda prompt, turns: [],
+        )
 
     def __len__(self) -> int:
         return len(self._rows)

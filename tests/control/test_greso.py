@@ -12,7 +12,9 @@ EASY, MIXED, HARD, PARTIAL = [1, 1], [1, 0], [0, 0], [0.1, 0.1]
 
 def offered(pool, count, limit=1):
     zeros = jnp.zeros(count, jnp.int32)
-    return pool.replace(candidates=Candidates(zeros, zeros == 0, zeros * 1.0, zeros + 2, jnp.int32(limit)))
+    return pool.replace(
+        candidates=Candidates(zeros, zeros == 0, zeros * 1.0, zeros + 2, jnp.int32(limit), zeros, zeros)
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def test_scores_are_thompson_samples_of_the_information(successes, failures, exp
     state = vade.init(SPEC).replace(
         successes=jnp.full(2, successes * 1.0), failures=jnp.full(2, failures * 1.0)
     )
-    pool = Pool.empty(SPEC).replace(candidates=Candidates(zeros, zeros == 0, zeros + 10.0, zeros, 1))
+    pool = Pool.empty(SPEC).replace(
+        candidates=Candidates(zeros, zeros == 0, zeros + 10.0, zeros, 1, zeros, zeros)
+    )
     scores = vade.apply(state, pool, make_context(SPEC))[1].candidates.priority
     assert np.mean(scores - 10) == pytest.approx(expected, abs=1e-3)
 
@@ -56,7 +58,9 @@ def test_it_finds_the_informative_prompts_alone_and_stacked(stacked):
 def test_a_share_of_the_admissions_goes_to_random_prompts():
     vade, zeros = gfcr.control.vade(revisit=0.25), jnp.zeros(20_000, jnp.int32)
     state = vade.init(SPEC).replace(successes=jnp.full(2, 1e5))
-    pool = Pool.empty(SPEC).replace(candidates=Candidates(zeros, zeros == 0, zeros + 0.0, zeros, 4000))
+    pool = Pool.empty(SPEC).replace(
+        candidates=Candidates(zeros, zeros == 0, zeros + 0.0, zeros, 4000, zeros, zeros)
+    )
     scores = vade.apply(state, pool, make_context(SPEC))[1].candidates.priority
     assert (scores > 4 / 27).sum() == pytest.approx(1000, rel=0.1)
 

@@ -24,7 +24,7 @@ def all_wrong_run(edit, phase, spare=1, drops_flat=True):
     drop = [gfcr.control.drop_flat()] if drops_flat else []
     parts = gfcr.generate.sync(), gfcr.filter.reward(scripted), *drop, gfcr.filter.group_advantage()
     whole = gfcr.Recipe(gfcr.chain(*parts)).add(mine).chain
-    return ScriptedRun(whole, outcomes=lambda pool, step: False, group_size=3)
+    return ScriptedRun(whole, outcomes=lambda pool, step: False, group_size=3, own_reward=True)
 
 
 def appending(**fields):

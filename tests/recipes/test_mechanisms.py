@@ -200,7 +200,9 @@ def test_gfcr_carries_groups_over_starts_with_half_of_each_and_replays():
 
 
 def test_treerpo_forks_at_each_interval_and_decodes_each_prefix_once():
-    _, metrics = one_group("treerpo", 1, 8, size=2, tokens=12, keys={"tree.interval": 3, "tree.branches": 3})
+    _, metrics = one_group(
+        "treerpo", 1, 8, size=2, max_new_tokens=12, keys={"tree.interval": 3, "tree.branches": 3}
+    )
     assert (metrics["tree_advantage/leaves"], metrics["tokens/generated"]) == (18, 2 * 3 + 6 * 3 + 18 * 2)
 
 

@@ -175,7 +175,7 @@ def test_a_reopened_group_is_scored_once_and_penalised_once(generator):
     # It ignores `pool.finished`, as a first attempt at a transform would.
     penalty = editing("penalty", lambda pool: pool.replace(reward=pool.reward - 1, weight=pool.weight / 2))
     run = ScriptedRun(
-        generator, gfcr.filter.reward(verifier), penalty, GROW,
+        generator, gfcr.filter.reward(verifier), penalty, GROW, own_reward=True,
         outcomes=FAIR, lengths=lambda pool, step: 1 + pool.serial[:, None] % 3,
     )  # fmt: skip
     generated = 0

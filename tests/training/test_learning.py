@@ -66,7 +66,10 @@ def test_the_tutorial(tmp_path):
     config, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     file = tmp_path / "spaced.py"
     file.write_text(
-        config.replace("add(spaced_repetition()", "add(spaced_repetition(), retry_failures(), replay_shortest()") + "".join(others)
+        config.replace(
+            "add(spaced_repetition()", "add(spaced_repetition(), retry_failures(), replay_shortest()"
+        )
+        + "".join(others)
     )
     history, _ = train(tmp_path / "run", str(file))
     assert history[-1]["eval/accuracy"] > history[0]["eval/accuracy"] + 0.3
