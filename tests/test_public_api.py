@@ -27,7 +27,21 @@ PACKAGES = ["gfcr_jax"] + [
 STAGES = ("generate", "filter", "control", "replay")
 WHOLLY_PUBLIC = {f"gfcr_jax.{name}" for name in (*STAGES, "recipes", "objectives")}
 # Users read these, and never construct them.
-MADE_BY_THE_LIBRARY = {"Context", "Finding", "Host", "Pool", "PromptSet", "Report", "Tokenizer"}
+MADE_BY_THE_LIBRARY = {
+    "Candidates",
+    "Context",
+    "Finding",
+    "Group",
+    "Rollout",
+    "Spec",
+    "RolloutText",
+    "StepFailed",
+    "Host",
+    "Pool",
+    "PromptSet",
+    "Report",
+    "Tokenizer",
+}
 
 
 def default(value):
@@ -59,7 +73,9 @@ def members(name, kind):
 
 
 def exported(module):
-    return getattr(module, "__all__", None) or [name for name in vars(module) if name[0] != "_"]
+    """A package's `__all__`, or every name of a plain module."""
+    is_package = hasattr(module, "__path__")
+    return getattr(module, "__all__", []) if is_package else [name for name in vars(module) if name[0] != "_"]
 
 
 def offered():
@@ -121,12 +137,11 @@ def test_nothing_is_promised_that_the_manual_does_not_show():
     assert [promise for promise in PROMISES if not is_shown(promise)] == []
 
 
-def test_every_method_key_and_flag_is_promised_and_so_is_every_name_in_the_manual():
-    shown = {f"gfcr_jax.{name}" for name in re.findall(r"\bgfcr(?:_jax)?\.(\w+(?:\.\w+)?)", MANUAL)}
-    for line in offered():
-        is_setting = line.startswith(("config.", "gfcr "))
-        if is_setting or line in shown or ("(" not in line and line.rpartition(".")[0] in WHOLLY_PUBLIC):
-            assert line in PROMISES
+def test_every_key_and_flag_is_promised_and_so_is_every_name_in_an_all():
+    modules = map(importlib.import_module, PACKAGES)
+    names = [f"{each.__name__}.{name}" for each in modules for name in getattr(each, "__all__", ())]
+    settings = [line for line in offered() if line.startswith(("config.", "gfcr "))]
+    assert sorted({*names, *settings} - set(PROMISES)) == []
 
 
 def test_the_shipped_methods_import_only_what_users_are_promised():

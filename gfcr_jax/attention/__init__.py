@@ -3,4 +3,4 @@
 from gfcr_jax.attention._dispatch import IMPLEMENTATIONS, choose_implementation, packed_attention
 from gfcr_jax.attention._packing import Packing
 
-__all__ = ["IMPLEMENTATIONS", "Packing", "choose_implementation", "packed_attention"]
+__all__ = ["Packing", "packed_attention"]

@@ -10,23 +10,3 @@ from gfcr_jax.checkpoint._restore import items_of, restore, restore_stores
 from gfcr_jax.checkpoint._run_folder import Identity, RunFolder
 from gfcr_jax.checkpoint._step_log import StepLog
 from gfcr_jax.checkpoint._trained import checkpoint_path, load_trained, open_run
-
-__all__ = [
-    "Checkpoints",
-    "HostCopy",
-    "Identity",
-    "RunFolder",
-    "RunningProfile",
-    "StepLog",
-    "checkpoint_path",
-    "describe",
-    "export",
-    "items_of",
-    "load_trained",
-    "open_run",
-    "profile_text",
-    "read_profile",
-    "restore",
-    "restore_stores",
-    "traits_of",
-]

@@ -3,4 +3,4 @@
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.cli._main import main
 
-__all__ = ["loaded_config", "main"]
+__all__ = ["main"]

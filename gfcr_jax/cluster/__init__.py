@@ -6,17 +6,4 @@ from gfcr_jax.cluster._startup import PLATFORMS, initialize
 from gfcr_jax.cluster._statuses import INTERRUPTED, LOST_PEER, PREEMPTED, failure_status
 from gfcr_jax.cluster._targets import add_targets, run_target
 
-__all__ = [
-    "INTERRUPTED",
-    "LOST_PEER",
-    "PLATFORMS",
-    "PREEMPTED",
-    "Hardware",
-    "Launch",
-    "TpuSlice",
-    "add_targets",
-    "failure_status",
-    "initialize",
-    "pipeline_suffix",
-    "run_target",
-]
+__all__ = ["initialize"]

@@ -7,23 +7,3 @@ from gfcr_jax.engine._jetstream import Engine, engine_api, unpack_sample
 from gfcr_jax.engine._sampling import Truncation, tempered_logits
 from gfcr_jax.engine._stop import stop_strings
 from gfcr_jax.engine._turns import turn_start
-
-__all__ = [
-    "DecodeCore",
-    "DecodeState",
-    "Engine",
-    "InStepScheduler",
-    "Prefix",
-    "Request",
-    "Slots",
-    "Truncation",
-    "Usage",
-    "engine_api",
-    "import_jetstream",
-    "initial_state",
-    "place_state",
-    "stop_strings",
-    "tempered_logits",
-    "turn_start",
-    "unpack_sample",
-]

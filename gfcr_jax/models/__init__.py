@@ -12,23 +12,12 @@ from gfcr_jax.models._sharding import MESH_AXES, ONE_DEVICE, Axes, Layout, check
 from gfcr_jax.models._stored import StoredModel
 
 __all__ = [
-    "HUB_NAME",
-    "MESH_AXES",
-    "ONE_DEVICE",
-    "Attend",
-    "Axes",
     "Decoder",
     "DecoderConfig",
-    "Layout",
     "RopeScaling",
-    "StoredModel",
     "add_lora",
     "attention",
-    "check_mesh",
-    "fetch",
     "load",
-    "make_layout",
-    "place",
     "read_config",
     "save",
     "without_lora",

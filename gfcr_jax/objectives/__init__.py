@@ -6,7 +6,6 @@ from gfcr_jax.objectives._off_policy import adaptthink, exgrpo, remix, repo
 
 __all__ = [
     "Batch",
-    "Correction",
     "Objective",
     "adaptthink",
     "cispo",
@@ -15,7 +14,6 @@ __all__ = [
     "exgrpo",
     "grpo",
     "gspo",
-    "has_kl",
     "remix",
     "repo",
 ]

@@ -5,14 +5,4 @@ from gfcr_jax.reporting._diagnosis import Diagnosis, Finding
 from gfcr_jax.reporting._report import Report, report
 from gfcr_jax.reporting._sinks import Sinks
 
-__all__ = [
-    "CONFIG",
-    "Change",
-    "Diagnosis",
-    "Finding",
-    "Report",
-    "Sinks",
-    "in_words",
-    "read_config_record",
-    "report",
-]
+__all__ = ["Finding", "Report", "report"]

@@ -15,7 +15,6 @@ from gfcr_jax.rewards._sql.worker import preview_query
 
 __all__ = [
     "DEFAULT_TIMEOUT",
-    "Databases",
     "FunctionReward",
     "Scorer",
     "Scores",
@@ -28,8 +27,6 @@ __all__ = [
     "math_or_code_prompt",
     "math_prompt",
     "message_text",
-    "preview_query",
-    "review_program",
     "sql",
     "sql_prompt",
 ]

@@ -11,23 +11,3 @@ from gfcr_jax.sandbox._limits import TimeLimitError, require_limits, worker_coun
 from gfcr_jax.sandbox._programs import FLOODED, Isolation, Outcome, choose_isolation, run_python
 from gfcr_jax.sandbox._threads import CLOCK, Clock, Lane, TimedCall, map_in_threads, one_core
 from gfcr_jax.sandbox._workers import WorkerCrashError, WorkerPool, lost_workers
-
-__all__ = [
-    "CLOCK",
-    "FLOODED",
-    "Clock",
-    "Isolation",
-    "Lane",
-    "Outcome",
-    "TimeLimitError",
-    "TimedCall",
-    "WorkerCrashError",
-    "WorkerPool",
-    "choose_isolation",
-    "lost_workers",
-    "map_in_threads",
-    "one_core",
-    "require_limits",
-    "run_python",
-    "worker_count",
-]

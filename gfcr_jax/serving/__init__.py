@@ -4,5 +4,3 @@ from gfcr_jax.serving._engine import DriverEngine
 from gfcr_jax.serving._scheduler import DriverScheduler
 from gfcr_jax.serving._server import serving
 from gfcr_jax.serving._servicer import Servicer
-
-__all__ = ["DriverEngine", "DriverScheduler", "Servicer", "serving"]

@@ -10,31 +10,4 @@ from gfcr_jax.step._settings import Rule, Settings, above, at_least, check_value
 from gfcr_jax.step._setup import Setup
 from gfcr_jax.step._target import Target
 
-__all__ = [
-    "Algorithm",
-    "Application",
-    "AppliedRate",
-    "Collector",
-    "Lora",
-    "Params",
-    "Policy",
-    "Program",
-    "Progress",
-    "Rollouts",
-    "Round",
-    "Rule",
-    "Settings",
-    "Setup",
-    "State",
-    "Target",
-    "above",
-    "at_least",
-    "check_value",
-    "checked_weights",
-    "finish_groups",
-    "learnable_chain",
-    "load_policy",
-    "one_of",
-    "split_model",
-    "with_extra_arguments",
-]
+__all__ = ["Algorithm", "Settings"]

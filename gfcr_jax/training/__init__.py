@@ -8,18 +8,3 @@ from gfcr_jax.training._loop import train, train_in
 from gfcr_jax.training._method import resolve_recipe
 from gfcr_jax.training._profiling_pass import profile
 from gfcr_jax.training._stored import stored_rollouts
-
-__all__ = [
-    "Job",
-    "build",
-    "check",
-    "check_config",
-    "check_plan",
-    "evaluate",
-    "profile",
-    "resolve_recipe",
-    "stored_rollouts",
-    "tpu_target",
-    "train",
-    "train_in",
-]

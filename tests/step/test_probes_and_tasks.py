@@ -55,8 +55,9 @@ def counting(phase):
 
 def test_probes_screen_prompts_and_no_other_transform_sees_them():
     phases = "prepare", "generate", "score", "drop"
+    parts = list(map(counting, phases))
     table = [[1, 1, 1, 1], [1, 0, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
-    run = ScriptedRun(screening(), *map(counting, phases), outcomes=table, groups=2)
+    run = ScriptedRun(screening(), *parts[:2], gfcr.generate.sync(), *parts[2:], outcomes=table, groups=2)
     _, metrics = run.step()
     assert metrics["tokens/generated"] == (2 * 4 + 4 * 2) * 3
     assert (metrics["groups/closed"], metrics["groups/dropped"], metrics["tokens/dropped"]) == (
