@@ -26,6 +26,10 @@ PACKAGES = ["gfcr_jax"] + [
 ]
 STAGES = ("generate", "filter", "control", "replay")
 WHOLLY_PUBLIC = {f"gfcr_jax.{name}" for name in (*STAGES, "recipes", "objectives")}
+# The manual names these classes, and leaves their members to their docstrings.
+SHOWN_WHOLE = {
+    f"gfcr_jax.{name}" for name in ("core.Origin", "core.Status", "core.GroupStatus", "objectives.Batch")
+}
 # Users read these, and never construct them.
 MADE_BY_THE_LIBRARY = {
     "Candidates",
@@ -125,7 +129,7 @@ def test_no_promise_is_broken():
 def is_shown(promise):
     """Whether the manual's code has every part of the name. A function's arguments are in its docstring."""
     name = re.match(r"[\w.]+", promise)[0]
-    if not name.startswith("gfcr_jax.") or name.rpartition(".")[0] in WHOLLY_PUBLIC:
+    if not name.startswith("gfcr_jax.") or name.rpartition(".")[0] in WHOLLY_PUBLIC | SHOWN_WHOLE:
         return True
     return set(name.split(".")[1:]) - {"__init__"} <= CODE_WORDS
 

@@ -13,9 +13,7 @@ from gfcr_jax.quickstart._task import (
 )
 
 __all__ = [
-    "ANSWER",
     "MODEL",
-    "THINK",
     "final_answer",
     "has_answer",
     "hint",
