@@ -53,7 +53,9 @@ class _Running:
 class DriverScheduler:
     """`Context.decode` through JetStream's Driver. Call `swap` and `set_stream` first, and `close` last.
 
-    The engine's slots are divided among `devices`, which all take each step together.
+    The engine's slots are divided among `devices`, which all take each step together. No prompts are admitted
+    during an update. Tokens decoded ahead enter the pool in the next round, so a resumed run samples them
+    again. A rollout that a transform edits resumes by prefill.
     """
 
     def __init__(
