@@ -64,14 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data import read_placed_rows
+    from gfcr_jax.data import PlacedRows
     from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
 
     # What the user's code prints must not come between the rows.
     with contextlib.redirect_stdout(sys.stderr):
         function = _reward(args)
     scorer = Scorer([function], DEFAULT_TIMEOUT if args.timeout is None else args.timeout)
-    placed = read_placed_rows(
+    placed = PlacedRows(
         args.file,
         args.prompt_column,
         args.answer_column,

@@ -1,15 +1,14 @@
 """Reads prompts as users have them, and tokenises them. Host code: nothing here imports JAX."""
 
-from gfcr_jax.data._duplicates import content_digest
+from gfcr_jax.data._digest import content_digest
 from gfcr_jax.data._media import kind_of_object, media_in_message
 from gfcr_jax.data._overlap import overlap
 from gfcr_jax.data._prompt_set import PromptSet
 from gfcr_jax.data._prompts import load_prompts
 from gfcr_jax.data._readers.named_sources import listed_sources, named_sources
 from gfcr_jax.data._readers.sources import dataset_location
-from gfcr_jax.data._rows.reader import as_row, read_placed_rows, read_rows
-from gfcr_jax.data._stop_text import checked_stop
-from gfcr_jax.data._texts import RolloutText
+from gfcr_jax.data._rows.reader import PlacedRows, as_row, read_rows
+from gfcr_jax.data._texts import RolloutText, checked_stop
 from gfcr_jax.data._tokenizer.chat import PromptFormat
 from gfcr_jax.data._tokenizer.digest import behaviour_digest
 from gfcr_jax.data._tokenizer.tokenizer import CALL_OPENINGS, Tokenizer, load_tokenizer, vocabulary_of

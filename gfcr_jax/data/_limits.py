@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 MAX_ROW_CHARACTERS = 2**26
 # A value of three characters, such as `[],`, takes some seventy bytes of memory.
@@ -38,12 +38,10 @@ def allowed_expansion(bytes_on_disk: int) -> int:
 
 def check_json_text(text: str) -> None:
     """Raises UserError if the text, which may be cut short, would decode to a row that is too large."""
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise UserError(ROW_TOO_LONG)
+    require(len(text) <= MAX_ROW_CHARACTERS, ROW_TOO_LONG)
     if len(text) > MAX_ROW_VALUES and sum(map(text.count, ",[{")) > MAX_ROW_VALUES:
         outside_strings = _JSON_STRING.sub("", text, count=2 * MAX_ROW_VALUES)
-        if sum(map(outside_strings.count, ",[{")) > MAX_ROW_VALUES:
-            raise UserError(TOO_MANY_VALUES)
+        require(sum(map(outside_strings.count, ",[{")) <= MAX_ROW_VALUES, TOO_MANY_VALUES)
 
 
 def check_row(row: Any) -> None:
@@ -60,11 +58,9 @@ def check_row(row: Any) -> None:
             elif isinstance(value, list | tuple | Mapping):
                 is_nested = True
                 values += len(value)
-                if values > MAX_ROW_VALUES:
-                    raise UserError(TOO_MANY_VALUES)
+                require(values <= MAX_ROW_VALUES, TOO_MANY_VALUES)
                 below += value.values() if isinstance(value, Mapping) else value
-        if characters > MAX_ROW_CHARACTERS:
-            raise UserError(ROW_TOO_LONG)
+        require(characters <= MAX_ROW_CHARACTERS, ROW_TOO_LONG)
         if not is_nested:
             return
         level = below

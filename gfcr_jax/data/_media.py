@@ -81,19 +81,15 @@ def media_in_message(message: Mapping[str, Any]) -> str | None:
 
 def kind_of_object(value: Any) -> str | None:
     """Knows Pillow's images, and the decoders that `datasets` gives for audio and video."""
-    return _kind_of_class(type(value))  # type: ignore[arg-type]
+    bases = type(value).__mro__
+    names = [name for base in bases for name in (f"{base.__module__}.{base.__name__}", base.__name__)]
+    return next((_CLASSES[name] for name in names if name in _CLASSES), None)
 
 
 @functools.lru_cache(maxsize=1024)
 def kind_named(name: str) -> str | None:
     folded = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip()[:200]).casefold()
     return next((kind for kind, pattern in _NAMES.items() if pattern.fullmatch(folded)), None)
-
-
-@functools.lru_cache(maxsize=64)
-def _kind_of_class(cls: type) -> str | None:
-    names = [name for base in cls.__mro__ for name in (f"{base.__module__}.{base.__name__}", base.__name__)]
-    return next((_CLASSES[name] for name in names if name in _CLASSES), None)
 
 
 def _media_beside(mapping: Mapping[str, Any], known: tuple[str, ...]) -> str | None:
@@ -129,9 +125,8 @@ def _refers_to_media(value: Any, with_numbers: bool) -> bool:
     if hasattr(value, "tolist"):
         return _refers_to_media(value.tolist(), with_numbers)
     if isinstance(value, list | tuple):
-        return (with_numbers and _is_signal(value)) or any(
-            _refers_to_media(item, with_numbers) for item in value[:_ITEMS_LOOKED_AT]
-        )
+        inner = (_refers_to_media(item, with_numbers) for item in value[:_ITEMS_LOOKED_AT])
+        return (with_numbers and _is_signal(value)) or any(inner)
     return hasattr(value, "__fspath__")
 
 

@@ -1,10 +1,10 @@
 """Finds the training prompts that an evaluation set holds too."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gfcr_jax.data._duplicates import content_digest
+from gfcr_jax.data._digest import content_digest
 from gfcr_jax.data._prompt_set import PromptSet
 
 Row = dict[str, Any]
@@ -54,19 +54,15 @@ def _key(row: Row, columns: list[str]) -> bytes:
 
 
 def _by_prompt(prompts: PromptSet, only: set[str] | None = None) -> dict[str, dict[int, Row]]:
+    """The rows by their prompt's words: the same whatever the spacing, as text or as a user's message."""
     rows = collections.defaultdict[str, dict[int, Row]](dict)
-    for index, (text, row) in enumerate(_texts(prompts)):
-        if only is None or text in only:
-            rows[text][index] = row
-    return rows
-
-
-def _texts(prompts: PromptSet) -> Iterator[tuple[str, Row]]:
-    """Each row, and its prompt's words: the same whatever the spacing, as text or as a user's message."""
     for index in range(len(prompts)):
         (row,) = prompts.rows([index])
         prompt = row["prompt"]
         if not isinstance(prompt, str):
             spoken = [message for message in prompt if message["role"] != "system"] or prompt
             prompt = " ".join(str(message.get("content") or "") for message in spoken)
-        yield " ".join(prompt.split()), row
+        text = " ".join(prompt.split())
+        if only is None or text in only:
+            rows[text][index] = row
+    return rows

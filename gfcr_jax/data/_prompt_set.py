@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gfcr_jax.data._duplicates import DuplicateFinder, Repetition, content_digest
+from gfcr_jax.data._digest import content_digest
 from gfcr_jax.data._rows.reader import ORIGINAL_ANSWER
 from gfcr_jax.data._tokenizer.chat import PromptFormat
 from gfcr_jax.data._values import Prompt
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 _ROWS_NAMED = 3
 
@@ -114,18 +114,14 @@ class _Tally:
         return f"{self.count:,} {what}" + (f" ({places})" if places else "")
 
 
-@dataclasses.dataclass
 class _File:
     """What became of the rows of one file, list or data set."""
 
-    name: str
-    read: int = 0
-    kept: int = 0
-    shortest_overlong: float = float("inf")
-    overlong: _Tally = dataclasses.field(default_factory=_Tally)
-    duplicates: _Tally = dataclasses.field(default_factory=_Tally)
-    conflicts: _Tally = dataclasses.field(default_factory=_Tally)
-    unanswered: _Tally = dataclasses.field(default_factory=_Tally)
+    def __init__(self, name: str):
+        self.name = name
+        self.read = self.kept = 0
+        self.shortest_overlong = float("inf")
+        self.overlong, self.duplicates, self.conflicts, self.unanswered = (_Tally() for _ in range(4))
 
 
 class PromptSetBuilder:
@@ -138,7 +134,7 @@ class PromptSetBuilder:
         self._limit = max_prompt_tokens
         self._drop_overlong = drop_overlong
         self._drop_duplicates = drop_duplicates
-        self._finder = DuplicateFinder()
+        self._seen_prompts, self._seen_rows = set[bytes](), set[bytes]()  # as short digests
         self._fingerprint = hashlib.sha256(content_digest(format.tools, {}) if format.tools else b"")
         self._tokens, self._offsets = array.array("i"), array.array("q", [0])
         self._rows, self._row_offsets = bytearray(), array.array("q", [0])
@@ -157,8 +153,7 @@ class PromptSetBuilder:
                 f"{name}: every prompt is over the limit of {self._limit:,} tokens; the shortest has "
                 f"{file.shortest_overlong:,}. Raise sampling.max_prompt_tokens."
             )
-        if not file.kept:
-            raise UserError(f"{name}: every row repeats one of an earlier source. Leave this one out.")
+        require(file.kept, f"{name}: every row repeats one of an earlier source. Leave this one out.")
         self._sources[source] = self._sources.get(source, 0) + file.kept
 
     def admit(self, place: str, shown: Prompt, row: dict[str, Any]) -> Entry | None:
@@ -170,13 +165,15 @@ class PromptSetBuilder:
             raise UserError(
                 f"the row cannot be stored ({error}). Keep to text, numbers, and shallow lists and dicts."
             ) from None
-        novelty = self._finder.see(shown, digest)
-        if novelty is Repetition.CONFLICT:
-            self._file.conflicts.add(place)
-        elif novelty is Repetition.DUPLICATE:
+        prompt_digest = content_digest(shown, {})
+        if digest in self._seen_rows:
             self._file.duplicates.add(place)
             if self._drop_duplicates:
                 return None
+        elif prompt_digest in self._seen_prompts:
+            self._file.conflicts.add(place)
+        self._seen_prompts.add(prompt_digest)
+        self._seen_rows.add(digest)
         return Entry(place, shown, digest, pickled_row, dict.fromkeys(row), row["answer"] is not None)
 
     def add(self, entry: Entry, ids: list[int]) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 from gfcr_jax.data._prompt_set import Entry, PromptSet, PromptSetBuilder
 from gfcr_jax.data._readers.named_sources import listed_sources, named_sources
 from gfcr_jax.data._readers.sources import Source, source_name
-from gfcr_jax.data._rows.reader import read_placed_rows
+from gfcr_jax.data._rows.reader import PlacedRows
 from gfcr_jax.data._tokenizer.chat import PromptFormat
 from gfcr_jax.data._tokenizer.tokenizer import Schema, Tokenizer
 from gfcr_jax.data._values import Prompt, as_prompt, is_missing
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**20
@@ -62,13 +62,11 @@ def load_prompts(
     builder = PromptSetBuilder(format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
 
     def entries(part: Source, name: str) -> Iterator[Entry]:
-        rows = read_placed_rows(part, prompt_column, answer_column, require_prompt=True, encoding=encoding)
-        for place, row in rows:
+        for place, row in PlacedRows(part, prompt_column, answer_column, encoding=encoding):
             try:
                 if template is not None:
                     row["prompt"] = _apply_template(template, row)
-                shown = format.shown(row["prompt"])
-                entry = builder.admit(place, shown, row)
+                entry = builder.admit(place, format.shown(row["prompt"]), row)
             except UserError as error:
                 raise UserError(f"{name}, {place}: {error}") from error.__cause__
             if entry is not None:
@@ -87,8 +85,7 @@ def load_prompts(
 
 
 def _check_choice(option: str, value: str, choices: tuple[str, str]) -> None:
-    if value not in choices:
-        raise UserError(f"{option} is {value!r}. Set it to {choices[0]!r} or {choices[1]!r}.")
+    require(value in choices, f"{option} is {value!r}. Set it to {choices[0]!r} or {choices[1]!r}.")
 
 
 def _apply_template(template: Callable[[dict[str, Any]], Prompt], row: dict[str, Any]) -> Prompt:

@@ -2,12 +2,13 @@
 
 import bisect
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from gfcr_jax.data._open_reasoning import ReasoningReader, Turns
-from gfcr_jax.data._stop_text import checked_stop, cut_at_stop
+from gfcr_jax.errors import require
 
 
 class RolloutText:
@@ -29,20 +30,18 @@ class RolloutText:
         Pass a text on unchanged, and the built-in rewards know whether its prompt opened a `<think>`.
         """
         reader = ReasoningReader(self._format, self.tokenizer)
-        texts = self.texts([each.last_turn for each in rollouts])
-        return [
-            reader.marked(text, each.prompt, each.turns) for text, each in zip(texts, rollouts, strict=True)
-        ]
+        last_turns = zip(self.texts([each.last_turn for each in rollouts]), rollouts, strict=True)
+        return [reader.marked(text, each.prompt, each.turns) for text, each in last_turns]
 
     def action(self, message: str, prompt: Any, turns: Turns) -> str:
         """The assistant's message that ends `turns`, read as `completions` would read it."""
-        text = cut_at_stop(message, turns[-1][1], self.stop, self.tokenizer)
+        text = self._cut_at_stop(message, turns[-1][1])
         return ReasoningReader(self._format, self.tokenizer).marked(text, prompt, turns)
 
     def texts(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Decodes the model's tokens. A text that a stop string ended ends exactly with it."""
         decoded = zip(self.tokenizer.decode(sequences), sequences, strict=True)
-        return [cut_at_stop(text, tokens, self.stop, self.tokenizer) for text, tokens in decoded]
+        return [self._cut_at_stop(text, tokens) for text, tokens in decoded]
 
     def transcript(self, rollout: Any) -> list[dict[str, Any]]:
         """A rollout's turns as chat messages."""
@@ -52,18 +51,15 @@ class RolloutText:
         messages = self._format.messages(rollout.prompt, turns)
         for message, (_, tokens) in itertools.product(messages, (turn for turn in turns if turn[0])):
             if message["role"] == "assistant":
-                message["content"] = cut_at_stop(message["content"], tokens, self.stop, self.tokenizer)
+                message["content"] = self._cut_at_stop(message["content"], tokens)
         return messages
 
     def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
         """How many tokens precede the first match of a regular expression in their text."""
         pieces = self.pieces(tokens)
         found = re.search(pattern, "".join(pieces))
-        return (
-            bisect.bisect(list(itertools.accumulate(map(len, pieces))), found.start())
-            if found
-            else len(tokens)
-        )
+        ends = list(itertools.accumulate(map(len, pieces)))
+        return bisect.bisect(ends, found.start()) if found else len(tokens)
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token's share of the text, for finding places in it. Half a character reads as U+FFFD."""
@@ -72,3 +68,35 @@ class RolloutText:
             once, twice = self.tokenizer.decode([[token], [token, token]])
             self._pieces[token] = twice[len(once) :]
         return [self._pieces[token] for token in tokens]
+
+    def _cut_at_stop(self, text: str, tokens: Sequence[int]) -> str:
+        """`text`, which ends with the turn `tokens`, without what its last token wrote past a stop string."""
+        if not any(string in text for string in self.stop):
+            return text
+        turn, without_last = self.tokenizer.decode([tokens, tokens[:-1]])
+        # A string that ends before the last token was forced on the model, and did not stop it.
+        earlier = len(os.path.commonprefix([turn, without_last]))  # noqa: RUF071
+        starts = {string: turn.find(string, max(earlier + 1 - len(string), 0)) for string in self.stop}
+        end = min((start + len(string) for string, start in starts.items() if start >= 0), default=len(turn))
+        return text.removesuffix(turn[end:]) if text.endswith(turn) else text
+
+
+def checked_stop(value: Any, setting: str = "sampling.stop") -> tuple[str, ...]:
+    """The distinct stop strings in a setting, which is None, one string or a list of strings."""
+    strings = [value] if isinstance(value, str) else [] if value is None else value
+    require(
+        isinstance(strings, list | tuple) and all(isinstance(string, str) for string in strings),
+        f'{setting} must be a list of strings, such as ["</answer>"], not {value!r:.80}.',
+    )
+    for string in strings:
+        require(string, f"{setting} holds an empty string, which would end every completion. Remove it.")
+        require(
+            string.encode(errors="replace").decode() == string,
+            f"{setting} holds {string!a}, which has half of a surrogate pair. Write the character itself.",
+        )
+        require(
+            "\b" not in string and "\f" not in string,
+            f"{setting} holds {string!r}, in which \\b or \\f became a control character. Double the "
+            "backslash, as in '\\\\boxed'.",
+        )
+    return tuple(dict.fromkeys(strings))

@@ -101,10 +101,8 @@ def _as_message(original: Mapping[str, Any], number: int) -> dict[str, Any]:
             f"message {number} of the prompt holds more than text: {kind}, which the model would not get. "
             "Leave out such rows, or remove that part if the text is enough to solve them."
         )
-    role, content = (
-        message.get("role"),
-        to_plain(message.get("content", "" if "tool_calls" in message else None)),
-    )
+    role = message.get("role")
+    content = to_plain(message.get("content", "" if "tool_calls" in message else None))
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
             raise UserError(f"message {number} of the prompt holds more than text. Keep only its text.")

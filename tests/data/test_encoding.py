@@ -4,7 +4,7 @@ import pytest
 
 from gfcr_jax import UserError, quickstart
 from gfcr_jax.cli import main
-from gfcr_jax.data import load_prompts, load_tokenizer, read_placed_rows, read_rows
+from gfcr_jax.data import PlacedRows, load_prompts, load_tokenizer, read_rows
 
 FRENCH = "Combien coûte un café à la crème préféré?"
 RUSSIAN = "Сколько будет два плюс два? Ответ запишите одним числом и объясните решение."
@@ -47,7 +47,7 @@ def test_ascii_with_control_characters_is_text(write, caplog):
 def test_a_rare_code_page_gets_a_warning_and_can_be_named(write, caplog, capsys, encoding):
     path = write("a.tsv", table(FRENCH, encoding))
     assert last_prompt(path, encoding=encoding) == FRENCH
-    assert next(read_placed_rows(path, None, None, True, encoding=encoding))[1]["prompt"] == FRENCH
+    assert next(iter(PlacedRows(path, None, None, encoding=encoding)))[1]["prompt"] == FRENCH
     assert main(["data", str(path), "--encoding", encoding]) == 0
     assert json.loads(capsys.readouterr().out)["prompt"] == FRENCH
     assert not caplog.text

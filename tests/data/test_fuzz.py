@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from gfcr_jax import UserError
 from gfcr_jax.data import read_rows
-from gfcr_jax.data._duplicates import content_digest
+from gfcr_jax.data._digest import content_digest
 
 seeded = settings(
     max_examples=int(os.environ.get("GFCR_FUZZ_EXAMPLES", 100)),

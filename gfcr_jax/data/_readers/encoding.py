@@ -31,7 +31,18 @@ def check_encoding_name(encoding: str | None) -> None:
 def open_text(file: BinaryIO, name: str, encoding: str | None) -> io.TextIOWrapper:
     """Wraps a seekable file as text, with every style of line end read as a newline."""
     encoding = encoding or _detect(file, name)
-    _check_text(file, name, encoding)
+    # The whole file is decoded once, so that a bad byte is reported with its line before any row is used.
+    file.seek(0)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    try:
+        while chunk := file.read(_CHUNK_BYTES):
+            line += decoder.decode(chunk).count("\n")
+        decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+        raise UserError(f"{name}, line {line}: the text is not valid {encoding}. {_FIX}") from None
     file.seek(0)
     return io.TextIOWrapper(file, encoding=encoding)
 
@@ -52,18 +63,3 @@ def _detect(file: BinaryIO, name: str) -> str:
     if encoding not in _UNICODE:
         _log.warning("%s is not UTF-8; reading it as %s. Do letters look wrong? %s", name, encoding, _FIX)
     return encoding
-
-
-def _check_text(file: BinaryIO, name: str, encoding: str) -> None:
-    """Decodes the whole file once, so that a bad byte is reported with its line before any row is used."""
-    file.seek(0)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
-    try:
-        while chunk := file.read(_CHUNK_BYTES):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].count(b"\n")
-        raise UserError(f"{name}, line {line}: the text is not valid {encoding}. {_FIX}") from None

@@ -16,7 +16,7 @@ from gfcr_jax.data._readers.encoding import open_text
 from gfcr_jax.data._readers.json_rows import read_json
 from gfcr_jax.data._readers.record import Record
 from gfcr_jax.data._readers.table import read_table
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.storage import bucket_of, locate
 
 _CHUNK_BYTES = 2**20
@@ -41,8 +41,7 @@ def read_file(name: str, is_known_column: Callable[[str], bool], encoding: str |
         with _open_seekable(name) as (file, bytes_on_disk):
             start = file.read(64)
             for signature, problem in _UNREADABLE_STARTS.items():
-                if start.startswith(signature):
-                    raise UserError(f"{name}: this is {problem}.")
+                require(not start.startswith(signature), f"{name}: this is {problem}.")
             if start.startswith(b"PAR1"):
                 from gfcr_jax.data._readers.parquet import read_parquet  # pyarrow is slow to import
 

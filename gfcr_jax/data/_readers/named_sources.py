@@ -28,6 +28,7 @@ def listed_sources(source: Source) -> list[Source]:
 def named_sources(key: str, value: Any) -> dict[str, Source]:
     """What the config's `key` ("train" or "eval") holds. A lone source takes the key's name.
 
+    In a list of files, each source is named after its file, or by its whole path if two names would clash.
     Iterators become lists, so that they can be read again.
     """
     if value is None:

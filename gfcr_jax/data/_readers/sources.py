@@ -58,8 +58,7 @@ def read_source(
     name = source_name(source)
     if not isinstance(source, str | os.PathLike):
         return _read_object(source, name)
-    if not name.strip():
-        raise UserError("no data is given. Name a data file, such as train.jsonl.")
+    require(name.strip(), "no data is given. Name a data file, such as train.jsonl.")
     name = os.path.expanduser(name)
     if name.startswith("gs://") or (os.path.exists(name) and not os.path.isdir(name)):
         return read_file(name, is_known_column, encoding)
@@ -71,7 +70,8 @@ def _read_object(rows: Any, name: str) -> Iterator[Record]:
     if isinstance(rows, Mapping) and hasattr(rows, "with_format"):
         rows = _default_split(rows, name)
     if hasattr(rows, "with_format"):  # a data set that is formatted for torch or NumPy yields arrays
-        rows = rows.with_format(None) if _has_no_transform(rows) else rows
+        has_transform = getattr(rows, "format", {}).get("type") == "custom"  # a reset would remove it too
+        rows = rows if has_transform else rows.with_format(None)
     elif hasattr(rows, "iterrows"):  # iterating over a pandas frame would give its column names as prompts
         rows = rows.to_dict("records")
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
@@ -83,19 +83,12 @@ def _read_object(rows: Any, name: str) -> Iterator[Record]:
         yield Record(f"row {number}", row)
 
 
-def _has_no_transform(dataset: Any) -> bool:
-    """Resetting the format would also remove a transform that the user has set."""
-    return getattr(dataset, "format", {}).get("type") != "custom"
-
-
 def _default_split(splits: Mapping[str, Any], name: str) -> Any:
     if len(splits) == 1:
         return next(iter(splits.values()))
-    if "train" not in splits:
-        raise UserError(
-            f"{name} has the splits {', '.join(splits)}. Choose one, as NAME@SPLIT or dataset[SPLIT]."
-        )
-    _log.info("%s: using the train split, out of %s.", name, ", ".join(splits))
+    names = ", ".join(splits)
+    require("train" in splits, f"{name} has the splits {names}. Choose one, as NAME@SPLIT or dataset[SPLIT].")
+    _log.info("%s: using the train split, out of %s.", name, names)
     return splits["train"]
 
 
@@ -149,11 +142,8 @@ def _load_dataset(name: str, may_be_remote: bool) -> Any:
 def _names_hub_dataset(parts: re.Match[str]) -> bool:
     """A mistyped path must not become a request to the Hub."""
     name = parts["name"]
-    if parts["forced"]:
-        return True
-    return (
-        bool(_HUB_NAME.fullmatch(name)) and not _FILE_SUFFIX.search(name) and not Path(name).parent.is_dir()
-    )
+    looks_remote = _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name)
+    return bool(parts["forced"] or (looks_remote and not Path(name).parent.is_dir()))
 
 
 def _suggest_file(path: Path) -> str:

@@ -1,7 +1,6 @@
 """Reads CSV and TSV files as spreadsheets and people save them. Every cell stays text."""
 
 import collections
-import contextlib
 import csv
 import itertools
 import logging
@@ -9,16 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
-from gfcr_jax.data._limits import (
-    MAX_COLUMNS,
-    MAX_ROW_CHARACTERS,
-    MAX_ROW_VALUES,
-    ROW_TOO_LONG,
-    TOO_MANY_COLUMNS,
-    TOO_MANY_VALUES,
-)
+from gfcr_jax.data import _limits
 from gfcr_jax.data._readers.record import Record
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 _log = logging.getLogger(__name__)
 
@@ -39,18 +31,21 @@ class _Header(NamedTuple):
 
 def read_table(text: TextIO, name: str, is_known_column: Callable[[str], bool]) -> Iterator[Record]:
     """Yields the rows under the header, which is the first line that names a known column."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    header = _find_header(text, name, is_known_column)
-    if header is None:
+    csv.field_size_limit(max(csv.field_size_limit(), _limits.MAX_ROW_CHARACTERS))
+    candidates = _first_rows(text, name, is_known_column)
+    if not candidates:
         return
+    header = _choose_header(candidates, name)
     _, header_cells = next(_rows(text, name, {"delimiter": header.delimiter}, after_line=header.line - 1))
     names = _column_names(header_cells, f"{name}, line {header.line}")
     # Spaces can matter in a prompt, so cells are stripped only if the header's are padded too.
     is_padded = any(cell.strip() and cell != cell.strip(" ") for cell in header_cells)
     dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": is_padded, "strict": True}
-    if header.delimiter == "\t" and not _parses(text, name, header.line, dialect):
-        # Many programs write TSV with no quoting, and then a quotation mark is an ordinary character.
-        dialect["quoting"] = csv.QUOTE_NONE
+    if header.delimiter == "\t":
+        try:
+            collections.deque(_rows(text, name, dialect, after_line=header.line), maxlen=0)
+        except UserError:  # Many programs write TSV with no quoting, so a quotation mark is ordinary text.
+            dialect["quoting"] = csv.QUOTE_NONE
 
     may_have_decimal_commas = header.delimiter == ";"
     has_met_total = False
@@ -66,33 +61,25 @@ def read_table(text: TextIO, name: str, is_known_column: Callable[[str], bool]) 
             continue  # the header again, where two files were joined
         if is_padded:
             cells = [cell.strip(" ") for cell in cells]
-        _check_width(cells, names, f"{name}, line {line}", header.delimiter, is_known_column)
+        where = f"{name}, line {line}"
+        _check_width(cells, names, where, header.delimiter, is_known_column)
         row = {}
-        for number, (column, cell) in enumerate(
-            itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1
-        ):
+        named_cells = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+        for number, (column, cell) in enumerate(named_cells, 1):
             if column or cell.strip():
                 row[column or f"column_{number}"] = cell
             if may_have_decimal_commas and _NUMBER_WITH_COMMA.fullmatch(cell) and is_known_column(column):
                 may_have_decimal_commas = False
                 _log.warning(
-                    "%s, line %d: %r is kept as written. If that is a decimal comma, use a point.",
-                    name,
-                    line,
-                    cell,
+                    "%s: %r is kept as written. If that is a decimal comma, use a point.", where, cell
                 )
         if not has_met_total and cells[0].strip().casefold() in _TOTALS:
             has_met_total = True
-            _log.warning(
-                "%s, line %d: %r is read as data. If it is a row of totals, remove it.", name, line, cells[0]
-            )
+            _log.warning("%s: %r is read as data. If it is a row of totals, remove it.", where, cells[0])
         yield Record(f"line {line}", row)
 
 
-def _find_header(text: TextIO, name: str, is_known_column: Callable[[str], bool]) -> _Header | None:
-    candidates = _first_rows(text, name, is_known_column)
-    if not candidates:
-        return None
+def _choose_header(candidates: list[_Header], name: str) -> _Header:
     candidates.sort(key=lambda row: (row.line, -row.known, -row.width))
     named = [row for row in candidates if row.known]
     if not named:
@@ -122,7 +109,7 @@ def _first_rows(text: TextIO, name: str, is_known_column: Callable[[str], bool])
             for line, cells in first:
                 if _is_blank(cells):
                     continue
-                names = [_clean_name(cell[:_LONGEST_KNOWN_NAME]) for cell in cells[: MAX_COLUMNS + 1]]
+                names = [_clean_name(cell[:_LONGEST_KNOWN_NAME]) for cell in cells[: _limits.MAX_COLUMNS + 1]]
                 rows.append(_Header(line, delimiter, sum(map(bool, names)), sum(map(is_known_column, names))))
         except UserError as error:  # With the wrong delimiter, one quote can swallow the whole file.
             refusals.append(str(error))  # The error itself would keep the reader's buffer alive.
@@ -132,12 +119,10 @@ def _first_rows(text: TextIO, name: str, is_known_column: Callable[[str], bool])
 
 
 def _column_names(cells: list[str], where: str) -> list[str]:
-    if len(cells) > MAX_COLUMNS:
-        raise UserError(f"{where}: {TOO_MANY_COLUMNS}")
+    require(len(cells) <= _limits.MAX_COLUMNS, f"{where}: {_limits.TOO_MANY_COLUMNS}")
     names = [_clean_name(cell) for cell in cells]
     for column, count in collections.Counter(names).items():
-        if column and count > 1:
-            raise UserError(f"{where}: {count} columns are named {column!r:.80}. Rename one.")
+        require(count == 1 or not column, f"{where}: {count} columns are named {column!r:.80}. Rename one.")
     return names
 
 
@@ -168,13 +153,6 @@ def _check_width(
         )
 
 
-def _parses(text: TextIO, name: str, after_line: int, dialect: dict[str, Any]) -> bool:
-    with contextlib.suppress(UserError):
-        collections.deque(_rows(text, name, dialect, after_line), maxlen=0)
-        return True
-    return False
-
-
 def _rows(
     text: TextIO, name: str, dialect: dict[str, Any], after_line: int = 0
 ) -> Iterator[tuple[int, list[str]]]:
@@ -185,15 +163,15 @@ def _rows(
         # Counted on the way in, because one row can have any number of lines.
         nonlocal characters, delimiters
         text.seek(0)
-        every_line = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+        every_line = iter(lambda: text.readline(_limits.MAX_ROW_CHARACTERS + 1), "")
         for each in itertools.islice(every_line, after_line, None):
             characters += len(each)
             delimiters += each.count(dialect["delimiter"])
-            if characters > MAX_ROW_CHARACTERS:
+            if characters > _limits.MAX_ROW_CHARACTERS:
                 hint = "" if characters == len(each) else " Or close a double quote that was left open."
-                raise UserError(f"{name}, line {line}: {ROW_TOO_LONG}{hint}")
-            if delimiters > MAX_ROW_VALUES:
-                raise UserError(f"{name}, line {line}: {TOO_MANY_VALUES}")
+                raise UserError(f"{name}, line {line}: {_limits.ROW_TOO_LONG}{hint}")
+            if delimiters > _limits.MAX_ROW_VALUES:
+                raise UserError(f"{name}, line {line}: {_limits.TOO_MANY_VALUES}")
             yield each
 
     reader = csv.reader(lines(), **dialect)

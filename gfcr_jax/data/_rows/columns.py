@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gfcr_jax.data._values import as_answer, is_empty, parse_nested
@@ -20,7 +20,7 @@ PROMPT_TIERS = (
     ("query", "input"),
     ("text",),
 )
-ANSWER_TIERS = (
+_ANSWER_TIERS = (
     ("reward_model.ground_truth",),
     ("answer",),
     ("ground_truth", "final_answer", "gold", "gold_answer", "expected_answer", "correct_answer"),
@@ -59,22 +59,26 @@ class ColumnFinder:
     Where the best column is empty, the next filled one is used, unless it is a side column. A side column is
     one that some row fills together with a better one, such as `solution` beside `answer`.
 
+    Args:
+        role: "prompt" or "answer".
+        requested: The column that the user named, if any.
+        read_ahead_until: Calls `survey` on the rows to come until a condition holds. Says if it ever does.
+        excluded: A usual name that has another meaning in this source.
+
     Attributes:
+        has_column: Whether `find` has met a column for the role, even an empty one.
         has_filled_row: Whether any row so far has had a value for the role.
     """
 
     def __init__(
-        self,
-        role: str,
-        tiers: tuple[tuple[str, ...], ...],
-        requested: str | None,
-        read_ahead_until: Callable[[Callable[[], bool]], bool],
+        self, role: str, requested: str | None, read_ahead_until: Callable[..., bool], excluded: str = ""
     ):
         self.requested = requested
-        self.how_to_choose = f"Name the {role} column with data.{role}_column or --{role}-column."
-        self.has_filled_row = False
+        self.has_column = self.has_filled_row = False
         self._role = role
-        self._tiers = ((requested,),) if requested else tiers
+        self._how_to_choose = f"Name the {role} column with data.{role}_column or --{role}-column."
+        usual = PROMPT_TIERS if role == "prompt" else _ANSWER_TIERS
+        self._tiers = [[requested]] if requested else [[n for n in tier if n != excluded] for tier in usual]
         self._names = {fold(part) for tier in self._tiers for n in tier for part in (n, n.split(".")[0])}
         self._read_ahead_until = read_ahead_until
         self._candidates_by_layout: dict[tuple[str, ...], list[list[tuple[str, str]]]] = {}
@@ -90,12 +94,12 @@ class ColumnFinder:
         empty: Path | None = None
         for paths, filled in zip(ranked, self._note(row, ranked), strict=True):
             if empty is None:
-                paths = [
-                    path for path in paths if path in self._used_columns or path not in self._side_columns
-                ]
+                only_beside = self._side_columns - self._used_columns
+                paths = [path for path in paths if path not in only_beside]
                 filled = [path for path in filled if path in paths]
             else:
                 filled = [path for path in filled if not self._is_side_column(path)]
+            self.has_column = self.has_column or bool(paths)
             if filled:
                 self._check_agreement(row, filled)
                 self._used_columns.update(filled)
@@ -106,6 +110,12 @@ class ColumnFinder:
     def survey(self, row: Mapping[str, Any], taken: str | None = None) -> str | None:
         """Learns from a row that is yet to be read, and returns its best filled column."""
         return next((filled[0][0] for filled in self._note(row, self._ranked(row, taken)) if filled), None)
+
+    def not_found_in(self, columns: Iterable[str]) -> str:
+        """The message for a source or a row that has only these columns."""
+        problem = f"there is no column {self.requested!r}" if self.requested else "no prompt column was found"
+        listed = ", ".join(repr(column[:40]) for column in list(columns)[:30])
+        return f"{problem}; the columns are {listed}. {self._how_to_choose}"
 
     def _note(self, row: Mapping[str, Any], ranked: list[list[Path]]) -> list[list[Path]]:
         """Records the row's side columns, and returns the paths of each tier that are filled."""
@@ -121,7 +131,7 @@ class ColumnFinder:
     def _check_agreement(self, row: Mapping[str, Any], paths: list[Path]) -> None:
         if len(paths) > 1 and len({as_answer(look_up(row, path)) for path in paths}) > 1:
             columns = " and ".join(repr(".".join(path)) for path in paths)
-            raise UserError(f"{columns} differ, and each could be the {self._role}. {self.how_to_choose}")
+            raise UserError(f"{columns} differ, and each could be the {self._role}. {self._how_to_choose}")
 
     def _ranked(self, row: Mapping[str, Any], taken: str | None) -> list[list[Path]]:
         """The row's columns for this role, tier by tier."""

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gfcr_jax.data._limits import TOO_DEEP, check_row
@@ -15,17 +15,9 @@ from gfcr_jax.data._readers.named_sources import listed_sources
 from gfcr_jax.data._readers.record import Record
 from gfcr_jax.data._readers.sources import Source, read_source, source_name
 from gfcr_jax.data._rows.code_header import task_beside_header
-from gfcr_jax.data._rows.columns import (
-    ANSWER_TIERS,
-    CONVERSATION_NAMES,
-    PROMPT_TIERS,
-    ColumnFinder,
-    Path,
-    fold,
-    look_up,
-)
+from gfcr_jax.data._rows.columns import CONVERSATION_NAMES, ColumnFinder, Path, fold, look_up
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 # A row's own `prompt` or `answer` column is kept under these names when a different value replaces it.
 ORIGINAL_PROMPT = "original_prompt"
@@ -62,48 +54,8 @@ def read_rows(
         UserError: The source is missing, broken or ambiguous.
     """
     for part in listed_sources(source):
-        for _, row in read_placed_rows(part, prompt_column, answer_column, require_prompt, encoding=encoding):
+        for _, row in PlacedRows(part, prompt_column, answer_column, require_prompt, encoding=encoding):
             yield row
-
-
-def read_placed_rows(
-    source: Source,
-    prompt_column: str | None,
-    answer_column: str | None,
-    require_prompt: bool,
-    completion_column: str = "completion",
-    *,
-    encoding: str | None = None,
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Like `read_rows`, with each row's place in the source, such as "line 7".
-
-    The `completion_column` is never taken for the answer, though its name may be a usual one.
-    """
-    name = source_name(source)
-    reader = _RowReader(source, prompt_column, answer_column, require_prompt, completion_column, encoding)
-    columns: list[str] | None = None
-    has_warned = False
-    for record in reader.records:
-        if require_prompt and _is_blank(record.value):
-            continue
-        try:
-            row = reader.read(record)
-        except _BrokenLaterRow as error:
-            raise UserError(str(error)) from None
-        except UserError as error:
-            raise UserError(f"{name}, {record.place}: {error}") from None
-        except RecursionError:  # inside an array or another object that `check_row` does not open
-            raise UserError(f"{name}, {record.place}: {TOO_DEEP}") from None
-        if not has_warned and _lost_backslash(row):
-            has_warned = True
-            _log.warning("%s, %s: a LaTeX command lost its backslash. Write it twice.", name, record.place)
-        if columns is None:
-            columns = list(_columns_of(record))
-        yield record.place, row
-    if columns is None:
-        raise UserError(f"{name}: there are no rows. Check the path, and that a table has a header line.")
-    if reader.never_found:
-        raise UserError(f"{name}: {_no_such_column(reader.never_found[0], columns)}")
 
 
 class _BrokenLaterRow(Exception):
@@ -121,9 +73,8 @@ def _is_blank(value: Any) -> bool:
 
 
 def _is_table(key: str, value: Any) -> bool:
-    return (
-        isinstance(value, list) and fold(key) in _TABLE_NAMES and all(isinstance(row, dict) for row in value)
-    )
+    has_rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
+    return has_rows and fold(key) in _TABLE_NAMES
 
 
 def _lost_backslash(row: dict[str, Any]) -> bool:
@@ -131,42 +82,66 @@ def _lost_backslash(row: dict[str, Any]) -> bool:
     return any(isinstance(text, str) and _EATEN_LATEX.search(text) for text in (row["prompt"], row["answer"]))
 
 
-def _no_such_column(finder: ColumnFinder, columns: Iterable[str]) -> str:
-    problem = f"there is no column {finder.requested!r}" if finder.requested else "no prompt column was found"
-    listed = ", ".join(repr(column[:40]) for column in list(columns)[:30])
-    return f"{problem}; the columns are {listed}. {finder.how_to_choose}"
+class PlacedRows:
+    """Like `read_rows` for one source, with each row's place in it, such as "line 7". Iterate over it once.
 
+    The `completion_column` is never taken for the answer, though its name may be a usual one.
+    """
 
-class _RowReader:
     def __init__(
         self,
         source: Source,
         prompt_column: str | None,
         answer_column: str | None,
-        require_prompt: bool,
-        completion_column: str,
-        encoding: str | None,
+        require_prompt: bool = True,
+        completion_column: str = "completion",
+        encoding: str | None = None,
     ):
         self._completion = fold(completion_column)
-        tiers = tuple(tuple(name for name in tier if name != self._completion) for tier in ANSWER_TIERS)
-        self._prompts = ColumnFinder("prompt", PROMPT_TIERS, prompt_column, self._read_ahead_until)
-        self._answers = ColumnFinder("answer", tiers, answer_column, self._read_ahead_until)
+        self._prompts = ColumnFinder("prompt", prompt_column, self._read_ahead_until)
+        self._answers = ColumnFinder("answer", answer_column, self._read_ahead_until, self._completion)
         self._source, self._encoding = source, encoding
         self._is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113
         # To look ahead, a local file is read again. For any other source, `tee` holds the rows in between.
-        self.records = self._read_records() if self._is_file else itertools.tee(self._read_records(), 1)[0]
+        self._records = self._read_records() if self._is_file else itertools.tee(self._read_records(), 1)[0]
         self._has_seen_every_row = False
         self._require_prompt = require_prompt
-        # A column that the user named may be absent from some rows, but not from all.
-        self.never_found = [finder for finder in (self._prompts, self._answers) if finder.requested]
 
-    def knows(self, column: str) -> bool:
+    def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        name = source_name(self._source)
+        columns: list[str] | None = None
+        has_warned = False
+        for record in self._records:
+            if self._require_prompt and _is_blank(record.value):
+                continue
+            where = f"{name}, {record.place}"
+            try:
+                row = self._read(record)
+            except _BrokenLaterRow as error:
+                raise UserError(str(error)) from None
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            except RecursionError:  # inside an array or another object that `check_row` does not open
+                raise UserError(f"{where}: {TOO_DEEP}") from None
+            if not has_warned and _lost_backslash(row):
+                has_warned = True
+                _log.warning("%s: a LaTeX command lost its backslash. Write it twice.", where)
+            if columns is None:
+                columns = list(_columns_of(record))
+            yield record.place, row
+        if columns is None:
+            raise UserError(f"{name}: there are no rows. Check the path, and that a table has a header line.")
+        # A column that the user named may be absent from some rows, but not from all.
+        for finder in (self._prompts, self._answers):
+            require(finder.has_column or not finder.requested, f"{name}: {finder.not_found_in(columns)}")
+
+    def _knows(self, column: str) -> bool:
         return self._prompts.knows(column) or self._answers.knows(column) or fold(column) == "completion"
 
     def _read_records(self) -> Iterator[Record]:
         name, count = source_name(self._source), 0
         try:
-            for outer in read_source(self._source, self.knows, self._encoding):
+            for outer in read_source(self._source, self._knows, self._encoding):
                 count += 1
                 try:
                     check_row(outer.value)
@@ -186,7 +161,7 @@ class _RowReader:
         """Shows the finders the rows to come until `is_found` holds, and returns whether it ever does."""
         if is_found() or self._has_seen_every_row:
             return is_found()
-        ahead = self._read_records() if self._is_file else itertools.tee(self.records)[1]
+        ahead = self._read_records() if self._is_file else itertools.tee(self._records)[1]
         try:
             for record in ahead:
                 columns = _columns_of(record)
@@ -204,7 +179,7 @@ class _RowReader:
         if record.json_text is None or not isinstance(record.value, dict):
             return [record]
         tables = [key for key, value in record.value.items() if _is_table(key, value)]
-        if len(tables) != 1 or any(self.knows(key) for key in record.value if key not in tables):
+        if len(tables) != 1 or any(self._knows(key) for key in record.value if key not in tables):
             return [record]
         exact = json.loads(record.json_text, parse_float=exact_number)[tables[0]]
         return [
@@ -212,21 +187,17 @@ class _RowReader:
             for number, (row, exact_row) in enumerate(zip(record.value[tables[0]], exact, strict=True), 1)
         ]
 
-    def read(self, record: Record) -> dict[str, Any]:
+    def _read(self, record: Record) -> dict[str, Any]:
         columns = _columns_of(record)
         if self._require_prompt:  # Rows that are only scored never reach a model, so they may hold media.
             _refuse_media(columns)
         prompt_path, prompt = self._find_prompt(columns)
         prompt_column = prompt_path[0] if prompt_path else None
-        answer_path = self._find(self._answers, columns, taken=prompt_column)
+        answer_path = self._answers.find(columns, taken=prompt_column)
         answer = _read_answer(record, columns, answer_path)
         # `gfcr data` writes a null answer, and keeps the `query` that the prompt came from.
-        if (
-            answer_path == ("query",)
-            and answer == prompt
-            and "answer" in columns
-            and not self._answers.requested
-        ):
+        query_is_prompt = answer_path == ("query",) and answer == prompt
+        if query_is_prompt and "answer" in columns and not self._answers.requested:
             answer = None
 
         # A whole conversation ends with the reference reply, which the model must not be shown.
@@ -245,9 +216,8 @@ class _RowReader:
             row.setdefault(ORIGINAL_ANSWER, own_answer)
         # Copy the completion to `completion`. If its column is `answer`, the reference has overwritten it.
         if not self._require_prompt and ("completion" not in row or self._completion == "answer"):
-            row.update(
-                ("completion", value) for key, value in columns.items() if fold(key) == self._completion
-            )
+            completions = (value for key, value in columns.items() if fold(key) == self._completion)
+            row.update(("completion", value) for value in completions)
         return row
 
     def _has_only_empty_answers(self) -> bool:
@@ -256,27 +226,18 @@ class _RowReader:
     def _find_prompt(self, columns: dict[str, Any]) -> tuple[Path | None, Prompt | None]:
         if not self._prompts.requested and (task := task_beside_header(columns)):
             return task[0], as_prompt(task[1])
-        path = self._find(self._prompts, columns, taken=self._answers.requested)
-        return path, self._read_prompt(columns, path)
-
-    def _find(self, finder: ColumnFinder, columns: dict[str, Any], taken: str | None) -> Path | None:
-        path = finder.find(columns, taken)
-        if path and finder in self.never_found:
-            self.never_found.remove(finder)
-        return path
-
-    def _read_prompt(self, columns: dict[str, Any], path: Path | None) -> Prompt | None:
+        path = self._prompts.find(columns, taken=self._answers.requested)
         value = look_up(columns, path) if path else None
         if path is None or is_empty(value):
             if not self._require_prompt:
-                return None
+                return path, None
             if path is None:
-                raise UserError(_no_such_column(self._prompts, columns))
+                raise UserError(self._prompts.not_found_in(columns))
             raise UserError(f"the prompt ({'.'.join(path)!r}) is empty. Fill it in, or remove the row.")
         prompt = as_prompt(value)
         if isinstance(prompt, str) and not self._prompts.requested:
-            return as_prompt(prompt + _rest_of_question(fold(path[0]), columns))
-        return prompt
+            prompt = as_prompt(prompt + _rest_of_question(fold(path[0]), columns))
+        return path, prompt
 
 
 def _refuse_media(columns: dict[str, Any]) -> None:

@@ -51,14 +51,14 @@ class PromptFormat:
 
     def is_chat(self, prompt: Prompt) -> bool:
         """Whether the prompt goes through the chat template, or is its output already."""
-        return not isinstance(prompt, str) or self._wraps_text or self._is_rendered(prompt)
+        return not isinstance(prompt, str) or self._wraps_text or self.tokenizer.is_rendered_chat(prompt)
 
     def with_text(self, prompt: Prompt, text: str) -> Prompt:
         """Adds text to the last user message, after a blank line; to plain text, adds it as it is."""
         if not text:
             return prompt
         if isinstance(prompt, str):
-            if self._is_rendered(prompt):
+            if self.tokenizer.is_rendered_chat(prompt):
                 before, request, after = self._split_rendered(prompt)
                 return f"{before}{request}\n\n{text}{after}"
             return f"{prompt}\n\n{text}" if self._wraps_text else prompt + text
@@ -67,11 +67,8 @@ class PromptFormat:
             at = len(prompt) - (prompt[-1]["role"] == "assistant")
             return [*prompt[:at], _message("user", text), *prompt[at:]]
         at = users[-1]
-        return [
-            *prompt[:at],
-            {**prompt[at], "content": f"{prompt[at]['content']}\n\n{text}"},
-            *prompt[at + 1 :],
-        ]
+        extended = {**prompt[at], "content": f"{prompt[at]['content']}\n\n{text}"}
+        return [*prompt[:at], extended, *prompt[at + 1 :]]
 
     def with_examples(
         self, prompt: Prompt, examples: Iterable[tuple[Prompt, Sequence[Message]]], *, separator: str = "\n\n"
@@ -89,7 +86,7 @@ class PromptFormat:
         if isinstance(prompt, str) and not self.is_chat(prompt):
             return "".join("".join(m["content"] for m in chat) + separator for chat in chats) + prompt
         earlier = self._in_known_roles([message for chat in chats for message in chat])
-        if isinstance(prompt, str) and self._is_rendered(prompt):
+        if isinstance(prompt, str) and self.tokenizer.is_rendered_chat(prompt):
             before, request, after = self._split_rendered(prompt)
             earlier[0] = {**earlier[0], "content": SLOT + earlier[0]["content"]}
             rendered = self.tokenizer.render([*earlier, _message("user", SLOT)])
@@ -143,7 +140,7 @@ class PromptFormat:
 
     def shown(self, prompt: Prompt) -> Prompt:
         """Returns the prompt with the system prompt, and with the tools unless the template writes them."""
-        if isinstance(prompt, str) and self._is_rendered(prompt):
+        if isinstance(prompt, str) and self.tokenizer.is_rendered_chat(prompt):
             require(
                 not self._system_prompt,
                 "the prompt is already in the model's chat format, so a system prompt cannot be added. "
@@ -157,9 +154,8 @@ class PromptFormat:
             return prompt
         if isinstance(prompt, str) and not self._wraps_text:
             return _paragraphs(self._system_prompt, self._tools_text, prompt)
-        messages = (
-            self._in_known_roles(self._as_messages(prompt)) if self.tools else self._as_messages(prompt)
-        )
+        messages = self._as_messages(prompt)
+        messages = self._in_known_roles(messages) if self.tools else messages
         described = "" if self._template_tools else self._tools_text
         if not (self._system_prompt or described):
             return messages
@@ -175,19 +171,16 @@ class PromptFormat:
         """Tokenises a batch of results of `shown`."""
         return self.tokenizer.encode_prompts(shown, self._template_tools)
 
-    def _is_rendered(self, prompt: str) -> bool:
-        return self.tokenizer.is_rendered_chat(prompt)
-
     def _as_messages(self, prompt: Prompt) -> list[Message]:
         if not isinstance(prompt, str):
             return prompt
-        return [_message("user", self._split_rendered(prompt)[1] if self._is_rendered(prompt) else prompt)]
+        request = self._split_rendered(prompt)[1] if self.tokenizer.is_rendered_chat(prompt) else prompt
+        return [_message("user", request)]
 
     def _split_rendered(self, prompt: str) -> tuple[str, str, str]:
         """Returns what is before the last user message's text, that text, and what is after it."""
-        first, _, later, after = self.tokenizer.render(
-            [_message(role, SLOT) for role in ("user", "assistant", "user")]
-        ).split(SLOT)
+        chat = [_message(role, SLOT) for role in ("user", "assistant", "user")]
+        first, _, later, after = self.tokenizer.render(chat).split(SLOT)
         opening = next(later[at:] for at in range(len(later) + 1) if first.endswith(later[at:])).lstrip()
         for eos in self.tokenizer.eos_ids:  # the end of a system message, which this prompt may not have
             opening = opening.removeprefix(self.tokenizer.spell([eos])).lstrip()

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # The start of a class's name, or of a model type, for which transformers assumes SentencePiece's rules.
@@ -41,8 +41,7 @@ def load_backend(name_or_folder: str | os.PathLike[str]) -> tuple[Any, list[int]
 
     declared = [backend.eos_token_id, *(each.get("eos_token_id") for each in configs)]
     eos_ids = [i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
-    if not eos_ids:
-        raise UserError(f"{name}: no end-of-sequence token is declared. Set eos_token_id in config.json.")
+    require(eos_ids, f"{name}: no end-of-sequence token is declared. Set eos_token_id in config.json.")
     return backend, eos_ids
 
 

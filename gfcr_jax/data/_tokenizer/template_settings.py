@@ -68,7 +68,13 @@ def _checked_kwargs(backend: Any, kwargs: Any) -> dict[str, Any]:
         fix = "Give tools as config.environment." if key == "tools" else "Remove it."
         require(key not in reserved, f"{_SETTING} cannot set {key!r}, which the library sets itself. {fix}")
         if key not in readable:
-            raise UserError(_unread_message(key, readable - set(backend.special_tokens_map)))
+            settable = readable - set(backend.special_tokens_map)
+            close = difflib.get_close_matches(key, settable, n=1)
+            fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
+            raise UserError(
+                f"{_SETTING} sets {key!r}, which the model's chat template never reads, so it would have no "
+                f"effect. {fix} The template reads {', '.join(sorted(settable)) or 'no arguments'}."
+            )
         if isinstance(value, str) and value.lower() in ("true", "false"):
             require(
                 any(f"{quote}{value}{quote}" in template for quote in "'\"" for template in templates),
@@ -81,15 +87,6 @@ def _checked_kwargs(backend: Any, kwargs: Any) -> dict[str, Any]:
         raise UserError(
             f"{_SETTING} is not plain data ({error}). Use text, numbers, booleans, lists and dicts."
         ) from None
-
-
-def _unread_message(key: str, readable: set[str]) -> str:
-    close = difflib.get_close_matches(key, readable, n=1)
-    fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
-    return (
-        f"{_SETTING} sets {key!r}, which the model's chat template never reads, so it would have no effect. "
-        f"{fix} The template reads {', '.join(sorted(readable)) or 'no arguments'}."
-    )
 
 
 def _variables_of(templates: Iterable[str]) -> set[str]:

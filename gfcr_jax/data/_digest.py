@@ -1,6 +1,5 @@
-"""Recognises rows that repeat an earlier one, and digests a data set's content."""
+"""Digests a row's content, to find repeated rows and to fingerprint a data set."""
 
-import enum
 import hashlib
 import json
 import re
@@ -19,32 +18,6 @@ _BOOKKEEPING = re.compile(
 _ENCODER = json.JSONEncoder(default=to_json_value, separators=(",", ":"))
 
 
-class Repetition(enum.Enum):
-    NEW = enum.auto()
-    DUPLICATE = enum.auto()
-    CONFLICT = enum.auto()  # an earlier row's prompt, with another answer or other content
-
-
-class DuplicateFinder:
-    """Remembers two short digests a row, never the row."""
-
-    def __init__(self) -> None:
-        self._first_content: dict[bytes, bytes] = {}
-        self._later_contents: set[bytes] = set()
-
-    def see(self, prompt: Any, content: bytes) -> Repetition:
-        """Classifies a row by its prompt and its `content_digest`."""
-        key = _digest(prompt)
-        first = self._first_content.get(key)
-        if first is None:
-            self._first_content[key] = content
-            return Repetition.NEW
-        if content == first or content in self._later_contents:
-            return Repetition.DUPLICATE
-        self._later_contents.add(content)
-        return Repetition.CONFLICT
-
-
 def content_digest(prompt: Any, row: Mapping[str, Any]) -> bytes:
     """Digests what the model is shown and every column that could change its reward."""
     content = _without_bookkeeping(row)
@@ -52,19 +25,12 @@ def content_digest(prompt: Any, row: Mapping[str, Any]) -> bytes:
     content.pop(ORIGINAL_ANSWER, None)
     if isinstance(content.get("extra_info"), Mapping):  # verl numbers its rows here
         content["extra_info"] = _without_bookkeeping(content["extra_info"])
-    return _digest([prompt, content])
+    return hashlib.blake2b(_ENCODER.encode(_in_order([prompt, content])).encode(), digest_size=15).digest()
 
 
 def _without_bookkeeping(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in row.items()
-        if value is not None and not _BOOKKEEPING.fullmatch(fold(str(key)))
-    }
-
-
-def _digest(value: Any) -> bytes:
-    return hashlib.blake2b(_ENCODER.encode(_in_order(value)).encode(), digest_size=15).digest()
+    filled = {key: value for key, value in row.items() if value is not None}
+    return {key: value for key, value in filled.items() if not _BOOKKEEPING.fullmatch(fold(str(key)))}
 
 
 def _in_order(value: Any) -> Any:
