@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import gfcr_jax as gfcr
 from gfcr_jax.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -36,12 +37,8 @@ _USUAL_NAMES = {
 
 
 def add_config_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config",
-        metavar="CONFIG",
-        help=f"a Python file with get_config(), or one of: {', '.join(shipped_names())}. "
-        "Change any key with --config.KEY=VALUE",
-    )
+    kinds = f"a Python file with get_config(), or one of: {', '.join(shipped_names())}"
+    parser.add_argument("config", metavar="CONFIG", help=f"{kinds}. Change any key with --config.KEY=VALUE")
 
 
 def config_path(name: str) -> Path:
@@ -70,9 +67,8 @@ def loaded_config(name: str, flags: Sequence[str] = ()) -> Iterator["ConfigDict"
     except UserError:
         raise
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         if isinstance(error, SyntaxError) and error.filename == str(path):
             lines = [error.lineno]
         if not lines:
@@ -90,10 +86,9 @@ def _explain(error: Exception) -> str:
         owner, name = (frame.f_locals.get(argument) for argument in frame.f_code.co_varnames[:2])
         if not isinstance(owner, ConfigDict) or not isinstance(name, str):
             continue
-        defaults = _defaults()
-        sections = {"": defaults} | {
-            f"{key}.": value for key, value in defaults.items() if isinstance(value, ConfigDict)
-        }
+        defaults = gfcr.default_config()
+        sections = {"": defaults}
+        sections |= {f"{key}.": value for key, value in defaults.items() if isinstance(value, ConfigDict)}
         prefix = next((prefix for prefix, section in sections.items() if set(section) <= set(owner)), None)
         if prefix is None:
             break  # A ConfigDict of the user's own.
@@ -103,12 +98,6 @@ def _explain(error: Exception) -> str:
         if frame.f_code.co_name.startswith("__set") and f"{prefix}{name}." in sections:
             return _is_a_section(name, defaults)
     return str(error)
-
-
-def _defaults() -> "ConfigDict":
-    from gfcr_jax.configuration import default_config
-
-    return default_config()
 
 
 def _no_such_key(key: str, known: Collection[str], prefix: str) -> str:
@@ -133,7 +122,7 @@ def _is_a_section(name: str, defaults: "ConfigDict") -> str:
 
 def _check_sections(config: "ConfigDict", path: Path) -> None:
     """Checks that no key is missing. Assigning a dict to a section bypasses the lock and drops its keys."""
-    defaults, present = _defaults(), dict(leaves(config))
+    defaults, present = gfcr.default_config(), dict(leaves(config))
     known = dict(leaves(defaults))
     for key in known:
         if key not in present:

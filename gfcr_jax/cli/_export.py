@@ -12,16 +12,13 @@ import gfcr_jax as gfcr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workdir", metavar="DIR", help="the run")
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--step", metavar="N|best", help="which checkpoint (default: the newest)")
-    parser.add_argument(
-        "--adapter-only", action="store_true", help="write LoRA as a PEFT adapter, not merged"
-    )
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32"
-    )
-    parser.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")
+    add = parser.add_argument
+    add("workdir", metavar="DIR", help="the run")
+    add("out", metavar="OUT", help="a new or empty folder")
+    add("--step", metavar="N|best", help="which checkpoint (default: the newest)")
+    add("--adapter-only", action="store_true", help="write LoRA as a PEFT adapter, not merged")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    add("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")
 
 
 def run(args: argparse.Namespace) -> None:

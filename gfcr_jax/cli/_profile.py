@@ -16,11 +16,10 @@ from gfcr_jax.cli._config_file import add_config_argument, loaded_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_argument(parser)
-    parser.add_argument("out", metavar="OUT", help="a new JSONL file")
-    parser.add_argument("--workdir", metavar="DIR", help="sample from this run in place of the base model")
-    parser.add_argument(
-        "--samples", type=int, metavar="N", help="rollouts a prompt (default: batch.group_size)"
-    )
+    add = parser.add_argument
+    add("out", metavar="OUT", help="a new JSONL file")
+    add("--workdir", metavar="DIR", help="sample from this run in place of the base model")
+    add("--samples", type=int, metavar="N", help="rollouts a prompt (default: batch.group_size)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -14,14 +14,8 @@ _log = logging.getLogger(__name__)
 
 
 def add_include_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--include",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="PATH",
-        help="another file or folder to send with the config and its data; repeatable",
-    )
+    text = "another file or folder to send with the config and its data; repeatable"
+    parser.add_argument("--include", action="append", default=[], type=Path, metavar="PATH", help=text)
 
 
 def files_to_send(job: Launch, include: Sequence[Path]) -> tuple[str, dict[str, Path]]:
@@ -43,11 +37,8 @@ def files_to_send(job: Launch, include: Sequence[Path]) -> tuple[str, dict[str, 
     for flag in job.overrides:
         if (path := Path(flag.split("=", 1)[-1])).is_absolute() and path in files.values():
             raise UserError(f"The workers will have {path} in another folder. Give it as a relative path.")
-    outermost = {
-        place: source
-        for place, source in files.items()
-        if not any(str(up) in files for up in Path(place).parents)
-    }
+    nested = {place for place in files if any(str(up) in files for up in Path(place).parents)}
+    outermost = {place: source for place, source in files.items() if place not in nested}
     return (f"./{_place(job.config, job)}" if isinstance(job.config, Path) else job.config), outermost
 
 

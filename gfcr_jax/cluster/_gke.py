@@ -103,9 +103,8 @@ def _gpus(job: Launch, args: argparse.Namespace) -> _Placement:
     env |= {"GFCR_COORDINATOR": f"{job.name}-workers-0-0.{job.name}:8476", "GFCR_PROCESSES": str(nodes)}
     index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
     variables = [*_env(env), {"name": "GFCR_PROCESS_ID", "valueFrom": index}]
-    return _Placement(
-        nodes, {"cloud.google.com/gke-accelerator": args.gpu}, {"nvidia.com/gpu": gpus}, variables, {}
-    )
+    selector = {"cloud.google.com/gke-accelerator": args.gpu}
+    return _Placement(nodes, selector, {"nvidia.com/gpu": gpus}, variables, {})
 
 
 def _pod(

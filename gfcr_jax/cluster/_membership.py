@@ -1,8 +1,8 @@
 """Reads from the environment which job this process belongs to, and its place there."""
 
-import dataclasses
 import os
 import re
+from typing import NamedTuple
 
 from gfcr_jax.errors import require
 
@@ -10,8 +10,7 @@ LOOPBACK = "127.0.0.1"
 _TPU_DISCOVERY = ("gcetpu", "gketpu")
 
 
-@dataclasses.dataclass(frozen=True)
-class Membership:
+class Membership(NamedTuple):
     """Arguments of `jax.distributed.initialize`, under its names."""
 
     coordinator_address: str | None = None
@@ -20,10 +19,6 @@ class Membership:
     local_device_ids: list[int] | None = None
     # Left to itself, JAX tries every kind of cluster, and some of those query a metadata server.
     cluster_detection_method: str = "deactivate"
-
-    @property
-    def on_loopback(self) -> bool:
-        return (self.coordinator_address or "").startswith(f"{LOOPBACK}:")
 
 
 def read_membership(platform: str) -> Membership | None:
@@ -94,10 +89,8 @@ def _share_of_gpus(tasks: int) -> list[int] | None:
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None  # JAX reads the user's choice itself
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
-    if visible in ("NoDevFiles", "-1"):
-        return None
     gpus = len(visible.split(",")) if visible else int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
-    if not gpus:
+    if not gpus or visible in ("NoDevFiles", "-1"):
         return None
     require(
         gpus % tasks == 0,

@@ -40,19 +40,12 @@ def run_together(
     command: Sequence[str], environments: Sequence[Mapping[str, str]], signals: list[int], save_seconds: int
 ) -> int:
     """Runs the command once in each environment. Returns the first failure's status, else 42 or 0."""
-    processes: list[subprocess.Popen[bytes]] = []
+    # In a group of its own, a process can be killed with all that it started.
+    start = functools.partial(subprocess.Popen, command, stdin=subprocess.DEVNULL, start_new_session=True)
+    processes: list[subprocess.Popen] = []
     try:
         for env in environments:
-            # In a group of its own, a process can be killed with all that it started.
-            processes.append(
-                subprocess.Popen(
-                    command,
-                    env={**os.environ, **env},
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,
-                    preexec_fn=_die_with_launcher(),
-                )
-            )
+            processes.append(start(env={**os.environ, **env}, preexec_fn=_die_with_launcher()))
         return _watch(processes, signals, save_seconds)
     finally:
         for process in processes:
@@ -65,7 +58,7 @@ def shell_status(returncode: int) -> int:
     return 128 - returncode if returncode < 0 else returncode
 
 
-def _watch(processes: Sequence["subprocess.Popen[bytes]"], signals: list[int], save_seconds: int) -> int:
+def _watch(processes: Sequence[subprocess.Popen], signals: list[int], save_seconds: int) -> int:
     deadline = math.inf
     failure = 0
     forwarded = False

@@ -84,6 +84,7 @@ def _options(job: Launch, args: argparse.Namespace) -> list[str]:
 
 
 def _save_seconds(job: Launch, args: argparse.Namespace) -> int:
+    """The time to save is at most a quarter of the time limit by default, and can be set to half."""
     limit = _seconds(args.time) or _LONGEST_WARNING  # 0 is no limit
     if args.save_seconds is None:
         return min(job.save_seconds, limit // 4)

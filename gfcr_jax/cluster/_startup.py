@@ -1,9 +1,8 @@
 """Joins this process to its job, and checks that it got the devices asked for."""
 
-import dataclasses
 import os
+from pathlib import Path
 
-from gfcr_jax.cluster._compile_cache import keep_compiled_programs
 from gfcr_jax.cluster._membership import LOOPBACK, Membership, read_membership, whole_number
 from gfcr_jax.errors import UserError, require
 
@@ -17,6 +16,7 @@ _INSTALL = {
 }
 # At exit a process waits this long for the others, even when it has failed and they are waiting for it.
 _SHUTDOWN_SECONDS = 60
+_COMPILE_CACHE_BYTES = 4 * 2**30
 
 
 def initialize(platform: str = "auto", devices: int | None = None) -> None:
@@ -39,11 +39,18 @@ def initialize(platform: str = "auto", devices: int | None = None) -> None:
         devices = whole_number("GFCR_DEVICES")
 
     import jax
+    from jax._src import xla_bridge
 
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     elif (allowed := jax.config.values["jax_platforms"]) and "cpu" not in allowed.split(","):
-        _allow_cpu_too(allowed)
+        # Rewards are called through `io_callback`, which puts their arguments on a CPU device.
+        require(
+            not xla_bridge.backends_are_initialized(),
+            f"JAX started with JAX_PLATFORMS={allowed!r}, but rewards run on the CPU. "
+            f"Set JAX_PLATFORMS={allowed},cpu before Python starts.",
+        )
+        jax.config.update("jax_platforms", f"{allowed},cpu")
         # With the CPU allowed, JAX would fall back to it where it finds no GPU.
         if platform == "auto" and allowed in PLATFORMS:
             platform = allowed
@@ -64,7 +71,7 @@ def initialize(platform: str = "auto", devices: int | None = None) -> None:
             "Start every host with `gfcr launch` or `srun`, check CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES "
             "and JAX_LOCAL_DEVICE_IDS, or correct config.devices."
         )
-    keep_compiled_programs()
+    _keep_compiled_programs()
 
 
 def _chosen_platform(configured: str) -> str:
@@ -79,19 +86,6 @@ def _chosen_platform(configured: str) -> str:
     return launched if configured == "auto" else configured
 
 
-def _allow_cpu_too(allowed: str) -> None:
-    """Rewards are called through `io_callback`, which puts their arguments on a CPU device."""
-    import jax
-    from jax._src import xla_bridge
-
-    require(
-        not xla_bridge.backends_are_initialized(),
-        f"JAX started with JAX_PLATFORMS={allowed!r}, but rewards run on the CPU. "
-        f"Set JAX_PLATFORMS={allowed},cpu before Python starts.",
-    )
-    jax.config.update("jax_platforms", f"{allowed},cpu")
-
-
 def _connect(membership: Membership) -> None:
     import jax
     from jax._src import xla_bridge
@@ -101,19 +95,19 @@ def _connect(membership: Membership) -> None:
         "JAX was used before the processes were connected. Create no arrays when the config file is "
         "loaded, or call gfcr_jax.cluster.initialize() at its top.",
     )
+    on_loopback = (membership.coordinator_address or "").startswith(f"{LOOPBACK}:")
     try:
         jax.distributed.initialize(
-            **dataclasses.asdict(membership),
-            coordinator_bind_address=membership.coordinator_address if membership.on_loopback else None,
+            **membership._asdict(),
+            coordinator_bind_address=membership.coordinator_address if on_loopback else None,
             shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
         )
     except (ValueError, KeyError, OSError) as error:
         if membership.coordinator_address:
             raise
-        raise UserError(
-            f"JAX could not find the hosts of this TPU slice ({error}). {_install_advice('tpu')}"
-        ) from error
-    if membership.on_loopback:
+        advice = _INSTALL["tpu"].format(version=jax.__version__)
+        raise UserError(f"JAX could not find the hosts of this TPU slice ({error}). {advice}") from error
+    if on_loopback:
         _keep_cpu_collectives_on_loopback()
 
 
@@ -142,14 +136,26 @@ def _check_platform(platform: str) -> None:
         advice = f"Set JAX_PLATFORMS={wanted} before Python starts."
     except (RuntimeError, AssertionError) as error:  # JAX asserts when JAX_PLATFORMS leaves it nothing
         found = f"JAX has no such device here ({str(error).rstrip('.') or 'no backend started'})"
-        advice = _install_advice(platform) if platform in _INSTALL else ""
+        advice = _INSTALL.get(platform, "").format(version=jax.__version__)
         allowed = os.environ.get("JAX_PLATFORMS")
         if allowed and platform not in allowed.split(","):
             advice = f"JAX_PLATFORMS={allowed} hides it, so unset that. {advice}"
     raise UserError(f"The platform {platform} was asked for, but {found}. {advice}")
 
 
-def _install_advice(platform: str) -> str:
+def _keep_compiled_programs() -> None:
+    """Switches JAX's persistent compile cache on, unless its folder is set. An empty one means no cache."""
     import jax
 
-    return _INSTALL[platform].format(version=jax.__version__)
+    # Only a job's first process writes, so on several hosts the user must name a folder that they share.
+    if jax.config.values["jax_compilation_cache_dir"] is not None or jax.process_count() > 1:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gfcr_jax", "compiled")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever can write here can run code
+    except (OSError, RuntimeError):  # no home, or a read-only one
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        if jax.config.values["jax_compilation_cache_max_size"] == -1:
+            jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)

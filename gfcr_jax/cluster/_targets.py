@@ -26,12 +26,8 @@ def add_targets(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser
         add("--name", help="of the job (default: gfcr- and the config's name)")
         add("--env", action="append", default=[], metavar="NAME=VALUE", help="for every process; repeatable")
         add("--max-restarts", type=int, default=20, metavar="N", help="after preemptions (default: 20)")
-        add(
-            "--save-seconds",
-            type=positive,
-            metavar="N",
-            help=f"time after SIGTERM to finish the step under way and save (default: {_SAVE_SECONDS})",
-        )
+        purpose = "time after SIGTERM to finish the step under way and save"
+        add("--save-seconds", type=positive, metavar="N", help=f"{purpose} (default: {_SAVE_SECONDS})")
         module.add_arguments(target)
     return list(targets.choices.values())
 

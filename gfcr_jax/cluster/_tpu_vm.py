@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--queued", action="store_true", help="wait in the queue for capacity")
     add("--spot", action="store_true", help="use Spot capacity, and create a new slice after a preemption")
     add("--gcloud", action="append", default=[], metavar="FLAG", help="another flag for `create`; repeatable")
-    add("--existing", metavar="TPU_NAME", help="use this TPU of yours, which is never deleted")
+    leftovers = "Each launch leaves a folder and an archive in its home folder"
+    add("--existing", metavar="TPU_NAME", help=f"use this TPU of yours, which is never deleted. {leftovers}")
     add("--pip", action="append", default=[], metavar="PACKAGE", help="another to install; repeatable")
     add_include_argument(parser)
 
@@ -76,26 +77,22 @@ def _script(job: Launch, args: argparse.Namespace) -> str:
     if not (PACKAGE / "configs").is_dir():
         copies["code/configs"] = PACKAGE.parent / "configs"
     copies |= {f"files/{place}": source for place, source in files.items()}
-    version_flag = "--runtime-version" if args.queued else "--version"
-    create = [
-        f"--accelerator-type={tpu.accelerator_type}",
-        f"{version_flag}={tpu.generation.runtime_version}",
-    ]
-    env = job.environment() | {"GFCR_DISCOVERY": "gcetpu"}
+    version = f"{'--runtime-version' if args.queued else '--version'}={tpu.generation.runtime_version}"
+    create = [f"--accelerator-type={tpu.accelerator_type}", version, *(["--spot"] if args.spot else [])]
     return fill(
         "tpu_vm.sh",
         name=quote(job.name),
         existing=quote(args.existing or ""),
         kind="queued-resources" if args.queued else "tpu-vm",
         where=words([f"--zone={zone}", *([f"--project={args.project}"] if args.project else [])]),
-        create=words([*create, *(["--spot"] if args.spot else []), *args.gcloud]),
+        create=words([*create, *args.gcloud]),
         max_restarts=quote(job.max_restarts),
         save_seconds=quote(job.save_seconds),
         restartable=quote("|".join(map(str, RESTARTABLE))),
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         requirements=words([*_requirements(), "gcsfs", "datasets>=4", *args.pip]),
         copies="\nsend ".join(words([source, place]) for place, source in copies.items()),
-        environment=assignments(env),
+        environment=assignments(job.environment() | {"GFCR_DISCOVERY": "gcetpu"}),
         arguments=words(job.train_arguments(workdir, config)),
     )
 

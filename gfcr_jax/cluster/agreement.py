@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -61,9 +62,7 @@ def require_agreement(**facts: object) -> None:
         return
     digests = np.array([zlib.crc32(repr(fact).encode()) for fact in facts.values()], np.uint32)
     differing = (multihost_utils.process_allgather(digests) != digests).any(axis=0)
-    names = ", ".join(
-        name.replace("_", " ") for name, differs in zip(facts, differing, strict=True) if differs
-    )
+    names = ", ".join(itertools.compress(facts, differing)).replace("_", " ")
     require(not names, f"The processes disagree on: {names}. Give every host the same config and files.")
 
 
