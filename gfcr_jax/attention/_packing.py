@@ -20,10 +20,8 @@ class Packing(struct.PyTreeNode):
     def visible(self, window: int | None) -> jax.Array:
         """[N, N] Whether a query sees a key: its group's prompt and its own rollout, up to itself."""
         distance = self.positions[:, None] - self.positions
-        shared_or_own = (self.index < 0) | (
-            (self.member[:, None] == self.member) & (self.index[:, None] >= 0)
-        )
-        visible = (self.row[:, None] == self.row) & shared_or_own & (distance >= 0)
+        own = (self.member[:, None] == self.member) & (self.index[:, None] >= 0)
+        visible = (self.row[:, None] == self.row) & ((self.index < 0) | own) & (distance >= 0)
         return visible if window is None else visible & (distance < window)
 
 

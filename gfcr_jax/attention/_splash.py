@@ -11,6 +11,7 @@ reads stored masks instead, one for each tile with a visible key.
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,13 +101,10 @@ class _OwnRunOrSecondCopy:
 
 
 def _computed_masks(spans: Spans, block: int) -> tuple[MaskInfo, MaskInfo]:
-    ends = (spans.own.first << _OFFSET_BITS) | spans.own.last
+    ends: Any = (spans.own.first << _OFFSET_BITS) | spans.own.last
     tiles = jnp.concatenate([spans.own.tiles(block), spans.shared.tiles(block)], axis=1)
     over_keys, over_queries = _walks(tiles)
-    return (
-        over_keys._replace(q_sequence=ends),  # type: ignore[arg-type]
-        over_queries._replace(q_sequence=ends),  # type: ignore[arg-type]
-    )
+    return over_keys._replace(q_sequence=ends), over_queries._replace(q_sequence=ends)
 
 
 def _stored_masks(spans: Spans, block: int, window: int) -> tuple[MaskInfo, MaskInfo]:

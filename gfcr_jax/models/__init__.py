@@ -1,15 +1,14 @@
 """One Flax NNX decoder for the Llama, Mistral, Qwen and Gemma families, with LoRA and Hugging Face I/O."""
 
-from gfcr_jax.models._attention import Attend, attention
 from gfcr_jax.models._config import DecoderConfig
-from gfcr_jax.models._decoder import Decoder
+from gfcr_jax.models._decoder import Attend, Decoder
 from gfcr_jax.models._files import HUB_NAME, fetch
-from gfcr_jax.models._load import load, read_config
+from gfcr_jax.models._layers import attention
+from gfcr_jax.models._load import StoredModel, load, read_config
 from gfcr_jax.models._lora import add_lora, without_lora
 from gfcr_jax.models._rope import RopeScaling
 from gfcr_jax.models._save import save
 from gfcr_jax.models._sharding import MESH_AXES, ONE_DEVICE, Axes, Layout, check_mesh, make_layout, place
-from gfcr_jax.models._stored import StoredModel
 
 __all__ = [
     "Decoder",

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._files import NameOrFolder, fetch, read_json, write_json
 
 WEIGHTS = "model.safetensors"
@@ -92,8 +92,7 @@ def _weight_files(name_or_folder: NameOrFolder) -> list[Path]:
     folder = fetch(name_or_folder, [WEIGHTS, INDEX])
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        raise UserError(f"{name_or_folder} has no {WEIGHTS} or {INDEX}. {_CONVERT}")
+    require((folder / INDEX).is_file(), f"{name_or_folder} has no {WEIGHTS} or {INDEX}. {_CONVERT}")
     names = sorted(set(_weight_map(folder).values()))
     folder = fetch(name_or_folder, [glob.escape(name) for name in names])
     return [folder / name for name in names]

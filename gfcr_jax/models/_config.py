@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._rope import RopeScaling
 
 
@@ -76,15 +76,13 @@ class DecoderConfig:
         if self.model_type not in FAMILIES:
             raise UserError(f"model_type {self.model_type!r} is not one of {', '.join(FAMILIES)}.")
         for name in SIZE_KEYS:
-            if not getattr(self, name) > 0:
-                raise UserError(f"{name} must be positive, not {getattr(self, name)!r}.")
+            require(getattr(self, name) > 0, f"{name} must be positive, not {getattr(self, name)!r}.")
         if self.num_heads % self.num_kv_heads:
             raise UserError(
                 f"The number of heads ({self.num_heads}) must be a multiple of "
                 f"the number of key-value heads ({self.num_kv_heads})."
             )
-        if self.head_size % 2:
-            raise UserError(f"RoPE needs an even head size, not {self.head_size}.")
+        require(self.head_size % 2 == 0, f"RoPE needs an even head size, not {self.head_size}.")
         sizes = [window for window in self.windows if window is not None]
         windows = tuple(self.windows) if sizes else (None,) * self.num_layers
         if len(windows) != self.num_layers or any(size < 1 for size in sizes):

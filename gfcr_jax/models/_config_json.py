@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._config import FAMILIES, SIZE_KEYS, DecoderConfig
 from gfcr_jax.models._rope_json import parse_rope, rope_settings
 
@@ -179,8 +179,7 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
         if architecture.lower() != family.architecture.lower():
             raise UserError(f"The architecture {architecture} is not supported. Use a {family.architecture}.")
     for key, advice in _REFUSED.items():
-        if settings.get(key):
-            raise UserError(f"{key} is not supported. {advice}")
+        require(not settings.get(key), f"{key} is not supported. {advice}")
     key = _activation_key(model_type)
     if settings.get(key, family.activation) != family.activation:
         raise UserError(f"{key} {settings[key]!r} is not supported; {model_type} uses {family.activation!r}.")

@@ -1,7 +1,7 @@
 """The decoder-only transformer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,12 @@ import numpy as np
 from flax import nnx
 
 from gfcr_jax.errors import UserError
-from gfcr_jax.models._attention import Attend, attention
 from gfcr_jax.models._config import DecoderConfig
-from gfcr_jax.models._layers import Layer, RMSNorm, random_matrix
+from gfcr_jax.models._layers import Layer, RMSNorm, attention, random_matrix
 from gfcr_jax.models._rope import rope_table
+
+Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
+"""`attend(layer_index, q[N, H, Dh], k[N, Hkv, Dh], v[N, Hkv, Dh]) -> [N, H, Dh]`; see `Decoder.hidden`."""
 
 
 class Decoder(nnx.Module):
@@ -68,11 +70,9 @@ class Decoder(nnx.Module):
         x = self.embedding[...][tokens]
         if config.family.scaled_embedding:
             x *= config.hidden_size**0.5
-        global_rope = local_rope = rope_table(
-            positions, config.head_size, config.rope_theta, config.rope_scaling
-        )
-        if config.local_rope_theta is not None:
-            local_rope = rope_table(positions, config.head_size, config.local_rope_theta, None)
+        table = functools.partial(rope_table, positions, config.head_size)
+        global_rope = table(config.rope_theta, config.rope_scaling)
+        local_rope = global_rope if config.local_rope_theta is None else table(config.local_rope_theta, None)
 
         def run_layer(index: int, layer: Layer, x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
             return layer.after_attention(x, attend(index, *layer.before_attention(x, rope)))

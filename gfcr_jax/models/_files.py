@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 NameOrFolder = str | os.PathLike[str]
 
@@ -27,13 +27,11 @@ class _LateProgress(hub_utils.tqdm):
 def fetch(name_or_folder: NameOrFolder, patterns: list[str]) -> Path:
     """A local folder that holds those of the model's files that match the glob `patterns`."""
     name = os.fspath(name_or_folder)
-    if not name:
-        raise UserError("No model was given. Pass a Hugging Face name or a folder.")
+    require(name, "No model was given. Pass a Hugging Face name or a folder.")
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    if folder.exists():
-        raise UserError(f"{name} is a file. Pass the folder that holds config.json and the weights.")
+    require(not folder.exists(), f"{name} is a file. Pass the folder that holds config.json and the weights.")
     if not isinstance(name_or_folder, str) or not HUB_NAME.fullmatch(name):
         raise UserError(f"The model folder {name} does not exist. Check the path.")
     try:
@@ -64,8 +62,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path} cannot be read as JSON ({error}). Repair it or download it again."
         ) from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    require(isinstance(content, dict), f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
 
 
@@ -89,6 +86,5 @@ def read_settings(name_or_folder: NameOrFolder) -> dict[str, Any]:
         raise UserError(
             f"{name_or_folder} is a PEFT adapter, not a model. Merge it into its base model first."
         )
-    if not has_config:
-        raise UserError(f"{name_or_folder} has no config.json. Pass a model in the Hugging Face format.")
+    require(has_config, f"{name_or_folder} has no config.json. Pass a model in the Hugging Face format.")
     return read_json(folder / "config.json")

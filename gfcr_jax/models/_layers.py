@@ -31,6 +31,29 @@ def random_matrix(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> nnx.Par
     return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
 
 
+@jax.jit
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+    """`softmax(q k^T) v` over the visible keys, with the softmax in float32.
+
+    Args:
+        q: [N, H, Dh], already scaled. Head `h` reads key head `h // (H / Hkv)`.
+        k: [M, Hkv, Dh].
+        v: [M, Hkv, Dh]. Masked entries get weight zero, so they may hold any finite value.
+        mask: [N, M], true where the query sees the key.
+
+    Returns:
+        [N, H, Dh] in the dtype of `q`. A query that sees no key gives zeros.
+    """
+    num_queries, num_heads, head_size = q.shape
+    num_kv_heads = k.shape[1]
+    grouped = q.reshape(num_queries, num_kv_heads, num_heads // num_kv_heads, head_size)
+    scores = jnp.einsum("nhgd,mhd->hgnm", grouped, k, preferred_element_type=jnp.float32)
+    # A finite fill keeps the softmax of a fully masked row, and its gradient, free of NaN.
+    weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min))
+    mixed = jnp.einsum("hgnm,mhd->nhgd", weights.astype(v.dtype), v).reshape(q.shape)
+    return jnp.where(mask.any(axis=-1)[:, None, None], mixed, 0).astype(q.dtype)
+
+
 class Adapter(nnx.Module):
     """The low-rank update `alpha / rank * a @ b` to a kernel."""
 

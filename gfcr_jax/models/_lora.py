@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._layers import PROJECTIONS, Adapter, Linear
 
@@ -31,10 +31,8 @@ def add_lora(
     if unknown or not names:
         problem = f"Unknown LoRA target {unknown[0]!r}" if unknown else "LoRA needs at least one target"
         raise UserError(f"{problem}. Choose from {', '.join(PROJECTIONS)}.")
-    if not isinstance(rank, int) or rank < 1:
-        raise UserError(f"The LoRA rank must be a positive integer, not {rank!r}.")
-    if not alpha > 0:
-        raise UserError(f"LoRA's alpha must be positive, not {alpha!r}; at zero nothing can be learned.")
+    require(isinstance(rank, int) and rank >= 1, f"The LoRA rank must be a positive integer, not {rank!r}.")
+    require(alpha > 0, f"LoRA's alpha must be positive, not {alpha!r}; at zero nothing can be learned.")
     if any(linear.adapter is not None for _, _, linear in projections(model)):
         raise UserError("The model already has LoRA adapters. Drop them with `without_lora` first.")
 

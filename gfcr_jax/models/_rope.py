@@ -8,19 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
+_BLENDING = ("factor", "original_max_position_embeddings")
 _SCALING_FIELDS = {
     "linear": ("factor",),
-    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    "yarn": (
-        "factor",
-        "original_max_position_embeddings",
-        "beta_fast",
-        "beta_slow",
-        "truncate",
-        "attention_factor",
-    ),
+    "llama3": (*_BLENDING, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_BLENDING, "beta_fast", "beta_slow", "truncate", "attention_factor"),
 }
 
 
@@ -54,8 +48,7 @@ class RopeScaling:
 
     def __post_init__(self) -> None:
         scaling_fields(self.rope_type)
-        if not self.factor > 0:
-            raise UserError(f"The RoPE scaling factor must be positive, not {self.factor!r}.")
+        require(self.factor > 0, f"The RoPE scaling factor must be positive, not {self.factor!r}.")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -98,10 +91,8 @@ def _slowed_share(frequencies: np.ndarray, theta: float, scaling: RopeScaling) -
 
     # YaRN blends linearly in the frequency's index rather than in its turns.
     count = len(frequencies)
-    start, end = (
-        count * math.log(context / (2 * math.pi * turns), theta)
-        for turns in (scaling.beta_fast, scaling.beta_slow)
-    )
+    limits = scaling.beta_fast, scaling.beta_slow
+    start, end = (count * math.log(context / (2 * math.pi * turns), theta) for turns in limits)
     if scaling.truncate:
         start, end = math.floor(start), math.ceil(end)
     start, end = max(start, 0), min(end, 2 * count - 1)

@@ -6,7 +6,7 @@ them all into `rope_parameters`, which for Gemma has one entry for each kind of 
 
 from typing import Any
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._rope import RopeScaling, scaling_fields, yarn_gain
 
@@ -44,11 +44,8 @@ def rope_settings(config: DecoderConfig) -> dict[str, Any]:
     if config.rope_scaling is not None:
         names = ("rope_type", *scaling_fields(config.rope_scaling.rope_type))
         # transformers 4 warns about keys that it does not expect, so defaults that it shares are left out.
-        scaling = {
-            name: value
-            for name in names
-            if (value := getattr(config.rope_scaling, name)) is not None and value is not True
-        }
+        values = {name: getattr(config.rope_scaling, name) for name in names}
+        scaling = {name: value for name, value in values.items() if value is not None and value is not True}
     parameters = (scaling or {"rope_type": "default"}) | {"rope_theta": config.rope_theta}
     settings = {"rope_theta": config.rope_theta, "rope_scaling": scaling, "rope_parameters": parameters}
     if config.model_type == "gemma3_text":
@@ -66,8 +63,7 @@ def _theta(parameters: dict[str, Any], settings: dict[str, Any], legacy_key: str
             "build different models. Remove the wrong one."
         )
     theta = float(next(value for value in (nested, legacy, default) if value is not None))
-    if not theta > 1:
-        raise UserError(f"{legacy_key} must be greater than 1, not {theta}.")
+    require(theta > 1, f"{legacy_key} must be greater than 1, not {theta}.")
     return theta
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._checkpoint import INDEX, local_tensor_names, write_checkpoint, write_tensors
 from gfcr_jax.models._config_json import export_settings, has_vision_tower
 from gfcr_jax.models._decoder import Decoder
@@ -34,6 +34,9 @@ def save(
 ) -> None:
     """Writes a folder that transformers 4 and 5 can load. It appears whole or not at all.
 
+    Shards are about 4 GB. The config has the RoPE layouts of both versions, and no `auto_map`. With a
+    `source`, the generation config lists every EOS id of the model and the tokenizer.
+
     Args:
         model: the model. LoRA adapters are merged into the written weights.
         out_folder: a new or empty folder.
@@ -45,8 +48,7 @@ def save(
     Raises:
         UserError: if the folder is in use or cannot be written, or the arguments do not fit the model.
     """
-    if dtype not in _DTYPES:
-        raise UserError(f"Cannot export as {dtype!r}. Choose from {', '.join(_DTYPES)}.")
+    require(dtype in _DTYPES, f"Cannot export as {dtype!r}. Choose from {', '.join(_DTYPES)}.")
     with _staged(Path(out_folder).expanduser()) as folder:
         source_settings = None if source is None else read_settings(source)
         settings = export_settings(model.config, source_settings, dtype)
@@ -91,8 +93,7 @@ def _write_adapter(
         for index, name, linear in projections(model)
         if linear.adapter is not None
     }
-    if not adapters:
-        raise UserError("The model has no LoRA adapter to write on its own. Export the whole model instead.")
+    require(adapters, "The model has no LoRA adapter to write on its own. Export the whole model instead.")
     tensors = {}
     for prefix, adapter in adapters.items():
         for part, param in (("lora_A", adapter.a), ("lora_B", adapter.b)):

@@ -55,10 +55,9 @@ class Layout:
         """The sharding for leading `axes`. An axis whose size in `shape` does not divide is replicated."""
         if self.mesh is None:
             return None
-        fitting = [
-            axis if size % self.ways(axis) == 0 else None for axis, size in zip(axes, shape, strict=False)
-        ]
-        return NamedSharding(self.mesh, self._spec(tuple(fitting)))
+        sizes = zip(axes, shape, strict=False)
+        fitting = tuple(axis if size % self.ways(axis) == 0 else None for axis, size in sizes)
+        return NamedSharding(self.mesh, self._spec(fitting))
 
     def weight_sharding(
         self, name: str, shape: Sequence[int], *, compute: bool = False
@@ -97,14 +96,10 @@ class Layout:
         return PartitionSpec(*(self._mesh_axes(axis) or None for axis in axes))
 
     def _constrain(self, tree: Tree, sharding_of: Callable[[str, Sequence[int]], Any]) -> Tree:
-        if self.mesh is None:
-            return tree
-        return jax.tree.map_with_path(
-            lambda path, x: jax.lax.with_sharding_constraint(
-                x, sharding_of(jax.tree_util.keystr(path), np.shape(x))
-            ),
-            tree,
-        )
+        def constrain(path: Any, x: jax.Array) -> jax.Array:
+            return jax.lax.with_sharding_constraint(x, sharding_of(jax.tree_util.keystr(path), np.shape(x)))
+
+        return tree if self.mesh is None else jax.tree.map_with_path(constrain, tree)
 
 
 ONE_DEVICE = Layout()
@@ -126,10 +121,8 @@ def make_layout(
     left = len(devices) // math.prod(shape.values())
     if "tensor" not in shape:
         useful = [ways for ways in range(1, left + 1) if left % ways == model.num_kv_heads % ways == 0]
-        enough = next(
-            (ways for ways in useful if _bfloat16_bytes(model) / ways <= _COMPUTE_BYTES), useful[-1]
-        )
-        shape["tensor"] = left if len(shape) == 2 else enough
+        enough = (ways for ways in useful if _bfloat16_bytes(model) / ways <= _COMPUTE_BYTES)
+        shape["tensor"] = left if len(shape) == 2 else next(enough, useful[-1])
         left //= shape["tensor"]
     if "fsdp" not in shape:
         shape["fsdp"] = left if "data" in shape else math.gcd(left, model.hidden_size)
@@ -176,9 +169,8 @@ def _checked_rules(changes: Mapping[str, Any]) -> tuple[tuple[str, tuple[str, ..
     rules = dict(DEFAULT_RULES)
     for axis, target in changes.items():
         require(axis in rules, f"mesh.rules has the axis {axis!r}. The logical axes are {', '.join(rules)}.")
-        rules[axis] = (
-            tuple(target) if isinstance(target, list | tuple) else () if target is None else (target,)
-        )
+        names = () if target is None else target
+        rules[axis] = tuple(names) if isinstance(names, list | tuple) else (names,)
         require(
             all(name in MESH_AXES for name in rules[axis]),
             f"mesh.rules maps {axis!r} to {target!r}. Use None, or any of {', '.join(MESH_AXES)}.",

@@ -12,12 +12,4 @@ from gfcr_jax.quickstart._task import (
     step_reward,
 )
 
-__all__ = [
-    "MODEL",
-    "final_answer",
-    "has_answer",
-    "hint",
-    "problems",
-    "reward",
-    "step_reward",
-]
+__all__ = ["MODEL", "final_answer", "has_answer", "hint", "problems", "reward", "step_reward"]

@@ -3,6 +3,7 @@
 docs/runs.md gives the thresholds. They are rules of thumb, set so that healthy runs stay clear of them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -21,10 +22,8 @@ class Fault(NamedTuple):
 
 def _measure(now: Window, earlier: Sequence[Window]) -> str:
     """The metric of quality: accuracy, or the reward if nothing has ever reached `correct_at`."""
-    ever_correct = any(
-        each.total("accuracy") or each.held_out.get("eval/accuracy") for each in (*earlier, now)
-    )
-    return "accuracy" if ever_correct else "reward"
+    correct = (each.total("accuracy") or each.held_out.get("eval/accuracy") for each in (*earlier, now))
+    return "accuracy" if any(correct) else "reward"
 
 
 def zero_reward(now: Window, earlier: Sequence[Window]) -> Fault | None:
@@ -47,11 +46,8 @@ def saturation(now: Window, earlier: Sequence[Window]) -> Fault | None:
     def is_solved(window: Window) -> bool:
         return window.mean("accuracy") >= 0.95 and window.share("groups/informative", "groups/closed") < 0.2
 
-    since = None
-    for window in reversed([*earlier, now]):
-        if not is_solved(window):
-            break
-        since = window
+    solved = list(itertools.takewhile(is_solved, reversed([*earlier, now])))
+    since = solved[-1] if solved else None
     if since is None or not earlier or (since is not earlier[0] and now.step < 5 * since.step):
         return None
     return Fault(
@@ -63,6 +59,11 @@ def saturation(now: Window, earlier: Sequence[Window]) -> Fault | None:
 
 
 def suspected_reward_hacking(now: Window, earlier: Sequence[Window]) -> Fault | None:
+    """The reward rose, and held-out quality did not.
+
+    The rise must be at least 0.25, or a quarter of the reward if that is more. Sampled answers that only
+    catch up with greedy ones do not count.
+    """
     measure = _measure(now, earlier)
     held_out = now.held_out.get(f"eval/{measure}", math.nan)
     for then in earlier:
@@ -185,10 +186,8 @@ def wasted_compute(now: Window, earlier: Sequence[Window]) -> Fault | None:
 
 
 def stale_replay(now: Window, earlier: Sequence[Window]) -> Fault | None:
-    gap, share = (
-        now.mean("stale/logp_difference"),
-        now.share("stale/tokens", "tokens/trained", "tokens/replayed"),
-    )
+    gap = now.mean("stale/logp_difference")
+    share = now.share("stale/tokens", "tokens/trained", "tokens/replayed")
     if not (gap >= 0.5 and share >= 0.1):
         return None
     evidence = (
@@ -199,9 +198,8 @@ def stale_replay(now: Window, earlier: Sequence[Window]) -> Fault | None:
         advice = "Lower the learning rate, or train only on the current policy's tokens."
         return Fault("Generate", evidence, advice, 'config.learner.correction = "mask_stale"')
     advice = "Lower the learning rate, or make the store so small that it holds only recent rollouts."
-    return Fault(
-        "Replay", evidence, advice, f"config.replay.capacity = {round(10 * now.mean('tokens/generated'))}"
-    )
+    capacity = round(10 * now.mean("tokens/generated"))
+    return Fault("Replay", evidence, advice, f"config.replay.capacity = {capacity}")
 
 
 def sampler_drift(now: Window, earlier: Sequence[Window]) -> Fault | None:

@@ -18,6 +18,7 @@ def token_ledger(run: Logs) -> dict[str, float]:
 
 
 def savings(run: Logs) -> dict[str, float]:
+    drafts_kept = run.column("decode/drafted_tokens", 0) * run.column("decode/acceptance", 0)
     counts = {
         "Prompts drawn": run.total("prompts/drawn"),
         "Prompts skipped": run.total("prompts/skipped"),
@@ -27,8 +28,6 @@ def savings(run: Logs) -> dict[str, float]:
         "Groups reused": run.total("reuse_groups/groups"),
         "Tokens replayed": run.total("tokens/replayed"),
         "Tokens whose KV was copied": run.total("decode/copied_tokens"),
-        "Drafted tokens kept": (
-            run.column("decode/drafted_tokens", 0) * run.column("decode/acceptance", 0)
-        ).sum(),
+        "Drafted tokens kept": drafts_kept.sum(),
     }
     return {name: count for name, count in counts.items() if count}

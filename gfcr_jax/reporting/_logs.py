@@ -23,7 +23,7 @@ class Logs:
     metrics: list[Row]
     rollouts: list[Row]
     """The rollouts of some evenly spaced steps, and of the latest step."""
-    changes: list[Change] = dataclasses.field(default_factory=list)
+    changes: list[Change]
 
     def column(self, name: str, missing: float = math.nan) -> np.ndarray:
         """One value for each line of metrics."""
@@ -90,7 +90,6 @@ def _spread(path: epath.Path) -> list[Row]:
         if len(latest) < _MOST_ROLLOUTS_A_STEP:
             latest.append(row)
         elif row.get("prompt_id") == latest[-1].get("prompt_id"):  # so that its group is counted in full
-            latest.append(
-                {name: row.get(name) for name in ("step", "prompt_id", "correct")} | {"hidden": True}
-            )
+            counted = {name: row.get(name) for name in ("step", "prompt_id", "correct")}
+            latest.append(counted | {"hidden": True})
     return [row for step in kept if step is not latest for row in step] + latest

@@ -39,9 +39,8 @@ def learning_curves(runs: Sequence[Logs]) -> list[Plot]:
         with _plotting(plots, f"Against {label.lower()}", label) as axes:
             for index, run in enumerate(runs):
                 _line(axes, cost(run), run.column("reward"), color=colour(index), alpha=0.4, linewidth=1)
-                held_out = (
-                    "eval/accuracy" if run.total("accuracy") or run.total("eval/accuracy") else "eval/reward"
-                )
+                ever_correct = run.total("accuracy") or run.total("eval/accuracy")
+                held_out = "eval/accuracy" if ever_correct else "eval/reward"
                 _line(axes, cost(run), run.column(held_out), color=colour(index), marker="o", ms=3)
     return plots
 

@@ -59,6 +59,13 @@ def _section(run: Logs, index: int) -> dict[str, Any]:
     from gfcr_jax.reporting import _plots  # training imports this package, and should not wait for matplotlib
 
     findings = diagnose(run.metrics)
+    try:
+        groups = groups_of(run)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"The rollouts.jsonl of {run.name} has a line that training did not write ({error!r}). "
+            "Restore the file, or move it away."
+        ) from None
     return {
         "logs": run,
         "colour": _plots.colour(index),
@@ -68,7 +75,7 @@ def _section(run: Logs, index: int) -> dict[str, Any]:
         "ledger": token_ledger(run),
         "savings": savings(run),
         "plots": _plots.distributions(run),
-        "groups": _groups(run),
+        "groups": groups,
     }
 
 
@@ -86,9 +93,7 @@ def _page(runs: list[Logs], sections: list[dict[str, Any]]) -> str:
     files = importlib.resources.files("gfcr_jax.reporting") / "page"
     template, style, script = ((files / f"report.{end}").read_text("utf-8") for end in ("html", "css", "js"))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["number"] = lambda value, form: (
-        format(value, form) if isinstance(value, int | float) else "-"
-    )
+    environment.filters["number"] = lambda x, form: format(x, form) if isinstance(x, int | float) else "-"
     page = environment.from_string(template).render(
         style=style,
         script=script,
@@ -98,13 +103,3 @@ def _page(runs: list[Logs], sections: list[dict[str, Any]]) -> str:
         runs=sections,
     )
     return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, and a file cannot
-
-
-def _groups(run: Logs) -> list[dict]:
-    try:
-        return groups_of(run)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"The rollouts.jsonl of {run.name} has a line that training did not write ({error!r}). "
-            "Restore the file, or move it away."
-        ) from None

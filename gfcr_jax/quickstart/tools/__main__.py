@@ -42,9 +42,8 @@ class _Demonstrations:
     def __init__(self, tokenizer: data.Tokenizer, seed: int):
         self._rng = np.random.default_rng([seed, 1])
         self._tokenizer = tokenizer
-        self._with_tools = data.PromptFormat(
-            tokenizer, tools=environments.tools([environments.calculator]).schemas
-        )
+        schemas = environments.tools([environments.calculator]).schemas
+        self._with_tools = data.PromptFormat(tokenizer, tools=schemas)
         self._without_tools = data.PromptFormat(tokenizer)
         self._reserved = {int(row["answer"]) for row in problems("train") + problems("eval")}
 
