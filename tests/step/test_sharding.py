@@ -73,18 +73,19 @@ def test_gradients_agree_for_a_tree_whose_forks_copy_sharded_kv():
 
 
 def test_a_frozen_base_reaches_the_devices_already_cast_and_nothing_else_changes(monkeypatch):
-    name, lora = small_config().model, _policy.Lora(2, 4.0, None)
-    _, expected, fingerprint = _policy.load_policy(name, dtype=jnp.float32, lora=lora)
+    stored, lora = gfcr.models.StoredModel(str(small_config().model)), _policy.Lora(2, 4.0, None)
+    _, expected = _policy.load_policy(stored, dtype=jnp.float32, lora=lora)
+    fingerprint = stored.fingerprint
     placed = []
     monkeypatch.setattr(_policy, "place", lambda array, _: placed.append(array) or jax.device_put(array))
-    policy, params, found = _policy.load_policy(name, dtype=jnp.bfloat16, lora=lora)
+    policy, params = _policy.load_policy(stored, dtype=jnp.bfloat16, lora=lora)
     base = len(jax.tree.leaves(policy.frozen))
     assert {array.dtype.name for array in placed[:base]} == {"bfloat16"}
-    assert found == fingerprint
+    assert stored.fingerprint == fingerprint != ""
     jax.tree.map(np.testing.assert_array_equal, params, expected)
 
     placed.clear()
-    _policy.load_policy(name, dtype=jnp.bfloat16, lora=None)
+    _policy.load_policy(stored, dtype=jnp.bfloat16, lora=None)
     assert {array.dtype.name for array in placed} == {"float32"}
 
 
