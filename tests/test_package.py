@@ -11,15 +11,20 @@ import gfcr_jax
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-MODULES = [
-    module.name
+SOURCES = {
+    module.name: Path(module.module_finder.path, module.name.split(".")[-1] + ".py").read_text()
     for module in pkgutil.walk_packages(gfcr_jax.__path__, "gfcr_jax.")
     if not module.ispkg
-    and ">>>" in Path(module.module_finder.path, module.name.split(".")[-1] + ".py").read_text()
+}
+# Each ScriptedRun takes seconds to compile.
+WITH_EXAMPLES = [
+    pytest.param(name, marks=pytest.mark.slow if "ScriptedRun(" in source else ())
+    for name, source in SOURCES.items()
+    if ">>>" in source
 ]
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_docstring_examples_run(name):
     result = doctest.testmod(importlib.import_module(name))
     assert result.failed == 0 < result.attempted

@@ -23,17 +23,27 @@ def success_buckets(
 ) -> Transform:
     """Fills part of each batch with prompts that were partly solved, most often those solved half the time.
 
-    A prompt with k of G correct is in bucket k. Buckets are drawn with weights exp(-(k - G/2)^2 / (2
-    `width`^2)), and prompts uniformly inside them. One that is solved G of G leaves its bucket.
+    A prompt with k of G rollouts correct is in bucket k. A bucket is drawn by its weight, and then a prompt
+    uniformly from it. A prompt leaves its bucket when all G are correct.
+
+        weight of bucket k = exp(-(k - G/2)^2 / (2 width^2))
+
+    Paper: "ExGRPO: Learning to Reason from Experience", https://arxiv.org/abs/2510.02245
 
     Args:
-        share: Of the batch.
+        share: The share of the batch to recall from the buckets.
         start_at: Nothing is bucketed until a step's success rate has exceeded this.
-        width: Of the weights, in rollouts.
+        width: The standard deviation of the weights, in rollouts.
         leave_room: Recalled groups sample this many rollouts fewer, for `replay.reuse_members` to make up.
 
-    >>> success_buckets(start_at=0.0).phase
-    'select'
+    Step 1 passes `start_at`, step 2 puts prompt 0 in a bucket, and step 3 recalls it with one rollout fewer:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.control.success_buckets(start_at=0.1), outcomes=[[1, 1, 0, 0], [0, 0, 0, 0]])
+    >>> _, _, (batch, _) = run.step(), run.step(), run.step()
+    >>> by_prompt(batch, batch.recalled), by_prompt(batch, batch.wanted)
+    ({0: True, 1: False}, {0: 3, 1: 4})
     """
     require_shares("control.success_buckets", share=share, start_at=start_at)
     require(width > 0, f"control.success_buckets: width must be above 0, not {width}.")
@@ -80,13 +90,22 @@ def success_buckets(
 def retire_solved(*, revisit: float = 0.0) -> Transform:
     """Skips the prompts whose latest group was all correct.
 
-    One that only a warm start calls solved still runs a quarter of the time, since another model solved it.
+    If that group came from a warm start, the prompt still runs at least a quarter of the time, because
+    another model may have solved it.
+
+    Paper: "ExGRPO: Learning to Reason from Experience", https://arxiv.org/abs/2510.02245
 
     Args:
-        revisit: The chance of running one all the same, which notices when the model has forgotten it.
+        revisit: The chance of running a solved prompt anyway, which shows when the model has forgotten it.
 
-    >>> retire_solved(revisit=0.05).phase
-    'select'
+    After both prompts have run once, only prompt 1 is drawn:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.control.retire_solved(), outcomes=[[1, 1], [1, 0]], groups=1)
+    >>> prompts = [run.step()[0].prompt_id.item() for _ in range(6)]
+    >>> sorted(prompts[:2]), prompts[2:]
+    ([0, 1], [1, 1, 1, 1])
     """
     require_shares("control.retire_solved", revisit=revisit)
 

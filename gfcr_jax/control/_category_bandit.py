@@ -32,19 +32,31 @@ class BanditState(struct.PyTreeNode):
 
 @recorded
 def category_bandit(column: str = "category", *, rate: float = 0.1, temperature: float = 1.0) -> Transform:
-    """Draws each prompt's category from softmax(value / `temperature`), and then a prompt within it.
+    """Draws prompts more often from the categories whose recent rollouts had the largest advantages.
 
-    That prompt is the one which the other selectors prefer, or else the next in the shuffled data.
-    A category's value follows the mean absolute advantage of its rollouts, from their standardised
-    outcomes. That is largest where half are correct.
+        P(category) = softmax(value / temperature)
+        after each step, value += rate x (mean |advantage| - value)
+
+    Values start at 0. The advantage here is the standardised outcome, whose mean size is largest where half
+    are correct. Within a category, it takes the prompt that other selectors prefer, or else the next in the
+    shuffled data.
+
+    Paper: "Self-Evolving Curriculum for LLM Reasoning", https://arxiv.org/abs/2505.14970
 
     Args:
         column: The data column with each prompt's category: a difficulty, a subject, or both.
         rate: How far a value moves in a step that samples its category.
-        temperature: Values lie between 0 and 1, so at 1 no share is over e times another. Lower is sharper.
+        temperature: Lower is sharper. Values lie in [0, 1], so at 1 no share exceeds e times another.
 
-    >>> category_bandit("level", temperature=0.2).phase
-    'select'
+    The hard prompt's mean |advantage| is 0.75 and the easy one's is 0, which gives e^0.75 / (e^0.75 + 1):
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> rows = [{"prompt": "p0", "category": "hard"}, {"prompt": "p1", "category": "easy"}]
+    >>> bandit = gfcr.control.category_bandit(rate=1.0)
+    >>> run = ScriptedRun(bandit, outcomes=[[1, 0, 0, 0], [1, 1, 1, 1]], rows=rows)
+    >>> [round(run.step()[1]["category_bandit/share/hard"], 2) for _ in range(2)]
+    [0.5, 0.68]
     """
     require_shares("control.category_bandit", rate=rate)
     require(temperature > 0, f"control.category_bandit: temperature must be above 0, not {temperature}.")

@@ -9,11 +9,18 @@ from gfcr_jax.core import Context, Metrics, Pool, Transform, is_flat, recorded
 def drop_flat() -> Transform:
     """Drops groups whose members all have the same outcome, so that the step samples others instead.
 
-    The outcome is the first reward function's raw value, since shaping makes nearly every group look
-    varied. A group to which that function does not apply is judged by its total score.
+    It compares outcomes, because shaping makes nearly every group's rewards differ. A group with no outcomes
+    is judged by its total scores.
 
-    >>> drop_flat().phase
-    'drop'
+    Paper: "DAPO: An Open-Source LLM Reinforcement Learning System at Scale", https://arxiv.org/abs/2503.14476
+
+    Only prompt 1 is neither all correct nor all wrong:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.control.drop_flat(), outcomes=[[1, 1], [1, 0], [0, 0]], groups=1).step()
+    >>> by_prompt(batch, batch.outcome)
+    {1: [1.0, 0.0]}
     """
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:

@@ -27,11 +27,23 @@ _FINISHED_ANSWER = rf"\\boxed{_BRACES}|</answer>|(?:^|\n)(?:####|(?i:(?:final )?
 def stop_repetition(span: int = 128, *, max_period: int = 32, every: int = 64) -> Transform:
     """Truncates a rollout whose last `span` tokens repeat one piece of at most `max_period` tokens.
 
+        stop if, for some period p <= max_period, token[t] = token[t - p] throughout the last span tokens
+
+    Paper: This library's own design.
+
     Args:
+        span: Tokens that the repetition must cover.
+        max_period: The longest repeated piece to look for.
         every: Forward passes between checks.
 
-    >>> stop_repetition(span=64, max_period=16).phase
-    'generate'
+    Scripted rollouts repeat one token, so the one that would run to 8 is stopped at 4:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> stop = gfcr.control.stop_repetition(span=4, max_period=2, every=2)
+    >>> batch, _ = ScriptedRun(stop, outcomes=1, lengths=[[3, 8]]).step()
+    >>> by_prompt(batch, batch.length)
+    {0: [3, 4]}
     """
     require(
         1 <= max_period <= span / 2,
@@ -52,15 +64,23 @@ def stop_repetition(span: int = 128, *, max_period: int = 32, every: int = 64) -
 def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Transform:
     """Ends a rollout whose text holds a finished answer. Such a rollout has no EOS, so none is trained.
 
-    A guess between `<think>` and `</think>` is no answer, so the rollout goes on.
+    A guess between `<think>` and `</think>` does not count as an answer.
+
+    Paper: This library's own design.
 
     Args:
         pattern: A regular expression. The default finds a closed `\\boxed{...}`, `</answer>`, and a whole
             line such as `#### 42` or `Answer: 42`.
         every: Forward passes between checks.
 
-    >>> stop_at_answer(r"Result: \\d+\\n").phase
-    'generate'
+    The first rollout stops once it reads "1 1". The second, "2 2 2 2 2", runs to its end:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.control.stop_at_answer("1 1", every=1), outcomes=[[1, 0]], lengths=5)
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.length)
+    {0: [2, 5]}
     """
     try:
         compiled = re.compile(pattern)
@@ -84,17 +104,26 @@ def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Trans
 def stop_when(checker: Callable[..., Any], *, every: int = 64) -> Transform:
     """Ends the rollouts for which a function of yours is true. They are then scored as they stand.
 
-    Evaluation stops in the same way, unless the checker names a column of the data: it might know the gold
-    answer, and flatter the model. To choose, use `dataclasses.replace(stop_when(f), in_evaluation=...)`.
+    Evaluation stops in the same way, unless the checker names a column of the data. Such a checker might read
+    the gold answer, which would inflate the accuracy. To override this, use
+    `dataclasses.replace(stop_when(f), in_evaluation=...)`.
+
+    Paper: This library's own design.
 
     Args:
         checker: It is called like a reward function, on the completions so far.
         every: Forward passes between checks.
 
-    >>> def gave_up(completions, **columns):
-    ...     return ["I cannot" in text for text in completions]
-    >>> stop_when(gave_up).phase
-    'generate'
+    The second rollout holds a "2" from its first token, and is stopped at the first check:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> def went_wrong(completions, **columns):
+    ...     return ["2" in text for text in completions]
+    >>> run = ScriptedRun(gfcr.control.stop_when(went_wrong, every=2), outcomes=[[1, 0]], lengths=5)
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.length)
+    {0: [5, 2]}
     """
     require(
         callable(checker), f"control.stop_when takes a function f(completions, **columns), not {checker!r}."

@@ -37,10 +37,16 @@ def greso(
     refill_headroom: float | None = 1.25,
     min_refill: float = 0.25,
 ) -> Transform:
-    """Runs a prompt whose last z groups were flat with probability max(p^z, `min_run_probability`).
+    """Skips, before generating, the prompts whose latest groups were all flat.
 
-    Easy (all correct) and hard prompts each have their own p. From the second epoch on, p moves once a
-    step to bring that kind's share of generated groups to its target. Unseen prompts always run.
+        P(run) = max(p^z, min_run_probability), after z flat groups of one kind in a row
+
+    Easy (all correct) and hard prompts each have their own p. From the second epoch on, p falls by
+    `adjust_by` after a step in which that kind's share of the groups reached its target, and otherwise rises
+    by as much. It then stays within [0.05, 0.95]. A prompt not seen yet has z = 0, and always runs.
+
+    Paper: "Act Only When It Pays: Efficient Reinforcement Learning for LLM Reasoning via Selective Rollouts",
+    https://arxiv.org/abs/2506.02177
 
     Args:
         explore: The starting value of both p.
@@ -49,12 +55,17 @@ def greso(
         target_hard: The wanted share of other flat groups.
         adjust_by: How far p moves in a step.
         refill_headroom: When D groups are missing and the last round dropped a share a, launch
-            `refill_headroom` D / (1 - a) groups, at most a full round. None always launches a full round,
-            as does APRIL, which wastes no surplus.
+            `refill_headroom` x D / (1 - a) groups, at most a full round. None always launches a full round.
+            So does a chain with `generate.april`, which keeps its surplus.
         min_refill: The smallest refill, as a share of the batch.
 
-    >>> greso(explore=0.3).phase
-    'select'
+    The prompt's first group is all correct, so its next visit is skipped with probability 1 - 0.25:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.control.greso(explore=0.25), outcomes=[[1, 1]])
+    >>> [round(run.step()[1]["greso/skip_probability"], 2) for _ in range(2)]
+    [0.0, 0.75]
     """
     require_shares("control.greso", target_easy=target_easy, target_hard=target_hard, adjust_by=adjust_by)
     require_shares(

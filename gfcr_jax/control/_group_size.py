@@ -9,10 +9,19 @@ from gfcr_jax.errors import require
 
 @recorded
 def initial_size(size: int) -> Transform:
-    """Starts every group with `size` rollouts in place of `batch.group_size`, as the first of several stages.
+    """Starts every group with `size` rollouts in place of `batch.group_size`. `grow_groups` can add more.
 
-    >>> initial_size(4).phase
-    'select'
+    Paper: "Improving Sampling Efficiency in RLVR through Adaptive Rollout and Response Reuse",
+    https://arxiv.org/abs/2509.25808
+
+    Args:
+        size: Rollouts in a group's first stage.
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.control.initial_size(2), outcomes=[[1, 0]], group_size=4).step()
+    >>> by_prompt(batch, batch.outcome)
+    {0: [1.0, 0.0]}
     """
     require(size >= 1, f"control.initial_size: size must be at least 1, not {size}.")
 
@@ -26,14 +35,27 @@ def initial_size(size: int) -> Transform:
 
 @recorded
 def grow_groups(by: int, max_size: int, *, correct: int = 1, wrong: int = 0) -> Transform:
-    """Adds `by` rollouts to a group, stage after stage, until it has enough of each kind or `max_size`.
+    """Adds rollouts to a group in stages, until it has enough correct ones and enough wrong ones.
+
+    Paper: "Improving Sampling Efficiency in RLVR through Adaptive Rollout and Response Reuse",
+    https://arxiv.org/abs/2509.25808
+    Paper: "Reinforce-Ada: An Adaptive Sampling Framework for Reinforce-Style LLM Training",
+    https://arxiv.org/abs/2510.04996
 
     Args:
+        by: Rollouts added in each stage.
+        max_size: The size at which a group stops growing.
         correct: Correct rollouts that are enough.
         wrong: Wrong rollouts that are enough.
 
-    >>> grow_groups(by=8, max_size=32, correct=2, wrong=2).phase
-    'reopen'
+    Groups start with two rollouts, and grow until one is correct or they have six:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> outcomes = [[1, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 0]]
+    >>> batch, _ = ScriptedRun(gfcr.control.grow_groups(2, 6), outcomes=outcomes, group_size=2).step()
+    >>> by_prompt(batch, batch.wanted)
+    {0: 2, 1: 4, 2: 6}
     """
     require(
         by >= 1 and max_size >= 2,
@@ -56,16 +78,29 @@ def grow_groups(by: int, max_size: int, *, correct: int = 1, wrong: int = 0) -> 
 def knapsack(*, min_size: int = 2, max_size: int | None = None, prior: float = 0.5) -> Transform:
     """Shares out the rollouts of the groups admitted together, so that the most groups are informative.
 
-    It maximises the sum of (1 - p^n - (1 - p)^n) p (1 - p)^2, where p is the success rate of the prompt's
-    latest group and n its size. The total stays what it was. Prompts not seen yet keep their size.
+    It chooses each group's size n, and keeps their total. The success rate is that of the prompt's latest
+    group, and G is `batch.group_size`. Prompts not seen yet keep their size.
+
+        p = (success rate x G + prior) / (G + 2 prior)
+        maximise the sum over groups of (1 - p^n - (1 - p)^n) x p (1 - p)^2
+
+    Paper: "Knapsack RL: Unlocking Exploration of LLMs via Optimizing Budget Allocation",
+    https://arxiv.org/abs/2509.25849
 
     Args:
         min_size: The smallest group.
-        max_size: The largest; by default four times `batch.group_size`.
+        max_size: The largest; by default 4 G.
         prior: Added to the successes and to the failures, since a p of 0 or 1 would be worth nothing.
 
-    >>> knapsack(max_size=128).phase
-    'prepare'
+    After one step p is 0.9 and 0.5. A third rollout for prompt 0 would add 0.0008 to the sum, and a sixth for
+    prompt 1 adds 0.0039:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.control.knapsack(), outcomes=[[1, 1, 1, 1], [1, 1, 0, 0]])
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> by_prompt(batch, batch.wanted)
+    {0: 2, 1: 6}
     """
     require(prior > 0, f"control.knapsack: prior must be above 0, not {prior}.")
 

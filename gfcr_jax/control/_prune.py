@@ -30,16 +30,25 @@ def prune_branches(
 ) -> Transform:
     """Of a group's members that are decoding, stops all but the `keep` most promising.
 
-    A pruned rollout is never scored, so it is neither rewarded nor punished. That favours what `promise`
-    does.
+    A pruned rollout is never scored, so it is neither rewarded nor penalised. Training is therefore biased
+    towards whatever `promise` ranks highly.
+
+    Paper: This library's own design.
 
     Args:
-        promise: Maps the pool to `[R, G]` numbers. By default, the mean log-prob of the model's tokens so
-            far.
+        keep: Members of a group that may continue.
+        promise: Maps the pool to `[R, G]` numbers, of which the highest continue. By default, the mean
+            log-prob of the model's tokens so far.
         every: Forward passes between checks.
 
-    >>> prune_branches(keep=16).phase
-    'generate'
+    At the first check, the two rollouts that start with the token 1 are kept:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> prune = gfcr.control.prune_branches(2, promise=lambda pool: pool.tokens[..., 0] == 1, every=2)
+    >>> batch, _ = ScriptedRun(prune, outcomes=[[0, 1, 0, 1]], lengths=5).step()
+    >>> by_prompt(batch, batch.length), by_prompt(batch, batch.weight)
+    ({0: [2, 5, 2, 5]}, {0: [0.0, 1.0, 0.0, 1.0]})
     """
     require(
         min(keep, every) >= 1,

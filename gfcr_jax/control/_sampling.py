@@ -13,13 +13,25 @@ from gfcr_jax.errors import require
 
 @recorded
 def scheduled_budget(schedule: Callable[[jax.Array], ArrayLike]) -> Transform:
-    """Limits the groups admitted in a step to `schedule(steps completed)` tokens. Any optax schedule fits.
+    """Limits the tokens of the groups admitted in a step by a schedule.
 
-    Budgets only ever lower `sampling.max_new_tokens`, so they stack.
+        budget = min(budget, max(floor(schedule(steps completed)), 1))
 
+    A budget is only ever lowered, so of several limits the smallest applies.
+
+    Paper: "Train Long, Think Short: Curriculum Learning for Efficient Reasoning",
+    https://arxiv.org/abs/2508.08940
+
+    Args:
+        schedule: A JAX function from the steps completed to tokens. Any optax schedule fits.
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
     >>> import optax
-    >>> scheduled_budget(optax.linear_schedule(512, 128, transition_steps=200)).phase
-    'prepare'
+    >>> budget = gfcr.control.scheduled_budget(optax.linear_schedule(8, 4, transition_steps=2))
+    >>> run = ScriptedRun(budget, outcomes=[[1]], lengths=8)
+    >>> [run.step()[0].length.item() for _ in range(4)]
+    [8, 6, 4, 4]
     """
     require(
         callable(schedule),
@@ -30,15 +42,25 @@ def scheduled_budget(schedule: Callable[[jax.Array], ArrayLike]) -> Transform:
 
 @recorded
 def prompt_budget(headroom: float = 2.0, *, min_tokens: int = 32) -> Transform:
-    """Limits a prompt to `headroom` times the mean length of the correct answers in its latest group.
+    """Limits a prompt's tokens by the length of the correct answers in its latest group.
+
+        budget = min(budget, max(ceil(headroom x their mean length), min_tokens))
 
     A prompt that is new, or whose latest group had no correct answer, gets the whole limit.
 
+    Paper: This library's own design.
+
     Args:
+        headroom: The budget as a multiple of that mean length.
         min_tokens: The smallest budget.
 
-    >>> prompt_budget(1.5).phase
-    'prepare'
+    The correct answer took 2 tokens, so the next group's long rollout is cut at 3:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.control.prompt_budget(1.5, min_tokens=1), outcomes=[[1, 0]], lengths=[[2, 8]])
+    >>> [run.step()[0].length[0].tolist() for _ in range(2)]
+    [[2, 8], [2, 3]]
     """
     require(headroom >= 1, f"control.prompt_budget: headroom must be at least 1, not {headroom}.")
 
@@ -70,12 +92,24 @@ def _budget(name: str, tokens: Callable[[Pool, Context], ArrayLike]) -> Transfor
 
 @recorded
 def prompt_temperature(*, unsolved: float = 1.2, solved: float = 1.0) -> Transform:
-    """Sets each group's temperature between two values, by the success rate of its prompt's latest group.
+    """Sets each group's temperature by the success rate of its prompt's latest group.
+
+        temperature = unsolved + (solved - unsolved) x success rate
 
     The learner uses the same temperature. A prompt not seen yet keeps `sampling.temperature`.
 
-    >>> prompt_temperature(unsolved=1.3, solved=0.8).phase
-    'prepare'
+    Paper: This library's own design.
+
+    Args:
+        unsolved: The temperature at a success rate of 0.
+        solved: The temperature at a success rate of 1.
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.control.prompt_temperature(), outcomes=[[0, 0], [1, 0], [1, 1]])
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> by_prompt(batch, batch.temperature)
+    {0: 1.2, 1: 1.1, 2: 1.0}
     """
     require(
         0 < unsolved < math.inf and 0 < solved < math.inf,
@@ -94,17 +128,23 @@ def prompt_temperature(*, unsolved: float = 1.2, solved: float = 1.0) -> Transfo
 
 @recorded
 def think_or_not(start: str = "Alright", end: str = "</think>") -> Transform:
-    """Opens every other member of a group with `end`, and the rest with `start`. From AdaptThink.
+    """Makes half of each group skip its reasoning: alternate members open with `end` and with `start`.
 
-    The first token is trained, with its true sampling probability of a half, so that the model learns
-    which to choose. Any further tokens of an opening are forced.
+    The first token is trained, so that the model learns which opening to choose. Its behaviour log-prob is ln
+    0.5, its true chance of being chosen. Any further tokens of an opening are forced, and not trained.
+
+    Paper: "AdaptThink: Reasoning Models Can Learn When to Think", https://arxiv.org/abs/2505.13417
 
     Args:
         start: Text with which the model starts to reason.
         end: Text that ends its reasoning.
 
-    >>> think_or_not().phase
-    'prepare'
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.control.think_or_not(start="8", end="9"), outcomes=[[1, 1, 1, 1]])
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.tokens[..., 0]), by_prompt(batch, batch.behaviour_logprobs[..., 0])
+    ({0: [9, 8, 9, 8]}, {0: [-0.69, -0.69, -0.69, -0.69]})
     """
 
     def openings(host: Host) -> list[list[int]]:

@@ -19,18 +19,32 @@ class VadeState(struct.PyTreeNode):
 
 @recorded
 def vade(*, sampled_decay: float = 0.2, idle_decay: float = 0.999, revisit: float = 0.0) -> Transform:
-    """Draws p ~ Beta(successes + 1, failures + 1) for every prompt, and prefers a large p (1 - p)^2.
+    """Prefers the prompts that are likely to be informative, by Thompson sampling of their success rates.
 
-    That score peaks at p = 1/3, so it leans towards the harder of the informative prompts.
+        p ~ Beta(successes + 1, failures + 1)
+        priority = p (1 - p)^2
+        after a group, successes = sampled_decay x successes + its correct rollouts; failures likewise
+
+    The priority peaks at p = 1/3, so it leans towards the harder of the informative prompts.
+
+    Paper: "VADE: Variance-Aware Dynamic Sampling via Online Sample-Level Difficulty Estimation for Multimodal
+    RL", https://arxiv.org/abs/2511.18902
 
     Args:
         sampled_decay: What a prompt's counts are multiplied by before a new group is added to them.
         idle_decay: What the other prompts' counts are multiplied by each step, back towards the prior.
-        revisit: The share of admissions that go to random prompts. With none, a solved prompt hardly ever
-            runs again, so nothing notices when the model forgets it.
+        revisit: The share of admissions that go to random prompts. At 0 a solved prompt hardly ever runs
+            again, so the model can forget it unnoticed.
 
-    >>> vade().phase
-    'select'
+    The draws are random, but the counts are not. After two groups they are 0.2 x 1 + 1 and 0.2 x 3 + 3:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.control.vade(), outcomes=[[1, 0, 0, 0]])
+    >>> _ = run.step(), run.step()
+    >>> counts = run.state.transforms["vade"]
+    >>> round(counts.successes.item(), 2), round(counts.failures.item(), 2)
+    (1.2, 3.6)
     """
     require_shares("control.vade", sampled_decay=sampled_decay, idle_decay=idle_decay, revisit=revisit)
 

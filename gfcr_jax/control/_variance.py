@@ -25,16 +25,28 @@ def relative_variance(pool: Pool, members: jax.Array) -> jax.Array:
 
 @recorded
 def drop_low_variance(threshold: Threshold = _papers_threshold) -> Transform:
-    """Drops the groups whose outcomes vary too little, among a step's first batch of them.
+    """Drops the groups whose outcomes vary too little.
 
-    Their replacements are kept whatever they give, so a step samples at most about two batches.
+        drop if k (n - k) / floor(n^2 / 4) < threshold, for k of n rollouts correct
+
+    Only the first `batch.groups` groups of a step are tested. Their replacements are always kept, so a step
+    samples at most about two batches.
+
+    Paper: "VCRL: Variance-based Curriculum Reinforcement Learning for Large Language Models",
+    https://arxiv.org/abs/2509.19803
 
     Args:
         threshold: A share of the largest possible variance, or a function of the step that gives one. The
             default is 0.3 for 20 steps and then 0.8.
 
-    >>> drop_low_variance(0.5).phase
-    'drop'
+    The relative variances are 0.75 and 1, so one group is dropped and a third replaces it:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.control.drop_low_variance(0.8), outcomes=[[1, 0, 0, 0], [1, 1, 0, 0]])
+    >>> _, metrics = run.step()
+    >>> metrics["groups/dropped/drop_low_variance"], metrics["groups/admitted"]
+    (1, 3)
     """
     threshold_at = _as_schedule("control.drop_low_variance", threshold)
 
@@ -70,19 +82,32 @@ def variance_bank(
     momentum: float = 0.9,
     max_replays: int = 2,
 ) -> Transform:
-    """Banks the prompts whose outcomes vary, and samples them afresh in place of dropped groups.
+    """Keeps a bank of prompts whose outcomes varied, and samples them afresh in place of dropped groups.
 
-    A prompt enters with its relative variance as its priority. Each step its priority becomes `momentum`
-    x priority + (1 - `momentum`) x age. When the bank is dry, new prompts fill the batch.
+    The highest priority is recalled first. When the bank is empty, new prompts fill the batch.
+
+        on entry, priority = k (n - k) / floor(n^2 / 4), for k of n rollouts correct
+        after each later step, priority = momentum x priority + (1 - momentum) x steps in the bank
+
+    Paper: "VCRL: Variance-based Curriculum Reinforcement Learning for Large Language Models",
+    https://arxiv.org/abs/2509.19803
 
     Args:
-        threshold: The relative variance that earns a place, as in `drop_low_variance`.
-        capacity: Prompts in the bank; those of lowest priority leave.
-        momentum: Of the priority.
+        threshold: The least priority with which a prompt enters, as in `drop_low_variance`.
+        capacity: Prompts in the bank. Those of lowest priority are evicted.
+        momentum: The share of its priority that a prompt keeps from one step to the next.
         max_replays: How often a prompt is recalled before it must wait for its turn in the data.
 
-    >>> variance_bank(capacity=256).phase
-    'select'
+    Only the run's first rollout is correct, so step 1 banks its prompt. Step 2 drops the other prompt's flat
+    group, and recalls the banked one:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> parts = gfcr.control.variance_bank(), gfcr.control.drop_low_variance()
+    >>> run = ScriptedRun(*parts, outcomes=lambda pool, step: pool.id == 0, prompts=2, groups=1)
+    >>> (first, _), (second, _) = run.step(), run.step()
+    >>> second.recalled.item(), second.prompt_id.item() == first.prompt_id.item()
+    (True, True)
     """
     threshold_at = _as_schedule("control.variance_bank", threshold)
     require_shares("control.variance_bank", momentum=momentum)

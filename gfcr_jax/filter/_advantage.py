@@ -17,7 +17,7 @@ def group_advantage(
     ddof: int = 1,
     split_replayed: bool = False,
 ) -> Transform:
-    """Adds to every token's advantage its rollout's reward relative to the group's valid members.
+    """Adds to every token's advantage its rollout's reward r, relative to the group's valid members.
 
         grpo      (r - mean) / (std + epsilon)
         dr_grpo   r - mean
@@ -25,12 +25,25 @@ def group_advantage(
 
     Invalid members, flat groups and groups of one get exactly 0.
 
+    Paper: "DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models",
+    https://arxiv.org/abs/2402.03300
+    Paper: "Understanding R1-Zero-Like Training: A Critical Perspective", https://arxiv.org/abs/2503.20783
+    Paper: "Back to Basics: Revisiting REINFORCE Style Optimization for Learning from Human Feedback in LLMs",
+    https://arxiv.org/abs/2402.14740
+
     Args:
+        estimator: Which of the three formulas to use. Their papers are listed in the same order.
+        epsilon: Added to the standard deviation, for "grpo".
         ddof: 1 for the sample standard deviation, 0 for the population's.
         split_replayed: Treat a group's fresh and replayed members as two groups.
 
-    >>> group_advantage("rloo").phase
-    'advantage'
+    These rewards have a mean of 0.25 and a standard deviation of 0.5:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.group_advantage(), outcomes=[[1, 0, 0, 0]]).step()
+    >>> by_prompt(batch, batch.advantage)
+    {0: [1.5, -0.5, -0.5, -0.5]}
     """
     require(
         estimator in ("grpo", "dr_grpo", "rloo"),
@@ -67,8 +80,13 @@ def imitate_correct() -> Transform:
 
     With one minibatch, a clipped objective then has the gradient of cross-entropy on the correct ones.
 
-    >>> imitate_correct().phase
-    'advantage'
+    Paper: "STaR: Bootstrapping Reasoning With Reasoning", https://arxiv.org/abs/2203.14465
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.imitate_correct(), outcomes=[[1, 0, 1]]).step()
+    >>> by_prompt(batch, batch.advantage), by_prompt(batch, batch.weight)
+    ({0: [1.0, 0.0, 1.0]}, {0: [1.0, 0.0, 1.0]})
     """
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:

@@ -21,15 +21,26 @@ def answer_agreement(
 ) -> Transform:
     """Scales each group's loss by `weight(h)`, where h is the entropy of its answers, scaled to [0, 1].
 
-    Rollouts with equal answers form a cluster, and one with no answer is its own. A cluster's probability
-    is its share of the softmax of the rollouts' mean log-probs.
+    Rollouts with equal answers form a cluster. A rollout with no answer is a cluster by itself.
+
+        P(cluster) = the sum, over its rollouts, of softmax(each rollout's mean log-prob)
+        h = -sum(P ln P) / ln(rollouts)
+
+    Paper: "SEED-GRPO: Semantic Entropy Enhanced GRPO for Uncertainty-Aware Policy Optimization",
+    https://arxiv.org/abs/2505.12346
 
     Args:
         final_answer: Maps a completion's text to its answer, or None.
         weight: The default, 1 / (1 + 0.0417 h), stays within 4% of 1. `lambda h: (1 - h) ** 2` is strong.
 
-    >>> answer_agreement(lambda text: text.split()[-1]).phase
-    'drop'
+    One group agrees, so h = 0. The other splits in half, so h = ln 2 / ln 4 = 0.5:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> agreement = gfcr.filter.answer_agreement(lambda text: text, weight=lambda h: (1 - h) ** 2)
+    >>> batch, _ = ScriptedRun(agreement, outcomes=[[1, 1, 1, 1], [1, 1, 0, 0]]).step()
+    >>> by_prompt(batch, batch.weight)
+    {0: [1.0, 1.0, 1.0, 1.0], 1: [0.25, 0.25, 0.25, 0.25]}
     """
     require(
         callable(final_answer),

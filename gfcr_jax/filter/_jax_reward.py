@@ -104,13 +104,23 @@ class JaxReward:
 def jax_reward(function: Callable[..., jax.Array]) -> JaxReward:
     """Marks a reward function as written in JAX, so that it is compiled into the step.
 
-    It is called by keyword with the arguments that it names and gives no default: any of `prompt_ids[n, P]`,
-    `prompt_lengths[n]`, `completion_ids[n, T]` (0 past the end), `completion_lengths[n]` (EOS included)
-    and the data's numeric columns. It returns `[n]` values, with NaN for "could not be scored".
+    Paper: This library's own design.
 
-    >>> @jax_reward
-    ... def starts_right(completion_ids, first_token):
-    ...     return completion_ids[:, 0] == first_token
+    Args:
+        function: Returns `[n]` values, with NaN for "could not be scored". It gets, by keyword, each of its
+            arguments that has no default. These may be `prompt_ids[n, P]`, `prompt_lengths[n]`,
+            `completion_ids[n, T]` (0 past the end), `completion_lengths[n]` (EOS included) and the data's
+            numeric columns.
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> @gfcr.filter.jax_reward
+    ... def brevity(completion_lengths):
+    ...     return -completion_lengths / 8
+    >>> run = ScriptedRun(gfcr.filter.reward(brevity), outcomes=1, lengths=[[2, 4]], own_reward=True)
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.reward)
+    {0: [-0.25, -0.5]}
     """
     require(callable(function), f"filter.jax_reward takes a function, not {describe(function)}.")
     return JaxReward(function)

@@ -28,15 +28,27 @@ def keep_concise(
 ) -> Transform:
     """Gives an advantage only to the most concise members of each group, relative to each other.
 
-    The others leave the baseline and stay in the loss's denominator. At least two are kept.
+    The others leave the baseline, but stay in the loss's denominator.
+
+        members kept = max(round(share x members), 2)
+
+    Paper: "Sample More to Think Less: Group Filtered Policy Optimization for Concise Reasoning",
+    https://arxiv.org/abs/2508.09726
 
     Args:
-        share: Of the group. Several shares go to equal quantiles of the recent groups' mean rewards, from
-            the hardest to the easiest; GFPO's adaptive variant is `(0.5, 0.5, 0.375, 0.25)`.
+        share: The share of a group to keep. Several shares make it depend on difficulty: the last 256
+            groups' mean rewards are cut into equal quantiles, and the first share is for the hardest.
+            GFPO's adaptive variant is `(0.5, 0.5, 0.375, 0.25)`.
         by: Keep the highest reward per token, or the shortest.
 
-    >>> keep_concise((0.5, 0.25), by="length").phase
-    'drop'
+    The two shortest are compared with each other, and the rest get nothing:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> concise = gfcr.filter.keep_concise(0.5, by="length")
+    >>> batch, _ = ScriptedRun(concise, outcomes=[[1, 0, 1, 0]], lengths=[[2, 3, 4, 5]]).step()
+    >>> by_prompt(batch, batch.advantage)
+    {0: [0.71, -0.71, 0.0, 0.0]}
     """
     shares = list(share) if isinstance(share, Sequence) else [share]
     require(
@@ -73,12 +85,23 @@ def keep_concise(
 
 @recorded
 def keep_balanced(count: int = 4) -> Transform:
-    """Trains on `count` members of each group, as evenly correct and wrong as it allows, earliest first.
+    """Trains on `count` members of each group, split as evenly as possible between correct and wrong.
 
-    The others leave the loss and stay in the baseline.
+    The earliest of each kind are kept. The others leave the loss, but stay in the baseline.
 
-    >>> keep_balanced(8).phase
-    'drop'
+    Paper: "Reinforce-Ada: An Adaptive Sampling Framework for Reinforce-Style LLM Training",
+    https://arxiv.org/abs/2510.04996
+
+    Args:
+        count: Members to train on.
+
+    One wrong and one correct rollout are trained, with advantages from all four:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.keep_balanced(2), outcomes=[[0, 0, 0, 1]]).step()
+    >>> by_prompt(batch, batch.weight), by_prompt(batch, batch.advantage)
+    ({0: [1.0, 0.0, 0.0, 1.0]}, {0: [-0.5, -0.5, -0.5, 1.5]})
     """
     require(count >= 1, f"filter.keep_balanced: count must be at least 1, not {count}.")
 
@@ -99,12 +122,25 @@ def keep_balanced(count: int = 4) -> Transform:
 
 @recorded
 def keep_varied(share: float = 0.25) -> Transform:
-    """Keeps a share, and at least one, of the groups that finish together: those whose rewards vary most.
+    """Of the groups that finish together, keeps those whose rewards have the largest standard deviation.
 
-    Give the generator `oversample=1 / share`, so that one round fills the batch.
+        groups kept = max(floor(share x groups finished), 1)
 
-    >>> keep_varied(0.5).phase
-    'drop'
+    Paper: "RAGEN: Understanding Self-Evolution in LLM Agents via Multi-Turn Reinforcement Learning",
+    https://arxiv.org/abs/2504.20073
+
+    Args:
+        share: The share to keep. Give the generator `oversample=1 / share`, so that one round fills the
+            batch.
+
+    Prompt 1's standard deviation of 0.58 beats prompt 0's of 0.5:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> parts = gfcr.generate.sync(oversample=2), gfcr.filter.keep_varied(0.5)
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[1, 0, 0, 0], [1, 1, 0, 0]], groups=1).step()
+    >>> by_prompt(batch, batch.reward)
+    {1: [1.0, 1.0, 0.0, 0.0]}
     """
     require(0 < share <= 1, f"filter.keep_varied: share must be in (0, 1], not {share}.")
 

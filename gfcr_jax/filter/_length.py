@@ -8,12 +8,27 @@ from gfcr_jax.errors import require, require_shares
 
 @recorded
 def shortest_correct(*, scale: float = 2.0, per_token: float = 0.001) -> Transform:
-    """Makes each reward `scale` x reward - `per_token` x the distance from the group's best length.
+    """Penalises each rollout by how far its length is from the group's best length.
 
     The best length is that of the shortest correct rollout, or the group's mean if none is correct.
 
-    >>> shortest_correct(per_token=0.002).phase
-    'score'
+        reward = scale x reward - per_token x |length - best length|
+
+    Paper: "ShorterBetter: Guiding Reasoning Models to Find Optimal Inference Length for Efficient Reasoning",
+    https://arxiv.org/abs/2504.21370
+
+    Args:
+        scale: Multiplies the reward so far.
+        per_token: The penalty for each token more, or fewer, than the best length.
+
+    The best length is 2, because the shortest rollout is wrong:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> shortest = gfcr.filter.shortest_correct(per_token=0.1)
+    >>> batch, _ = ScriptedRun(shortest, outcomes=[[1, 1, 0]], lengths=[[2, 5, 1]]).step()
+    >>> by_prompt(batch, batch.reward)
+    {0: [2.0, 1.7, -0.1]}
     """
     require(
         scale > 0 and per_token >= 0,
@@ -33,12 +48,26 @@ def shortest_correct(*, scale: float = 2.0, per_token: float = 0.001) -> Transfo
 
 @recorded
 def length_discount(share: float = 0.5) -> Transform:
-    """Takes from a correct rollout's reward in proportion to its length, `share` of it at the full budget.
+    """Lowers a correct rollout's reward in proportion to its length.
 
     Wrong rollouts are left alone, so giving up early earns nothing.
 
-    >>> length_discount(0.2).phase
-    'score'
+        reward = reward - share x |reward| x length / budget
+
+    Paper: This library's own design, after "Sample More to Think Less: Group Filtered Policy Optimization for
+    Concise Reasoning", https://arxiv.org/abs/2508.09726
+
+    Args:
+        share: The share of the reward that is lost at the full budget.
+
+    The budget is 8 tokens:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.filter.length_discount(0.5), outcomes=[[1, 1, 0]], lengths=[[4, 8, 8]])
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.reward)
+    {0: [0.75, 0.5, 0.0]}
     """
     require_shares("filter.length_discount", share=share)
 
@@ -53,13 +82,25 @@ def length_discount(share: float = 0.5) -> Transform:
 
 @recorded
 def length_target(share: float = 0.5, *, weight: float = 0.1) -> Transform:
-    """Adds `weight` x a triangle that rises from 0 to 1 at a target length B, and falls to 0 at 2 B.
+    """Adds a bonus that rises from 0 to `weight` at a target length, and falls to 0 at twice that length.
+
+        target = share x budget
+        reward = reward + weight x max(1 - |length / target - 1|, 0)
+
+    Paper: "Train Long, Think Short: Curriculum Learning for Efficient Reasoning",
+    https://arxiv.org/abs/2508.08940
 
     Args:
-        share: B as a share of the rollout's budget, so that it follows `control.scheduled_budget`.
+        share: The target as a share of the rollout's budget, so that it follows `control.scheduled_budget`.
+        weight: The bonus at the target.
 
-    >>> length_target(weight=0.3).phase
-    'score'
+    The budget is 8 tokens, so the target is 4:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.length_target(0.5), outcomes=1, lengths=[[2, 4, 6, 8]]).step()
+    >>> by_prompt(batch, batch.reward)
+    {0: [1.05, 1.1, 1.05, 1.0]}
     """
     require(0 < share <= 1, f"filter.length_target: share is of the token budget, in (0, 1], but is {share}.")
 

@@ -10,12 +10,21 @@ from gfcr_jax.errors import require
 def overlong_penalty(buffer: float = 0.2, *, penalty: float = 1.0) -> Transform:
     """Lowers the reward linearly over the last part of a rollout's budget.
 
+        reward = reward - penalty x clip(1 - (budget - length) / (buffer x budget), 0, 1)
+
+    Paper: "DAPO: An Open-Source LLM Reinforcement Learning System at Scale", https://arxiv.org/abs/2503.14476
+
     Args:
         buffer: The share of the budget over which the penalty grows. DAPO's is 4,096 of 20,480 tokens.
         penalty: What a rollout loses when it uses its whole budget, or is cut short for repeating itself.
 
-    >>> overlong_penalty(buffer=0.25).phase
-    'score'
+    The budget is 8 tokens, so the penalty grows over the last 4:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.overlong_penalty(0.5), outcomes=1, lengths=[[4, 6, 8]]).step()
+    >>> by_prompt(batch, batch.reward)
+    {0: [1.0, 0.5, 0.0]}
     """
     require(
         0 < buffer <= 1,
@@ -36,8 +45,15 @@ def overlong_penalty(buffer: float = 0.2, *, penalty: float = 1.0) -> Transform:
 def mask_truncated() -> Transform:
     """Takes truncated rollouts out of the loss and its denominator. They still count in the baseline.
 
-    >>> mask_truncated().phase
-    'score'
+    Paper: "DAPO: An Open-Source LLM Reinforcement Learning System at Scale", https://arxiv.org/abs/2503.14476
+
+    The second rollout needs 9 tokens, and the budget is 8:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.mask_truncated(), outcomes=[[1, 0]], lengths=[[3, 9]]).step()
+    >>> by_prompt(batch, batch.weight), by_prompt(batch, batch.advantage)
+    ({0: [1.0, 0.0]}, {0: [0.71, -0.71]})
     """
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:

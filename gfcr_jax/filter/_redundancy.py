@@ -13,7 +13,18 @@ from gfcr_jax.filter._steps import scored_steps
 
 
 def mentions_answer(steps: list[list[str]], answer: list[Any], **columns: Any) -> list[list[bool]]:
-    """Whether each step holds the gold answer as a whole word: a stand-in for DECS's judge model."""
+    """A checker for `step_rewards`: whether each step holds the gold answer as a whole word.
+
+    Paper: This library's own design. It stands in for the judge model of DECS; see `redundancy_advantage`.
+
+    Args:
+        steps: For each completion, the texts of its steps.
+        answer: For each completion, the gold answer.
+
+    >>> import gfcr_jax as gfcr
+    >>> gfcr.filter.mentions_answer([["Try 142.", "Or 42.5?", "It is 42."]], answer=["42"])
+    [[False, False, True]]
+    """
     return [
         [bool(re.search(rf"(?<![\w.]){re.escape(str(gold))}(?!\w|\.\d)", step)) for step in each]
         for each, gold in zip(steps, answer, strict=True)
@@ -31,14 +42,31 @@ def _spans(pool: Pool, reader: str) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 @recorded
 def redundancy_advantage(bonus: float = 0.1) -> Transform:
-    """Adds advantages that count against a correct rollout only after it has reached its answer.
+    """Penalises the reasoning that a correct rollout adds after it has reached its answer.
 
-    Every position earns the rollout's reward. A correct rollout earns `bonus` on top, except in the reasoning
-    after the first step that `step_rewards` scored above 0, where it earns `bonus` (1 - length / limit).
-    These are standardised across the group at each position, padding included.
+    Reasoning is redundant after the first step that `step_rewards` scored above 0. Each position earns a
+    value. The values are standardised across the group at each position, padding included.
 
-    >>> redundancy_advantage().phase
-    'advantage'
+        wrong rollout                 reward
+        correct rollout               reward + bonus
+        its redundant reasoning       reward + bonus x (1 - length / max_new_tokens)
+
+    Paper: "Overthinking Reduction with Decoupled Rewards and Curriculum Data Scheduling",
+    https://arxiv.org/abs/2509.25827
+
+    Args:
+        bonus: What a correct rollout earns on top of its reward.
+
+    Both rollouts have the answer in their first token. The longer one loses only on its later tokens:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> steps = gfcr.filter.step_rewards(gfcr.filter.mentions_answer, separator="")
+    >>> parts = steps, gfcr.filter.redundancy_advantage()
+    >>> run = ScriptedRun(*parts, outcomes=1, lengths=[[1, 3]], rows=[{"prompt": "p", "answer": "1"}])
+    >>> batch, _ = run.step()
+    >>> batch.advantage[0, 1, :3].astype(float).round(2).tolist()
+    [0.0, -0.71, -0.71]
     """
     require(bonus >= 0, f"filter.redundancy_advantage: bonus must be 0 or more, not {bonus}.")
 
@@ -66,15 +94,33 @@ class PaceState(struct.PyTreeNode):
 def pace_easy_groups(rate: float = 0.2, *, start: float = 0.0, max_share: float = 0.9) -> Transform:
     """Drops flat groups like `control.drop_flat`, but keeps more all-correct ones as reasoning gets leaner.
 
-    Beside n mixed groups it keeps k n / (1 - k) all-correct ones. Each step k moves by `rate` x the change in
-    the share of correct reasoning that was necessary, which it takes from `step_rewards`.
+    Let s be the share of correct rollouts' reasoning that was necessary: up to the first step that
+    `step_rewards` scored above 0. It starts at 0.5. The share k of all-correct groups follows it.
+
+        all-correct groups kept = floor(k x mixed groups / (1 - k))
+        after each step, k = clip(k + rate x (s - previous s), 0, max_share)
+
+    Paper: "Overthinking Reduction with Decoupled Rewards and Curriculum Data Scheduling",
+    https://arxiv.org/abs/2509.25827
 
     Args:
+        rate: How far k moves for a change in s.
         start: The first k.
         max_share: The largest k.
 
-    >>> pace_easy_groups(start=0.1).phase
-    'drop'
+    At k = 0.5, one all-correct group joins the mixed one. Then s = 1/4, so k falls by 0.2 x 0.25:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> steps = gfcr.filter.step_rewards(gfcr.filter.mentions_answer, separator="")
+    >>> parts = gfcr.generate.sync(oversample=1.5), steps, gfcr.filter.pace_easy_groups(start=0.5)
+    >>> rows = [{"prompt": "p", "answer": "1"}] * 3
+    >>> run = ScriptedRun(*parts, outcomes=[[1, 0], [1, 1], [0, 0]], lengths=4, groups=2, rows=rows)
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.reward)
+    {0: [1.0, 0.0], 1: [1.0, 1.0]}
+    >>> round(float(run.state.transforms["pace_easy_groups"].easy_share), 2)
+    0.45
     """
     require_shares("filter.pace_easy_groups", start=start)
     require(0 <= max_share < 1, f"filter.pace_easy_groups: max_share must be in [0, 1), not {max_share}.")

@@ -43,30 +43,43 @@ def reward(
 ) -> Transform:
     """Scores each rollout once, when its group finishes.
 
-    The score is the weighted sum over the functions that gave a value. A rollout that none could score
-    (None, NaN or infinity) is left out of its group's baseline and of the loss.
+        score = the sum of weight x value, over the functions that gave a value
 
-    The first function's value is the outcome, which decides correctness. Where it gives none, that of the
-    row's own task does: a built-in, or a function that scores only rows which the earlier tasks' do not. So a
-    format or length reward never decides.
+    None, NaN and infinity are no value. A rollout with no value at all is left out of its group's baseline
+    and of the loss.
+
+    The outcome decides whether a rollout is correct. It is the first function's value. If that gives none, it
+    is the value of the function for the row's own task. Such a function is a built-in, or scores only rows
+    that no earlier task's function scores. So a format or length reward never decides.
+
+    Paper: This library's own design.
 
     Args:
         functions: A name ("math", "code", "sql", "environment"), a function with TRL's signature, a
-            `jax_reward`, or a list of them. The result of another call passes through as it is, so
+            `jax_reward`, or a list of them. The result of another `reward` is returned unchanged, so
             `config.reward` can hold one when it needs options.
         weights: One for each function; 1 by default.
         correct_at: A rollout is correct when its outcome reaches this.
-        num_tasks: Says that just the first so many functions judge tasks. By default their values show it.
+        num_tasks: Declares that only the first so many functions judge tasks. By default this is inferred
+            from the rows that each one scores.
         final_answer: Maps a completion's text to its answer, or None, for the majority vote of
             `gfcr eval`. By default it is the maths extractor.
         without_gold: `majority_vote()` or `self_judge()`, which stands in for the first function on the
             training rows whose `answer` is None. Evaluation never uses it.
         timeout: Seconds that one call of a Python function may take before the run stops; None for no limit.
 
-    >>> def short(completions, **columns):
+    The completions are "1 1 1" and "2 2 2". Both are short, but only the first is correct:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> def says_one(completions, **columns):
+    ...     return [float("1" in text) for text in completions]
+    >>> def is_short(completions, **columns):
     ...     return [float(len(text) < 200) for text in completions]
-    >>> reward(["math", short], weights=[1.0, 0.1]).phase
-    'score'
+    >>> reward = gfcr.filter.reward([says_one, is_short], weights=[1.0, 0.1])
+    >>> batch, _ = ScriptedRun(reward, outcomes=[[1, 0]], own_reward=True).step()
+    >>> by_prompt(batch, batch.score), by_prompt(batch, batch.correct)
+    ({0: [1.1, 0.1]}, {0: [True, False]})
     """
     if isinstance(functions, Transform) and functions.verifier:
         require(

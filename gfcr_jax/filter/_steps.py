@@ -27,16 +27,25 @@ def step_rewards(
     The result is `pool.columns["step_reward"]`, `[R, G, T]`: a step's reward at its last token, and NaN
     elsewhere. Steps are cut between tokens, so nothing is tokenised again.
 
+    Paper: "DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models",
+    https://arxiv.org/abs/2402.03300
+
     Args:
         checker: Called like a reward function, with one more argument: `steps`, a list of texts for each
             completion. It returns a list for each, with a number or None for each step.
         separator: A regular expression that ends a step. The empty one makes each token a step.
         end: The text that ends the reasoning, if it occurs. What follows is in no step.
 
-    >>> def no_hedging(steps, **columns):
-    ...     return [[float("maybe" not in step) for step in each] for each in steps]
-    >>> step_rewards(no_hedging).phase
-    'score'
+    The completion "1 1 1 1 1" is cut into "1 1", "1 1" and "1":
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> def count_words(steps, **columns):
+    ...     return [[len(step.split()) for step in each] for each in steps]
+    >>> run = ScriptedRun(gfcr.filter.step_rewards(count_words, separator="1 1"), outcomes=[[1]], lengths=5)
+    >>> batch, _ = run.step()
+    >>> batch.columns["step_reward"][0, 0, :5].tolist()
+    [nan, 2.0, nan, 2.0, 1.0]
     """
     require(
         callable(checker),
@@ -115,12 +124,27 @@ def scored_steps(pool: Pool, reader: str) -> tuple[jax.Array, jax.Array]:
 
 @recorded
 def process_advantage(weight: float = 1.0) -> Transform:
-    """Adds to each token `weight` x the sum of the rewards of the steps that end at or after it.
+    """Gives each token credit for its own step and all later ones, as `step_rewards` scored them.
 
-    The rewards come from `step_rewards`, and are standardised over all the steps of the group.
+        z = (step reward - mean) / std, over all the steps of the group
+        a token's advantage += weight x the sum of z over the steps that end at or after it
 
-    >>> process_advantage(0.5).phase
-    'advantage'
+    Paper: "DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models",
+    https://arxiv.org/abs/2402.03300
+
+    Args:
+        weight: Scales this advantage against any others in the chain.
+
+    Three steps of one token earn 0, 1 and 2, so z is -1, 0 and 1:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> def rising(steps, **columns):
+    ...     return [[0, 1, 2] for each in steps]
+    >>> parts = gfcr.filter.step_rewards(rising, separator=""), gfcr.filter.process_advantage()
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[1]], lengths=3).step()
+    >>> [round(value) for value in batch.advantage[0, 0, :3].tolist()]
+    [0, 1, 1]
     """
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:

@@ -8,18 +8,29 @@ from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, r
 
 @recorded
 def thinking_advantage(end: str = "</think>", *, bonus: float = 0.05) -> Transform:
-    """Gives a rollout its correctness, less its prompt's reference accuracy, plus `bonus` for not thinking.
+    """Rewards a rollout for beating its prompt's reference accuracy, with a bonus for not thinking.
 
-    The reference is the prompt's first result: from `config.warm_start` if that has it, as in the paper,
-    and otherwise from the members that thought in its first group. So profile the model that you start from.
-    Any further reward counts relative to the group.
+        advantage = correct - reference accuracy + bonus x (did not think) + shaping - mean shaping
+        shaping = reward - correct
+
+    The reference accuracy is the prompt's first result. As in the paper, it comes from `config.warm_start` if
+    that has the prompt, so profile the model that you start from. Otherwise it comes from the members that
+    thought in the prompt's first group.
+
+    Paper: "AdaptThink: Reasoning Models Can Learn When to Think", https://arxiv.org/abs/2505.13417
 
     Args:
         end: The text with which a rollout that does not think begins.
-        bonus: The accuracy that a shorter answer may cost.
+        bonus: How much accuracy skipping the reasoning may cost and still be preferred.
 
-    >>> thinking_advantage(bonus=0.1).phase
-    'advantage'
+    The second and fourth rollouts think. One of them is correct, so the reference accuracy is 0.5:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> parts = gfcr.control.think_or_not(), gfcr.filter.thinking_advantage(bonus=0.05)
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[1, 1, 0, 0]]).step()
+    >>> by_prompt(batch, batch.advantage)
+    {0: [0.55, 0.5, -0.45, -0.5]}
     """
 
     def skipped(pool: Pool, context: Context) -> jax.Array:

@@ -20,20 +20,35 @@ def tree_advantage(
 ) -> Transform:
     """Gives each segment between two forks an advantage from the rewards of the leaves below it.
 
-        treerpo   V is the mean of the node's children, and m the mean V of the segment and its siblings.
-                  (V - m) / (m (1 - m)), or 0 if the siblings' V lie within `min_spread`.
-        treerl    V is the mean of the node's n leaves, each less the mean of the group's other leaves.
-                  sqrt(n) (V + V - V(parent)), which is what n copies add up to if each is damped by sqrt(n).
+        treerpo   V = the mean V of the segment's children; a leaf's V is its reward
+                  m = the mean V of the segment and its siblings
+                  advantage = (V - m) / (m (1 - m)), or 0 if the siblings' V lie within `min_spread`
 
-    A segment is trained once, in the member that sampled it. A group with no forks is a tree of one level.
+        treerl    V = the mean over the segment's n leaves of (reward - the mean of the other leaves)
+                  advantage = sqrt(n) x (V + V - V(parent))
+
+    A segment is trained once, in the member that sampled it. TreeRL trains it in each of its n leaves,
+    divided by sqrt(n), and the factor sqrt(n) gives the same total. A group with no forks is a tree of one
+    level.
+
+    Paper: "TreeRPO: Tree Relative Policy Optimization", https://arxiv.org/abs/2506.05183
+    Paper: "TreeRL: LLM Reinforcement Learning with On-Policy Tree Search", https://arxiv.org/abs/2506.11902
 
     Args:
-        min_spread: For treerpo.
-        scale: For treerpo: m (1 - m), but never less than the siblings' variance, so that rewards may leave
-            [0, 1]; or their sample standard deviation.
+        estimator: Which of the two formulas to use.
+        min_spread: For treerpo, the range of the siblings' V at or below which they get no advantage.
+        scale: For treerpo, the divisor. "bernoulli" is m (1 - m), but at least the siblings' variance, so
+            that rewards may leave [0, 1]. "std" is their sample standard deviation.
 
-    >>> tree_advantage("treerl").phase
-    'advantage'
+    Members 2 and 3 fork from 0 and 1 after one token. The first tokens have V = 1 and V = 0.5, so they get
+    +-0.25 / (0.75 x 0.25). Below member 1 the leaves differ, and get +-0.5 / (0.5 x 0.5):
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> parts = gfcr.generate.fork_every(1, depth=2), gfcr.filter.tree_advantage()
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[1, 0, 1, 1]], lengths=2, group_size=2).step()
+    >>> batch.advantage[0, :, :2].astype(float).round(2).tolist()
+    [[1.33, 0.0], [-1.33, -2.0], [0.0, 0.0], [0.0, 2.0]]
     """
     require(
         estimator in ("treerpo", "treerl") and scale in ("bernoulli", "std"),

@@ -41,14 +41,26 @@ def same_answer(
 
 
 def majority_vote(*, min_votes: int = 2) -> Labeller:
-    """The outcome is 1 for the group's commonest answer, and 0 for any other or none.
+    """For `reward(without_gold=...)`: the outcome is 1 for the group's commonest answer, and otherwise 0.
 
-    A group is left unscored if that answer is tied, or has fewer than `min_votes`. Members that join a
-    group later are held to the answer that it has chosen.
+    A group whose vote is tied is left unscored. Members that join a group later are compared with the answer
+    that won its vote.
+
+    Paper: This library's own design, after "TTRL: Test-Time Reinforcement Learning",
+    https://arxiv.org/abs/2504.16084
+
+    Args:
+        min_votes: A group whose commonest answer has fewer votes is left unscored.
+
+    The completions are "2 2 2", "1 1 1" and "2 2 2", so the first and the last win:
 
     >>> import gfcr_jax as gfcr
-    >>> gfcr.filter.reward("math", without_gold=majority_vote()).phase
-    'score'
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> reward = gfcr.filter.reward("math", final_answer=str, without_gold=gfcr.filter.majority_vote())
+    >>> rows = [{"prompt": "p", "answer": None}]
+    >>> batch, _ = ScriptedRun(reward, outcomes=[[0, 1, 0]], rows=rows, own_reward=True).step()
+    >>> by_prompt(batch, batch.outcome)
+    {0: [1.0, 0.0, 1.0]}
     """
     require(min_votes >= 1, f"filter.majority_vote: min_votes must be at least 1, not {min_votes}.")
 
@@ -74,19 +86,30 @@ def self_judge(
     question: str = "Is your answer correct? Reply with Yes or No.",
     verdicts: Mapping[str, float] | None = None,
 ) -> Labeller:
-    """The policy is asked about its own answer in a further turn, and the outcome is its expected verdict.
+    """For `reward(without_gold=...)`: the outcome is the policy's expected verdict on its own answer.
 
-    Nothing is decoded: the verdicts' probabilities are read from a forward pass each. The outcome lies
-    between the verdicts' values, so give `filter.reward` a `correct_at` there too. Nothing stops a policy
-    from learning to please itself: watch `eval/accuracy`.
+        outcome = sum(value x P(verdict)) / sum(P(verdict))
+
+    The policy is asked in a further turn. Nothing is decoded: each verdict's probability takes one forward
+    pass. The outcome lies between the verdicts' values, so give `filter.reward` a `correct_at` there too. A
+    policy can learn to please itself, so watch `eval/accuracy`.
+
+    Paper: This library's own design, after "Self-Rewarding Language Models", https://arxiv.org/abs/2401.10020
 
     Args:
+        question: The user's turn that asks for a verdict.
         verdicts: Each reply that counts, and its value; by default Yes is 1 and No is 0.
 
+    A scripted policy gives each token a log-prob of -0.5, so the outcome is e^-0.5 / (e^-0.5 + e^-1):
+
     >>> import gfcr_jax as gfcr
-    >>> rubric = self_judge("Grade your answer from 0 to 5.", {str(n): n / 5 for n in range(6)})
-    >>> gfcr.filter.reward("math", correct_at=0.5, without_gold=rubric).phase
-    'score'
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> judge = gfcr.filter.self_judge(verdicts={"Yes": 1, "Not really": 0})
+    >>> reward = gfcr.filter.reward("math", correct_at=0.5, without_gold=judge)
+    >>> rows = [{"prompt": "p", "answer": None}]
+    >>> batch, _ = ScriptedRun(reward, outcomes=[[1]], rows=rows, own_reward=True).step()
+    >>> by_prompt(batch, batch.outcome), by_prompt(batch, batch.correct)
+    ({0: [0.62]}, {0: [True]})
     """
     values = dict(verdicts or {"Yes": 1.0, "No": 0.0})
     require(

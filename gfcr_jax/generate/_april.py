@@ -8,20 +8,33 @@ from gfcr_jax.errors import require
 
 @recorded
 def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | None = None) -> Transform:
-    """Launches more groups than the batch needs, and stops decoding as soon as it is full.
+    """Launches more groups than the batch needs, and stops decoding as soon as the batch is full.
 
-    Unfinished and surplus groups stay in the pool as the next step's head start. Each token keeps its
+    Unfinished and surplus groups stay in the pool, and the next step continues them. Each token keeps its
     behaviour log-prob and policy version, from which the learner corrects for staleness.
+
+        groups in flight = ceil(oversample x batch.groups)
+
+    Paper: "APRIL: Active Partial Rollouts in Reinforcement Learning to Tame Long-tail Generation",
+    https://arxiv.org/abs/2509.18521
 
     Args:
         oversample: Groups in flight, as a multiple of the batch.
         refresh_kv: Free the KV during the update, and rebuild it by prefill under the new weights.
             By default a paused rollout keeps its slot and resumes at no cost.
-        max_age: Abandon groups still unfinished after this many steps. There is no limit by default,
+        max_age: Discard groups still unfinished after this many steps. There is no limit by default,
             because a limit biases training towards short rollouts.
 
-    >>> april(oversample=1.5).name
-    'april'
+    Prompt 0 fills the first batch after two tokens. Prompt 1 gets its third token from the next policy:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.generate.april(), outcomes=1, lengths=[[2, 2], [3, 3]], groups=1)
+    >>> (first, _), (second, _) = run.step(), run.step()
+    >>> by_prompt(first, first.length), by_prompt(second, second.length)
+    ({0: [2, 2]}, {1: [3, 3]})
+    >>> second.version[0, 0, :3].tolist()
+    [0, 0, 1]
     """
     require(oversample >= 1, f"generate.april: oversample must be at least 1, not {oversample}.")
     require(max_age is None or max_age >= 0, f"generate.april: max_age must be 0 or more, not {max_age}.")

@@ -35,15 +35,27 @@ def plan_first(
     *,
     strength: Strength = "adaptive",
 ) -> Transform:
-    """Adds `ask` to the prompt, and answers the model's first turn with `then`.
+    """Asks the model for a plan in one turn, and for the answer in a second.
 
     Both of the model's turns are trained, and only the last is verified.
 
+    Paper: This library's own design.
+
     Args:
+        ask: Text added to the end of the prompt.
+        then: The user's reply to the plan.
         strength: As for `few_shot`.
 
-    >>> plan_first(strength=1.0).phase
-    'generate'
+    In a scripted run, the token 7 stands for the reply:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> plan = gfcr.generate.plan_first("Plan first.", strength=1.0)
+    >>> run = ScriptedRun(plan, outcomes=[[1]], lengths=2)
+    >>> batch, _ = run.step()
+    >>> (rollout,) = run.host.rollouts(batch, batch.fresh)
+    >>> rollout.prompt, rollout.turns
+    ('p0 Plan first.', [('model', [1, 1]), ('guidance', [7]), ('model', [1])])
     """
     require(isinstance(ask, str) and ask, f"generate.plan_first: ask must be some text, not {ask!r}.")
     return _follow_up("plan_first", PLAN, strength, then, ask=ask)
@@ -56,16 +68,27 @@ def reflect(
     unless: Any = None,
     strength: Strength = "adaptive",
 ) -> Transform:
-    """Replies to the model's answer with `text`, once, so that it can try again.
+    """Replies once to the model's answer, so that it can try again.
 
     Both attempts are trained, and only the last is verified.
 
+    Paper: This library's own design.
+
     Args:
-        unless: A reward, such as "math". An answer that earns 1 or more from it is left as it is.
+        text: The user's reply.
+        unless: A reward, such as "math". An answer that earns 1 or more from it gets no reply.
         strength: As for `few_shot`.
 
-    >>> reflect("That is wrong. Try again.", unless="math").phase
-    'generate'
+    Only the wrong answer gets the reply, which is the token 7 in a scripted run:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> def is_right(completions, **columns):
+    ...     return [float(text == "1 1") for text in completions]
+    >>> run = ScriptedRun(gfcr.generate.reflect(unless=is_right, strength=1.0), outcomes=[[1, 0]], lengths=2)
+    >>> batch, _ = run.step()
+    >>> [rollout.turns for rollout in run.host.rollouts(batch, batch.fresh)]
+    [[('model', [1, 1])], [('model', [2, 2]), ('guidance', [7]), ('model', [2])]]
     """
     scorer = None if unless is None else Scorer(unless)
     transform = _follow_up("reflect", REFLECT, strength, text, unless=scorer)

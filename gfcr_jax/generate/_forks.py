@@ -29,14 +29,25 @@ _ROUNDS = "fork_surprising/rounds"
 def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3) -> Transform:
     """Splits every rollout into `branches` after each `interval` of the model's tokens.
 
-    The group's `batch.group_size` rollouts are the first level, so a tree has at most
-    group_size x branches^(depth - 1) leaves. The last level runs to its end.
+    The group's `batch.group_size` rollouts are the tree's first level. The last level runs to its end.
+
+        leaves <= group_size x branches^(depth - 1)
+
+    Paper: "TreeRPO: Tree Relative Policy Optimization", https://arxiv.org/abs/2506.05183
 
     Args:
-        interval: By default the limit on new tokens over `depth`.
+        interval: Tokens in a level. By default, the limit on new tokens divided by `depth`.
+        branches: Children of each node. The rollout that is split continues as the first.
+        depth: Levels in the tree.
 
-    >>> fork_every(384, branches=8).phase
-    'generate'
+    Two rollouts of four tokens each fork after two. Four leaves then cost 12 tokens in place of 16:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.generate.fork_every(2, depth=2), outcomes=[[1, 0]], lengths=4)
+    >>> batch, metrics = run.step()
+    >>> by_prompt(batch, batch.parent), by_prompt(batch, batch.forked_at), metrics["tokens/generated"]
+    ({0: [-1, -1, 0, 1]}, {0: [0, 0, 2, 2]}, 12)
     """
     require(
         branches >= 2 and depth >= 2 and (interval is None or interval >= 1),
@@ -74,16 +85,30 @@ def fork_surprising(
 ) -> Transform:
     """Once a group's rollouts have ended, forks each one's tree at its least likely tokens.
 
-    Tokens after the text announces its answer, as with `\\boxed`, are passed over. A group has at most
-    group_size x (1 + points x branches x rounds) leaves.
+    Tokens after the text announces its answer, as with `\\boxed`, are never chosen.
+
+        surprisal = -behaviour log-prob
+        leaves <= group_size x (1 + points x branches x rounds)
+
+    Paper: "TreeRL: LLM Reinforcement Learning with On-Policy Tree Search", https://arxiv.org/abs/2506.11902
 
     Args:
         points: Tokens chosen in each tree and round.
-        branches: New rollouts from each.
+        branches: New rollouts from each chosen token, which they sample again.
+        rounds: How many times the trees are forked.
         end: Further text that announces the answer.
 
-    >>> fork_surprising(points=2, branches=2).phase
-    'generate'
+    The third token is made unlikely, so both forks keep the two tokens before it:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> def doubt(state, pool, context):
+    ...     return state, pool.replace(behaviour_logprobs=pool.behaviour_logprobs.at[..., 2].set(-5)), {}
+    >>> sampler = gfcr.generate.sync(), gfcr.Transform(name="doubt", phase="generate", apply=doubt)
+    >>> run = ScriptedRun(gfcr.generate.fork_surprising(points=1), *sampler, outcomes=[[1]], lengths=4)
+    >>> batch, _ = run.step()
+    >>> by_prompt(batch, batch.parent), by_prompt(batch, batch.forked_at)
+    ({0: [-1, 0, 0]}, {0: [0, 2, 2]})
     """
     require(
         min(points, branches, rounds) >= 1,

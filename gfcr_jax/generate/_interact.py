@@ -42,13 +42,15 @@ def interact(
     concurrency: int = 32,
     replayable: bool = True,
 ) -> Transform:
-    """Hands each turn that the model ends to an environment, and appends its observation, until it is done.
+    """Gives each of the model's turns to an environment, and appends its observation, until it is done.
 
     Observations get no loss, and count against `sampling.max_new_tokens`. Rewards see the last turn.
 
+    Paper: This library's own design.
+
     Args:
         environment: A function that makes an `Environment` for one episode, or a list of tools. The result
-            of another call passes through as it is, so `config.environment` can hold one.
+            of another `interact` is returned unchanged, so `config.environment` can hold one.
         max_turns: The most turns that the model takes.
         timeout: Seconds for one step. A step that takes longer, or raises, becomes an observation.
         max_observation_tokens: Longer observations are cut.
@@ -56,9 +58,18 @@ def interact(
         replayable: Whether an environment may be rebuilt by replaying its actions, after a resume or for a
             fork. If not, or if it then answers differently, the group is dropped and counted.
 
-    >>> from gfcr_jax import environments
-    >>> interact([environments.calculator], max_turns=3).phase
-    'generate'
+    The tools that every prompt will show, and the observation that follows a call:
+
+    >>> import gfcr_jax as gfcr
+    >>> tools = gfcr.environments.tools([gfcr.environments.calculator])
+    >>> [schema["function"]["name"] for schema in gfcr.generate.interact(tools).tools]
+    ['calculator']
+    >>> episode = tools()
+    >>> episode.reset({"prompt": "What is 6 times 7?"})
+    >>> turn = '<tool_call>{"name": "calculator", "arguments": {"expression": "6 * 7"}}</tool_call>'
+    >>> episode.step(turn).observation[0]["content"]
+    '42'
+    >>> episode.close()
     """
     if isinstance(environment, Transform) and environment.phase == "generate":
         return environment

@@ -24,13 +24,23 @@ from gfcr_jax.errors import UserError, require, require_column
 def few_shot(examples: Sequence[Mapping[str, Any]], *, strength: Strength = "adaptive") -> Transform:
     """Puts worked examples before a group's prompt: as earlier turns of a chat, or else as text.
 
+    Paper: This library's own design.
+
     Args:
         examples: Each has a `prompt` and a `completion`, as text or as messages.
         strength: The chance that a group is helped: a number, a JAX function of its prompt's success rate,
-            or "adaptive", which is 0.8 x (1 - that rate).
+            or "adaptive", which is 0.8 x (1 - that rate). The rate of a prompt not seen yet is 0.5.
 
-    >>> few_shot([{"prompt": "What is 2 + 2?", "completion": "4"}], strength=0.5).phase
-    'prepare'
+    A scripted run only counts the examples in a prompt. The verifier's row keeps the plain one:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> examples = [{"prompt": "2 + 2?", "completion": "4"}, {"prompt": "3 + 3?", "completion": "6"}]
+    >>> run = ScriptedRun(gfcr.generate.few_shot(examples, strength=1.0), outcomes=[[1]])
+    >>> batch, _ = run.step()
+    >>> (rollout,) = run.host.rollouts(batch, batch.fresh)
+    >>> rollout.prompt, rollout.row["prompt"]
+    ('2 examples, p0', 'p0')
     """
     require(
         isinstance(examples, Sequence)
@@ -55,12 +65,21 @@ def hint(
 ) -> Transform:
     """Adds a hint to the end of a group's prompt. The verifier never sees it.
 
+    Paper: This library's own design.
+
     Args:
         source: The data column with the hints, or a function from a row to its hint. A row may have none.
         strength: As for `few_shot`.
 
-    >>> hint(lambda row: f"The answer has {len(row['answer'])} digits.").phase
-    'prepare'
+    Here only a prompt whose latest group was all wrong gets the hint:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> hint = gfcr.generate.hint(lambda row: f"Try {row['answer']}.", strength=lambda rate: rate == 0)
+    >>> run = ScriptedRun(hint, outcomes=[[1], [0]])
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> sorted(rollout.prompt for rollout in run.host.rollouts(batch, batch.fresh))
+    ['p0', 'p1 Try 1.']
     """
     require(
         isinstance(source, str) or callable(source),

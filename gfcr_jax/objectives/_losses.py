@@ -16,12 +16,32 @@ _MAX_SEQUENCE_LOG_RATIO = 10.0
 
 @recorded
 def grpo(clip_low: float = 0.2, clip_high: float = 0.2, *, dual_clip: float | None = None) -> Objective:
-    """-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A), averaged within each rollout, then over rollouts.
+    """PPO's clipped loss, averaged within each rollout and then over rollouts.
 
-    With `dual_clip` = c, a token with A < 0 loses at most -c A.
+        r = exp(logprobs - old_logprobs), and A is the advantage
+        token loss = -min(r A, clip(r, 1 - clip_low, 1 + clip_high) A)
 
-    >>> grpo().average
-    'rollout'
+    Paper: "DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models",
+    https://arxiv.org/abs/2402.03300
+
+    Args:
+        clip_low: The ratio is clipped below at 1 - `clip_low`.
+        clip_high: The ratio is clipped above at 1 + `clip_high`.
+        dual_clip: If set, a token with A < 0 has a loss of at most -`dual_clip` x A.
+
+    Two rollouts have the ratios [1.1, 1.5] and [0.5], so the loss is -((1.1 + 1.2) / 2 + 0.5) / 2:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old = np.log([[0.55, 0.75], [0.25, 0.5]]), np.log([[0.5, 0.5], [0.5, 0.5]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((2, 2)), mask=np.array([[True, True], [True, False]]),
+    ...     origin=np.zeros((2, 2)), weight=np.ones(2),
+    ... )
+    >>> loss, _ = gfcr.objectives.grpo().loss(batch)
+    >>> round(float(loss), 3)
+    -0.825
     """
     token_loss = clipped(token_ratio, clip_low, clip_high, dual_clip)
     return Objective(token_loss=token_loss, average="rollout", needs_advantage=True)
@@ -29,28 +49,127 @@ def grpo(clip_low: float = 0.2, clip_high: float = 0.2, *, dual_clip: float | No
 
 @recorded
 def dapo(clip_low: float = 0.2, clip_high: float = 0.28, *, dual_clip: float | None = None) -> Objective:
-    """GRPO's token loss with a higher upper clip, averaged over all the update's tokens."""
+    """The token loss of `grpo` with a higher upper clip, averaged over all the update's tokens.
+
+        loss = sum(token losses) / tokens
+
+    Paper: "DAPO: An Open-Source LLM Reinforcement Learning System at Scale", https://arxiv.org/abs/2503.14476
+
+    Args:
+        clip_low: The ratio is clipped below at 1 - `clip_low`.
+        clip_high: The ratio is clipped above at 1 + `clip_high`.
+        dual_clip: If set, a token with A < 0 has a loss of at most -`dual_clip` x A.
+
+    Two rollouts have the ratios [1.1, 1.5] and [0.5], so the loss is -(1.1 + 1.28 + 0.5) / 3:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old = np.log([[0.55, 0.75], [0.25, 0.5]]), np.log([[0.5, 0.5], [0.5, 0.5]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((2, 2)), mask=np.array([[True, True], [True, False]]),
+    ...     origin=np.zeros((2, 2)), weight=np.ones(2),
+    ... )
+    >>> loss, _ = gfcr.objectives.dapo().loss(batch)
+    >>> round(float(loss), 3)
+    -0.96
+    """
     token_loss = clipped(token_ratio, clip_low, clip_high, dual_clip)
     return Objective(token_loss=token_loss, average="token", needs_advantage=True)
 
 
 @recorded
 def dr_grpo(clip_low: float = 0.2, clip_high: float = 0.2, *, dual_clip: float | None = None) -> Objective:
-    """GRPO's token loss, summed and divided by rollouts x the token limit, so that length has no say."""
+    """The token loss of `grpo`, divided by a constant, so that a token's weight does not depend on lengths.
+
+        loss = sum(token losses) / (rollouts x max_new_tokens)
+
+    Paper: "Understanding R1-Zero-Like Training: A Critical Perspective", https://arxiv.org/abs/2503.20783
+
+    Args:
+        clip_low: The ratio is clipped below at 1 - `clip_low`.
+        clip_high: The ratio is clipped above at 1 + `clip_high`.
+        dual_clip: If set, a token with A < 0 has a loss of at most -`dual_clip` x A.
+
+    Two rollouts have the ratios [1.1, 1.5] and [0.5], so the loss is -(1.1 + 1.2 + 0.5) / (2 x 2):
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old = np.log([[0.55, 0.75], [0.25, 0.5]]), np.log([[0.5, 0.5], [0.5, 0.5]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((2, 2)), mask=np.array([[True, True], [True, False]]),
+    ...     origin=np.zeros((2, 2)), weight=np.ones(2),
+    ... )
+    >>> loss, _ = gfcr.objectives.dr_grpo().loss(batch)
+    >>> round(float(loss), 3)
+    -0.7
+    """
     token_loss = clipped(token_ratio, clip_low, clip_high, dual_clip)
     return Objective(token_loss=token_loss, average="constant", needs_advantage=True)
 
 
 @recorded
 def gspo(clip_low: float = 3e-4, clip_high: float = 4e-4) -> Objective:
-    """GRPO with one ratio a rollout: the geometric mean of its tokens' r."""
+    """The loss of `grpo` with one ratio for each rollout: the geometric mean of its tokens' ratios.
+
+        s = exp(mean(logprobs - old_logprobs)), and A is the advantage
+        token loss = -min(s A, clip(s, 1 - clip_low, 1 + clip_high) A)
+
+    Paper: "Group Sequence Policy Optimization", https://arxiv.org/abs/2507.18071
+
+    Args:
+        clip_low: The ratio is clipped below at 1 - `clip_low`.
+        clip_high: The ratio is clipped above at 1 + `clip_high`.
+
+    The tokens' ratios of 0.55 and 2.2 give s = 1.1, which wide clips leave alone:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old = np.log([[0.22, 0.88]]), np.log([[0.4, 0.4]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.gspo(0.2, 0.2).token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [-1.1, -1.1]
+    """
     token_loss = clipped(rollout_ratio, clip_low, clip_high, None)
     return Objective(token_loss=token_loss, average="rollout", needs_advantage=True)
 
 
 @recorded
 def cispo(cap: float = 5.0) -> Objective:
-    """-stop_gradient(min(r, cap)) A logprobs, averaged over tokens. Capped tokens keep a gradient."""
+    """Weights the policy gradient by a capped ratio, so that a capped token still has a gradient.
+
+        r = exp(logprobs - old_logprobs), and A is the advantage
+        token loss = -stop_gradient(min(r, cap)) x A x logprobs
+        loss = sum(token losses) / tokens
+
+    Paper: "MiniMax-M1: Scaling Test-Time Compute Efficiently with Lightning Attention",
+    https://arxiv.org/abs/2506.13585
+
+    Args:
+        cap: The largest ratio.
+
+    The ratios are 1.1 and 1.5, so the two tokens' gradients are -1.1 / 2 and -1.2 / 2:
+
+    >>> import gfcr_jax as gfcr
+    >>> import jax
+    >>> import numpy as np
+    >>> new, old = np.log([[0.55, 0.75]]), np.log([[0.5, 0.5]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> objective = gfcr.objectives.cispo(cap=1.2)
+    >>> gradient = jax.grad(lambda logprobs: objective.loss(batch.replace(logprobs=logprobs))[0])(new)
+    >>> [round(each, 2) for each in gradient[0].tolist()]
+    [-0.55, -0.6]
+    """
     require(cap >= 1, f"objectives.cispo: cap is the largest ratio itself, so at least 1, not {cap}.")
 
     def token_loss(batch: Batch) -> TokenLoss:

@@ -35,7 +35,20 @@ class Batch(struct.PyTreeNode):
 class Objective:
     """A loss for each token, and how to average it.
 
-    >>> reinforce = Objective(token_loss=lambda batch: (-batch.advantage * batch.logprobs, {}))
+    REINFORCE, on two tokens with an advantage of 1 and log-probs of -1 and -2:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new = old = np.array([[-1.0, -2.0]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> reinforce = gfcr.objectives.Objective(token_loss=lambda b: (-b.advantage * b.logprobs, {}))
+    >>> loss, _ = reinforce.loss(batch)
+    >>> float(loss)
+    1.5
     """
 
     token_loss: Callable[[Batch], tuple[jax.Array, dict[str, jax.Array]]]

@@ -11,10 +11,30 @@ from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
 @recorded
 def repo(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
-    """GRPO, in which a replayed token's clipped ratio is against the log-prob of its day.
+    """The loss of `grpo`, in which a replayed token's ratio is against the policy that sampled it.
 
-    >>> repo().corrects == (Origin.REPLAYED,)
-    True
+        fresh token      r = exp(logprobs - old_logprobs)
+        replayed token   r = exp(logprobs - behaviour_logprobs)
+
+    Paper: "RePO: Replay-Enhanced Policy Optimization", https://arxiv.org/abs/2506.09340
+
+    Args:
+        clip_low: The ratio is clipped below at 1 - `clip_low`.
+        clip_high: The ratio is clipped above at 1 + `clip_high`.
+
+    The fresh token's ratio is 0.55 / 0.55, and the replayed one's is 0.55 / 0.5:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old, behaviour = np.log([[0.55, 0.55]]), np.log([[0.55, 0.55]]), np.log([[0.55, 0.5]])
+    >>> origin = np.array([[gfcr.core.Origin.SAMPLED, gfcr.core.Origin.REPLAYED]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=behaviour, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool), origin=origin, weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.repo().token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [-1.0, -1.1]
     """
     token_loss = clipped(lambda batch: token_ratio(_as_old(batch, Origin.REPLAYED)), clip_low, clip_high)
     return Objective(
@@ -24,9 +44,30 @@ def repo(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
 
 @recorded
 def exgrpo(shaping: float = 0.1) -> Objective:
-    """-r A for fresh tokens, and -A w / (w + `shaping`) for replayed ones, w = exp(logprobs - behaviour).
+    """An unclipped policy gradient, in which a replayed token's ratio is squashed to below 1.
 
-    Nothing is clipped. The sum is divided by rollouts x the token limit.
+        r = exp(logprobs - old_logprobs), w = exp(logprobs - behaviour_logprobs), and A is the advantage
+        token loss = -A r if it is fresh, and -A w / (w + shaping) if it is replayed
+        loss = sum(token losses) / (rollouts x max_new_tokens)
+
+    Paper: "ExGRPO: Learning to Reason from Experience", https://arxiv.org/abs/2510.02245
+
+    Args:
+        shaping: The w at which the squashed ratio is 0.5.
+
+    The fresh token has r = 1. The replayed one has w = 0.4, which gives 0.4 / (0.4 + 0.1):
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old, behaviour = np.log([[0.2, 0.2]]), np.log([[0.2, 0.2]]), np.log([[0.2, 0.5]])
+    >>> origin = np.array([[gfcr.core.Origin.SAMPLED, gfcr.core.Origin.REPLAYED]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=behaviour, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool), origin=origin, weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.exgrpo().token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [-1.0, -0.8]
     """
     require(shaping > 0, f"objectives.exgrpo: shaping must be above 0, not {shaping}.")
 
@@ -41,9 +82,33 @@ def exgrpo(shaping: float = 0.1) -> Objective:
 
 @recorded
 def remix(clip: float = 0.2) -> Objective:
-    """-min(u A, clip(u, c - `clip`, c + `clip`) A), averaged over tokens.
+    """Clips the ratio to the behaviour policy around the value that it had at the start of the step.
 
-    u = exp(logprobs - behaviour) and c = exp(old - behaviour). On fresh tokens c is 1, which is PPO.
+        u = exp(logprobs - behaviour_logprobs), c = exp(old_logprobs - behaviour_logprobs)
+        token loss = -min(u A, clip(u, c - clip, c + clip) A), where A is the advantage
+        loss = sum(token losses) / tokens
+
+    On-policy tokens have c = 1, which is PPO.
+
+    Paper: "Squeeze the Soaked Sponge: Efficient Off-policy Reinforcement Finetuning for Large Language
+    Model", https://arxiv.org/abs/2507.06892
+
+    Args:
+        clip: How far u may move from c.
+
+    Both tokens have c = 2. Of u = 2.1 and u = 3, the second is clipped to 2.2:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old, behaviour = np.log([[0.42, 0.6]]), np.log([[0.4, 0.4]]), np.log([[0.2, 0.2]])
+    >>> origin = np.array([[gfcr.core.Origin.REPLAYED, gfcr.core.Origin.REPLAYED]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=behaviour, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool), origin=origin, weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.remix().token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [-2.1, -2.2]
     """
     token_loss = clipped(
         lambda batch: ratio(batch.logprobs, batch.behaviour_logprobs),
@@ -60,7 +125,32 @@ def remix(clip: float = 0.2) -> Objective:
 
 @recorded
 def adaptthink(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
-    """GSPO's one ratio a rollout, in which a steered token counts at the probability that chose it."""
+    """The loss of `gspo`, for rollouts whose first token `control.think_or_not` chose.
+
+        baseline = behaviour_logprobs for that steered token, and old_logprobs for the others
+        s = exp(mean(logprobs - baseline)), and A is the advantage
+        token loss = -min(s A, clip(s, 1 - clip_low, 1 + clip_high) A)
+
+    Paper: "AdaptThink: Reasoning Models Can Learn When to Think", https://arxiv.org/abs/2505.13417
+
+    Args:
+        clip_low: The ratio is clipped below at 1 - `clip_low`.
+        clip_high: The ratio is clipped above at 1 + `clip_high`.
+
+    The steered token's ratio is 0.605 / 0.5 = 1.21 and the other's is 1, so s = 1.1:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old, behaviour = np.log([[0.605, 0.4]]), np.log([[0.605, 0.4]]), np.log([[0.5, 0.4]])
+    >>> origin = np.array([[gfcr.core.Origin.STEERED, gfcr.core.Origin.SAMPLED]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=behaviour, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool), origin=origin, weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.adaptthink().token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [-1.1, -1.1]
+    """
     token_loss = clipped(lambda batch: rollout_ratio(_as_old(batch, Origin.STEERED)), clip_low, clip_high)
     return Objective(
         token_loss=token_loss, average="rollout", needs_advantage=True, corrects=(Origin.STEERED,)

@@ -10,23 +10,38 @@ from gfcr_jax.recipes._recipe import Recipe
 
 
 def greso(config: ConfigDict) -> Recipe:
-    """DAPO, skipping prompts that keep giving flat groups."""
+    """DAPO, skipping prompts that keep giving flat groups.
+
+    Paper: "Act Only When It Pays: Efficient Reinforcement Learning for LLM Reasoning via Selective Rollouts",
+    https://arxiv.org/abs/2506.02177
+    """
     return dapo(config).add(control.greso())
 
 
 def vade(config: ConfigDict) -> Recipe:
-    """GRPO on the prompts that Thompson sampling expects to be most informative."""
+    """GRPO on the prompts that Thompson sampling expects to be most informative.
+
+    Paper: "VADE: Variance-Aware Dynamic Sampling via Online Sample-Level Difficulty Estimation for Multimodal
+    RL", https://arxiv.org/abs/2511.18902
+    """
     # The paper has no random share. On the quickstart the model then forgets the prompts that it had solved.
     return grpo(config).add(control.vade(revisit=0.25))
 
 
 def vcrl(config: ConfigDict) -> Recipe:
-    """GRPO in which groups that vary little give way to banked prompts that varied much."""
+    """GRPO in which groups that vary little are replaced by banked prompts whose groups varied more.
+
+    Paper: "VCRL: Variance-based Curriculum Reinforcement Learning for Large Language Models",
+    https://arxiv.org/abs/2509.19803
+    """
     return grpo(config).add(control.variance_bank(), control.drop_low_variance())
 
 
 def sec(config: ConfigDict) -> Recipe:
-    """GRPO with a bandit over the categories in `data.category_column`."""
+    """GRPO with a bandit over the categories in `data.category_column`.
+
+    Paper: "Self-Evolving Curriculum for LLM Reasoning", https://arxiv.org/abs/2505.14970
+    """
     return grpo(config).add(control.category_bandit(config.data.category_column))
 
 
@@ -38,31 +53,52 @@ def with_half_groups(recipe: Recipe, config: ConfigDict) -> Recipe:
 
 
 def ar3po(config: ConfigDict) -> Recipe:
-    """Half a group first, the rest if none is correct, and an earlier correct answer if still none is."""
+    """Samples half a group, and the rest if none is correct. If all fail, reuses an earlier correct answer.
+
+    Paper: "Improving Sampling Efficiency in RLVR through Adaptive Rollout and Response Reuse",
+    https://arxiv.org/abs/2509.25808
+    """
     return with_half_groups(grpo(config), config).add(replay.reuse_correct(capacity=config.replay.capacity))
 
 
 def reinforce_ada(config: ConfigDict) -> Recipe:
-    """Up to four groups' worth, until two are correct and two wrong; half a group of them is trained on."""
+    """Samples up to four times the group size, until two rollouts are correct and two wrong.
+
+    It trains on a balanced selection of half the group size.
+
+    Paper: "Reinforce-Ada: An Adaptive Sampling Framework for Reinforce-Style LLM Training",
+    https://arxiv.org/abs/2510.04996
+    """
     size = config.batch.group_size
     stages = control.grow_groups(size, 4 * size, correct=2, wrong=2)
     return Recipe(dr_grpo(config).chain).add(stages, filter.keep_balanced(max(size // 2, 2)))
 
 
 def knapsack_rl(config: ConfigDict) -> Recipe:
-    """GRPO with the batch's rollouts shared out by each prompt's latest success rate."""
+    """GRPO with the batch's rollouts shared out by each prompt's latest success rate.
+
+    Paper: "Knapsack RL: Unlocking Exploration of LLMs via Optimizing Budget Allocation",
+    https://arxiv.org/abs/2509.25849
+    """
     return grpo(config).add(control.knapsack())
 
 
 def train_long_think_short(config: ConfigDict) -> Recipe:
-    """GRPO with a token budget that falls linearly to a third, and a reward for using half of it."""
+    """GRPO with a token budget that falls linearly to a third, and a reward for using half of it.
+
+    Paper: "Train Long, Think Short: Curriculum Learning for Efficient Reasoning",
+    https://arxiv.org/abs/2508.08940
+    """
     limit = config.sampling.max_new_tokens
     budget = control.scheduled_budget(optax.linear_schedule(limit, limit / 3, max(config.steps - 1, 1)))
     return grpo(config).add(budget, filter.length_target())
 
 
 def adaptthink(config: ConfigDict) -> Recipe:
-    """Half of each group skips its reasoning, and earns a bonus where that costs no accuracy."""
+    """Half of each group skips its reasoning, and earns a bonus where that costs no accuracy.
+
+    Paper: "AdaptThink: Reasoning Models Can Learn When to Think", https://arxiv.org/abs/2505.13417
+    """
     rollouts = chain(
         control.think_or_not(config.reasoning.start, config.reasoning.end),
         generate.sync(),

@@ -11,7 +11,10 @@ _BY_TOKEN = objectives.dapo(clip_high=0.2)
 
 
 def treerpo(config: ConfigDict) -> Recipe:
-    """A tree of three levels at fixed intervals, in which each segment is compared with its siblings."""
+    """A tree of three levels at fixed intervals, in which each segment is compared with its siblings.
+
+    Paper: "TreeRPO: Tree Relative Policy Optimization", https://arxiv.org/abs/2506.05183
+    """
     forks = generate.fork_every(config.tree.interval, branches=config.tree.branches)
     return Recipe(
         chain(forks, generate.sync(), filter.reward(config.reward), filter.tree_advantage()), _BY_TOKEN
@@ -19,7 +22,10 @@ def treerpo(config: ConfigDict) -> Recipe:
 
 
 def treerl(config: ConfigDict) -> Recipe:
-    """Each rollout forks at its two most surprising tokens, and segments gain by their subtrees' values."""
+    """Forks each rollout at its two most surprising tokens, and credits segments by the leaves below them.
+
+    Paper: "TreeRL: LLM Reinforcement Learning with On-Policy Tree Search", https://arxiv.org/abs/2506.11902
+    """
     forks = generate.fork_surprising(branches=config.tree.branches, end=config.reasoning.end)
     return Recipe(
         chain(forks, generate.sync(), filter.reward(config.reward), filter.tree_advantage("treerl")),

@@ -9,6 +9,9 @@ from gfcr_jax.recipes._replay import with_early_replay
 
 
 def gfcr(config: ConfigDict) -> Recipe:
-    """The quickstart's cheapest mix: partial rollouts, AR3PO's half groups, and ReMix's replay and loss."""
+    """The quickstart's cheapest mix: partial rollouts, AR3PO's half groups, and ReMix's replay and loss.
+
+    Paper: This library's own design.
+    """
     # Replay that never stops keeps the quickstart's accuracy near or under 0.5.
     return with_early_replay(with_half_groups(april(config), config), config)

@@ -9,7 +9,10 @@ from gfcr_jax.recipes._recipe import Recipe
 
 
 def repo(config: ConfigDict) -> Recipe:
-    """From a prompt's third visit, the better half of its last two groups joins its fresh one."""
+    """From a prompt's third visit, adds the better half of its last two groups to its fresh group.
+
+    Paper: "RePO: Replay-Enhanced Policy Optimization", https://arxiv.org/abs/2506.09340
+    """
     rollouts = chain(
         generate.sync(),
         filter.reward(config.reward),
@@ -22,7 +25,10 @@ def repo(config: ConfigDict) -> Recipe:
 
 
 def exgrpo(config: ConfigDict) -> Recipe:
-    """Half of each batch revisits partly solved prompts, each with its most confident correct answer."""
+    """Half of each batch revisits partly solved prompts, each with its most confident correct answer.
+
+    Paper: "ExGRPO: Learning to Reason from Experience", https://arxiv.org/abs/2510.02245
+    """
     experience = replay.reuse_members(
         1,
         store="correct_of_mixed",
@@ -43,12 +49,19 @@ def with_early_replay(recipe: Recipe, config: ConfigDict) -> Recipe:
 
 
 def remix(config: ConfigDict) -> Recipe:
-    """For 100 steps, two fifths of each batch are groups from the last two policies."""
+    """For 100 steps, two fifths of each batch are groups from the last two policies.
+
+    Paper: "Squeeze the Soaked Sponge: Efficient Off-policy Reinforcement Finetuning for Large Language
+    Model", https://arxiv.org/abs/2507.06892
+    """
     return with_early_replay(grpo(config), config)
 
 
 def segment_replay(config: ConfigDict) -> Recipe:
-    """GRPO in which a failing prompt starts from the opening of a correct answer or reference solution."""
+    """GRPO in which a failing prompt starts from the opening of a correct answer or reference solution.
+
+    Paper: This library's own design.
+    """
     prefixes = replay.scaffold(
         column=config.data.solution_column, end=config.reasoning.end, capacity=config.replay.capacity
     )
@@ -56,7 +69,10 @@ def segment_replay(config: ConfigDict) -> Recipe:
 
 
 def star(config: ConfigDict) -> Recipe:
-    """Imitates the model's own correct answers, and retries its failures with the answer as a hint."""
+    """Imitates the model's own correct answers, and retries its failures with the answer as a hint.
+
+    Paper: "STaR: Bootstrapping Reasoning With Reasoning", https://arxiv.org/abs/2203.14465
+    """
     retry = replay.retry_with_hint(config.reasoning.hint)
     return Recipe(
         chain(generate.sync(), filter.reward(config.reward), retry, filter.imitate_correct()),

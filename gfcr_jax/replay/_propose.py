@@ -81,27 +81,38 @@ def propose_tasks(
 ) -> Transform:
     """Makes new tasks from old ones, tries each once, and keeps the verifiable ones of middling difficulty.
 
-    A kept task is drawn like any prompt of the data, and can seed further tasks. One that repeats a prompt of
-    the table, or holds a held-out prompt or is part of one, is never tried. Neither proposals nor trials are
-    trained on.
+        keep if over half of the trial's rollouts are scored, and lowest <= their success rate <= highest
+
+    A kept task is drawn like any prompt of the data, and can seed further tasks. A task that repeats a prompt
+    of the table is never tried. Nor is one that contains a held-out prompt, or is part of one. Neither
+    proposals nor trials are trained on.
+
+    Paper: This library's own design, after "Agent0: Unleashing Self-Evolving Agents from Zero Data via
+    Tool-Integrated Reasoning", https://arxiv.org/abs/2511.16043
 
     Args:
         make_task: `make_task(seed, reply, rng)` returns a row with a `prompt`, or None. `seed` is a random
             row of the table, `reply` the policy's text (None without `ask`), and `rng` a NumPy generator,
-            which must be the only source of chance. The prompt is final: `data.template` is not applied to
-            it. An `answer` of None leaves the outcome to the reward's `without_gold`.
+            which must be the only source of randomness. `data.template` is not applied to the new prompt.
+            An `answer` of None leaves the outcome to the reward's `without_gold`.
         ask: Maps the seed to a prompt that asks the policy for a new task.
         count: Proposals under way at once.
         every: Steps between new proposals.
         difficulty: The lowest and the highest success rate of a trial that passes.
-        max_share: The most of the table that proposed tasks make up. When they do, proposing stops.
+        max_share: The largest share of the table that proposed tasks may be. Proposing stops there.
         capacity: The most proposed tasks, whatever their share.
 
+    Half of the trial in step 1 is correct, so in step 2 the task joins the table as prompt 1:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
     >>> def harder(seed, reply, rng):
-    ...     extra = int(rng.integers(100))
-    ...     return {"prompt": f"{seed['prompt']} Then add {extra}.", "answer": int(seed["answer"]) + extra}
-    >>> propose_tasks(harder).phase
-    'prepare'
+    ...     return {"prompt": f"{seed['prompt']} Then add 5.", "answer": str(int(seed["answer"]) + 5)}
+    >>> run = ScriptedRun(gfcr.replay.propose_tasks(harder, max_share=0.5), outcomes=[[1, 0]])
+    >>> [run.step()[1]["propose_tasks/kept"] for _ in range(2)]
+    [0, 1]
+    >>> run.state.pool.tasks.row(1)["prompt"]
+    'p0 Then add 5.'
     """
     require(
         callable(make_task) and (ask is None or callable(ask)),

@@ -40,16 +40,23 @@ def retry_with_hint(
 ) -> Transform:
     """Samples an all-wrong group's prompt again with a hint at its end, and then takes the hint away.
 
-    The retries that are correct join the group as if the plain prompt had produced them, with no importance
-    weight for the hint. The others get no loss. Selectors learn from the first attempts alone.
-    A group that forks or `grow_groups` have filled is not retried, and `no_room` counts it.
+    Correct retries join the group as if the plain prompt had produced them, with no importance weight for the
+    hint. Wrong retries get no loss. Selectors learn from the first attempts alone. A group that forks or
+    `grow_groups` have filled is not retried, and the metric `no_room` counts it.
+
+    Paper: "STaR: Bootstrapping Reasoning With Reasoning", https://arxiv.org/abs/2203.14465
 
     Args:
         hint: Maps a row to its hint, or None. By default the hint gives the answer.
         retries: Rollouts with the hint; by default `batch.group_size`.
 
-    >>> retry_with_hint(lambda row: f"It is {row['answer']}.").phase
-    'reopen'
+    Both first attempts fail. Of the two retries, only the correct one gets a weight:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.replay.retry_with_hint(), outcomes=[[0, 0, 1, 0]], group_size=2).step()
+    >>> by_prompt(batch, batch.assisted), by_prompt(batch, batch.weight)
+    ({0: [False, False, True, True]}, {0: [1.0, 1.0, 1.0, 0.0]})
     """
     require(
         hint is None or callable(hint),

@@ -11,21 +11,30 @@ from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 def reuse_correct(
     *, train_on_reused: bool = False, capacity: int = DEFAULT_CAPACITY, per_prompt: int = 4
 ) -> Transform:
-    """Rescues an all-wrong group by swapping one member for an earlier correct answer to its prompt.
+    """Rescues an all-wrong group by swapping a random member for an earlier correct answer to its prompt.
 
-    The reused rollout keeps its provenance: its `id`, the `version` of each token, the `source_step` that
-    stored it and its count of `reuses`. The member that it displaces stays in the pool with no weight.
+    The reused rollout keeps its `id`, the `version` of each token, the `source_step` that stored it and its
+    count of `reuses`. The member that it displaces stays in the pool with no weight.
+
+    Paper: "Improving Sampling Efficiency in RLVR through Adaptive Rollout and Response Reuse",
+    https://arxiv.org/abs/2509.25808
 
     Args:
         train_on_reused: Also train on the reused rollout, scored under the current weights (the paper's
             option I). By default it only raises the baseline, so that the fresh failures are pushed down
             (option II, the paper's best).
-        capacity: Tokens that the store holds; the oldest are overwritten. An answer that is not
-            trained on still rescues groups after that, with a length of 0.
+        capacity: Tokens that the store holds; the oldest are overwritten. Without `train_on_reused` only
+            the reward is needed, so an overwritten answer is still reused, with a length of 0.
         per_prompt: Answers kept for each prompt. Each group adds at most one.
 
-    >>> reuse_correct(capacity=100_000).phase
-    'reuse'
+    The prompt is solved in step 1 only. In step 2, the group's rewards count as [0, 0, 0, 1]:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.replay.reuse_correct(), outcomes=lambda pool, step: step == 1, prompts=1)
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> sorted(by_prompt(batch, batch.advantage)[0])  # the displaced member gets 0
+    [-0.5, -0.5, -0.5, 0.0, 1.5]
     """
 
     def apply(store: Store, pool: Pool, context: Context) -> tuple[Store, Pool, Metrics]:

@@ -18,18 +18,29 @@ class GroupsState(struct.PyTreeNode):
 def reuse_groups(
     share: float = 0.4, *, max_age: int = 2, until_step: int | None = None, capacity: int = DEFAULT_CAPACITY
 ) -> Transform:
-    """Fills a share of each batch with groups that earlier steps sampled and kept, chosen at random.
+    """Fills a share of each batch with groups that recent steps sampled and kept, chosen at random.
 
     They are scored already, and go through shaping, dropping and advantages like any finished group.
 
+        groups replayed <= min(round(share x batch.groups), batch.groups - 1)
+
+    Paper: "Squeeze the Soaked Sponge: Efficient Off-policy Reinforcement Finetuning for Large Language
+    Model", https://arxiv.org/abs/2507.06892
+
     Args:
-        share: Of the batch, rounded; at least one group is always fresh.
+        share: The share of the batch to replay. At least one group is always fresh.
         max_age: Steps for which a group can be replayed.
         until_step: The last step with replay; after it training is on-policy. None never stops.
         capacity: Tokens that the store holds; the oldest are overwritten.
 
-    >>> reuse_groups(0.25, until_step=100).phase
-    'select'
+    Step 2 replays one of its two groups, so it samples half as many tokens:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.replay.reuse_groups(0.5), outcomes=[[1, 0], [1, 0]], lengths=3)
+    >>> steps = [run.step()[1] for _ in range(2)]
+    >>> [(metrics["groups/trained"], metrics["tokens/generated"]) for metrics in steps]
+    [(2, 12), (2, 6)]
     """
     require_shares("replay.reuse_groups", share=share)
     require(max_age >= 1, f"replay.reuse_groups: max_age must be at least 1, not {max_age}.")

@@ -22,29 +22,39 @@ def reuse_members(
     distinct: bool = False,
     recalled_only: bool = False,
 ) -> Transform:
-    """Adds stored rollouts to each finished group, and then stores its fresh ones.
+    """Adds stored rollouts of the same prompt to each finished group, and then stores its fresh ones.
 
-    They keep their behaviour log-probs, from which the learner or the objective corrects their ratios.
-    Scaffolded groups are left alone, since rewards compare only under the same prefix.
+    They keep their behaviour log-probs, from which the learner or the objective corrects their ratios. Groups
+    that had help, such as a scaffold, are left alone, because their rewards are not comparable.
 
-    A rule is a name, or a function `(pool, context)` that returns a value for each member. `retrieve` and
-    `evict` get the stored rollouts as a pool of their own, oldest first.
+    `store`, `retrieve` and `evict` are rules. A rule is a name, or a function `(pool, context)` that returns
+    a value for each member. `retrieve` and `evict` get the stored rollouts as a pool of their own, oldest
+    first.
+
+    Paper: "RePO: Replay-Enhanced Policy Optimization", https://arxiv.org/abs/2506.09340
+    Paper: "ExGRPO: Learning to Reason from Experience", https://arxiv.org/abs/2510.02245
 
     Args:
         count: Rollouts to add to a group; by default `batch.group_size`.
         store: Which fresh ones to keep: "all", "correct", or "correct_of_mixed" (not if all were correct).
         retrieve: Which to add, highest first and never at -inf: "recent", "random", "highest_reward",
             "most_varied" (in reward), or "lowest_entropy" (under the current weights).
-        evict: Which give way when a prompt's places are full, highest first: "oldest", "lowest_reward" or
+        evict: Which to evict when a prompt's places are full, highest first: "oldest", "lowest_reward" or
             "most_reused".
         per_prompt: Places for each prompt; by default twice `batch.group_size`.
-        capacity: Tokens in the whole store. Past that, the oldest go whatever `evict` says.
+        capacity: Tokens in the whole store. Past that, the oldest are overwritten whatever `evict` says.
         min_stored: Replay a prompt only once it has this many stored.
-        distinct: Store no rollout whose tokens are stored already.
+        distinct: Do not store a rollout whose tokens are stored already.
         recalled_only: Add only to groups that a selector recalled, as `control.success_buckets` does.
 
-    >>> reuse_members(2, store="correct", retrieve=lambda stored, context: -stored.length).phase
-    'reuse'
+    The better rollout of step 1 joins the group of step 2:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> run = ScriptedRun(gfcr.replay.reuse_members(1, retrieve="highest_reward"), outcomes=[[1, 0]])
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> by_prompt(batch, batch.reward), by_prompt(batch, batch.source_step)
+    ({0: [1.0, 0.0, 1.0]}, {0: [0, 0, 1]})
     """
     require(count is None or count >= 1, f"replay.reuse_members: count must be at least 1, not {count}.")
     to_store, to_evict = _rules.storing(store), _rules.evicting(evict)

@@ -41,20 +41,32 @@ def scaffold(
 ) -> Transform:
     """Starts every member of a failing prompt's group from the opening of a correct answer.
 
-    Each all-wrong group lengthens its prompt's prefix by one level, and each group that mostly succeeds
-    shortens it, down to nothing. The prefix gets no loss and counts against the budget. It ends before the
-    gold answer or a mark such as `\\boxed` first appears. Selectors do not learn from scaffolded groups.
+    The working is the part of that answer before the gold answer, or a mark such as `\\boxed`, first appears.
+    A prompt's level starts at 0. It rises by 1 after an all-wrong group, and falls by 1 after a group whose
+    success rate reaches `shorten_at`.
+
+        prefix tokens = floor(min(working tokens, budget) x level / levels), with 0 <= level < levels
+
+    The prefix gets no loss, and counts against the budget. Selectors do not learn from scaffolded groups.
+
+    Paper: This library's own design.
 
     Args:
         column: A data column with a reference solution, for prompts that the model has never solved. It is
-            taken on trust. With none, only the model's own latest correct answer is used.
-        levels: A prefix is 0, 1, ... `levels` - 1 parts in `levels` of the working.
+            not verified. With none, only the model's own latest correct answer is used.
+        levels: The number of prefix lengths, the empty one included.
         shorten_at: The success rate at which a prefix is shortened.
         end: Further text that ends the working.
         capacity: Tokens that the store holds; the oldest are overwritten.
 
-    >>> scaffold(column="solution").phase
-    'prepare'
+    The prompt keeps failing, so each step gives it one more quarter of the working "3 4 5 6":
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> rows = [{"prompt": "p", "answer": "9", "solution": "3 4 5 6 9"}]
+    >>> run = ScriptedRun(gfcr.replay.scaffold(column="solution"), outcomes=[[0]], lengths=4, rows=rows)
+    >>> [run.step()[0].tokens[0, 0, :4].tolist() for _ in range(4)]
+    [[2, 2, 2, 2], [3, 2, 2, 2], [3, 4, 2, 2], [3, 4, 5, 2]]
     """
     require(levels >= 2, f"replay.scaffold: levels must be at least 2, not {levels}.")
     require(0 < shorten_at <= 1, f"replay.scaffold: shorten_at must be in (0, 1], not {shorten_at}.")

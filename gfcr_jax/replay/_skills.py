@@ -71,17 +71,28 @@ def retrieve_skills(
     """Stores each solved prompt's shortest correct episode, and shows a group those of similar prompts.
 
     A prompt is never shown its own episode. Only the data's prompts are stored, and only episodes that had no
-    help. A full store evicts the skill that has helped least.
+    help. A full store evicts the episode of least worth.
+
+        similarity = the cosine of two prompts' features, each less the mean of the stored features
+        worth = (the summed success rates of the groups shown it + 1) / (groups shown it + 2)
+
+    Paper: This library's own design, after "Agent Workflow Memory", https://arxiv.org/abs/2409.07429
 
     Args:
         shots: Examples in a prompt. If they do not fit in `sampling.max_prompt_tokens`, it gets none.
         strength: As for `generate.few_shot`.
         capacity: Episodes stored.
-        embed: A JAX function from prompts' `tokens[n, P]` and `lengths[n]` to `[n, D]` features, which are
-            compared by cosine. By default they count hashed tokens and pairs of tokens.
+        embed: A JAX function from prompts' `tokens[n, P]` and `lengths[n]` to `[n, D]` features. By default
+            they count hashed tokens and pairs of tokens.
 
-    >>> retrieve_skills(2).phase
-    'prepare'
+    Step 1 solves only prompt 0. In step 2 its episode is an example for prompt 1, but not for itself:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> run = ScriptedRun(gfcr.replay.retrieve_skills(strength=1.0), outcomes=[[1], [0]])
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> sorted(rollout.prompt for rollout in run.host.rollouts(batch, batch.fresh))
+    ['1 examples, p1', 'p0']
     """
     require(
         1 <= shots <= capacity,

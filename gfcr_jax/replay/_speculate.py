@@ -18,17 +18,33 @@ _LONGEST_MATCH = 6
 def speculate(tokens: int = 3, *, per_prompt: int = 4, capacity: int = DEFAULT_CAPACITY) -> Transform:
     """Drafts each rollout's next tokens from its siblings and its prompt's earlier answers.
 
-    One forward pass checks a whole draft. A drafted token stays only if the sampler draws it anyway, so
-    the tokens are those of plain sampling, in fewer and wider passes. Early exit and pruning count their
-    `every` in passes, so they look up to `tokens` + 1 times later, and may cut a rollout elsewhere.
+    A draft is what followed the longest match of the rollout's last six tokens. One forward pass checks a
+    whole draft. A drafted token is kept only if the sampler draws it anyway, so the tokens are those of plain
+    sampling, in fewer and wider passes.
+
+    Early exit and pruning count their `every` in passes. With drafts they check up to `tokens` + 1 times
+    later, and may cut a rollout elsewhere.
+
+    Paper: This library's own design, after "Beat the Long Tail: Distribution-Aware Speculative Decoding for
+    RL Training", https://arxiv.org/abs/2511.13841
 
     Args:
         tokens: The length of a draft.
         per_prompt: Earlier answers kept for each prompt.
         capacity: Tokens that the store holds; the oldest are overwritten.
 
-    >>> speculate(tokens=2).phase
-    'prepare'
+    Step 1 stores the answer "1 1 1". Cut back to its first token, the rollout of step 2 is drafted the other
+    two, and -1 where nothing is known:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> import jax
+    >>> import numpy as np
+    >>> run = ScriptedRun(gfcr.replay.speculate(tokens=3), outcomes=[[1]], lengths=3)
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> begun, row, member = batch.replace(length=np.array([[1]])), np.array([0]), np.array([0])
+    >>> jax.jit(run.chain.draft)(begun, row, member).tolist()
+    [[1, 1, -1]]
     """
     require(tokens >= 1, f"replay.speculate: tokens must be at least 1, not {tokens}.")
 

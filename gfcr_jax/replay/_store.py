@@ -31,9 +31,36 @@ _ROLLOUT_FIELDS = (
 
 
 class Store(struct.PyTreeNode):
-    """Up to K rollouts for each of N prompts. When the ring is full, the oldest tokens are overwritten.
+    """Up to K rollouts for each of N prompts, for a replay method to keep between steps.
 
-    Keep one anywhere in a transform's state. It is then checkpointed, and `gfcr replay` lists it.
+    The tokens of all rollouts share one ring buffer. When it is full, the oldest are overwritten. Keep a
+    store anywhere in a transform's state. It is then checkpointed, and `gfcr replay` lists it.
+
+    Make one with `Store.empty`. `add` stores rollouts, `view` shows what is stored for the pool's prompts,
+    and `replay` appends some of that to their groups.
+
+    Paper: This library's own design.
+
+    This method adds a prompt's latest correct answer to its group. The prompt is solved in step 1 only:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> def apply(store, pool, context):
+    ...     stored = store.view(pool, context.spec)
+    ...     store, pool, _ = store.replay(pool, stored.length > 0, context)
+    ...     solved = pool.finished[:, None] & pool.fresh & pool.correct
+    ...     return store.add(pool, solved, context.step), pool, {}
+    >>> remember = gfcr.Transform(
+    ...     name="remember",
+    ...     phase="reuse",
+    ...     needs=lambda spec: gfcr.Needs(spare_members=1),
+    ...     init=lambda spec: gfcr.replay.Store.empty(spec, per_prompt=1),
+    ...     apply=apply,
+    ... )
+    >>> run = ScriptedRun(remember, outcomes=lambda pool, step: step == 1, prompts=1, group_size=2)
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> by_prompt(batch, batch.reward), by_prompt(batch, batch.source_step)
+    ({0: [0.0, 0.0, 1.0]}, {0: [0, 0, 1]})
     """
 
     ring: dict[str, jax.Array]  # [capacity] each of _TOKEN_FIELDS
