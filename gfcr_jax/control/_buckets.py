@@ -7,12 +7,12 @@ from flax import struct
 from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, recorded
 from gfcr_jax.errors import require, require_shares
 
-_RECHECK = 0.25
+_RECHECK = 0.25  # the chance of running a prompt that only a warm start found solved
 
 
 class BucketState(struct.PyTreeNode):
-    bucket: jax.Array  # [N] correct rollouts in a group of the usual size, when last mixed; 0 for no bucket
-    started: jax.Array  # []
+    bucket: jax.Array  # [N] k in the prompt's latest mixed group, scaled to batch.group_size; 0 for none
+    started: jax.Array  # [] whether a step's success rate has exceeded `start_at`
     tally: jax.Array  # [2] correct and judged rollouts in this step
     recalled: jax.Array  # [] groups in this step
 
@@ -59,9 +59,9 @@ def success_buckets(
 
     def apply(state: BucketState, pool: Pool, context: Context) -> tuple[BucketState, Pool, Metrics]:
         size, bucket = context.spec.group_size, state.bucket
-        log_weight = (
-            -0.5 * ((bucket - size / 2) / width) ** 2 - jnp.log(jnp.bincount(bucket, length=size))[bucket]
-        )
+        # A bucket's weight is split among its prompts. Gumbel noise makes the top few a weighted sample.
+        log_bucket_size = jnp.log(jnp.bincount(bucket, length=size))[bucket]
+        log_weight = -0.5 * ((bucket - size / 2) / width) ** 2 - log_bucket_size
         priority = jnp.where(bucket > 0, log_weight + jax.random.gumbel(context.key, bucket.shape), -jnp.inf)
         count = round(share * context.spec.batch_groups) - state.recalled
         pool, rows = pool.recall(priority, count, size - leave_room)
@@ -72,13 +72,15 @@ def success_buckets(
         members, size = pool.closed[:, None] & pool.judged, context.spec.group_size
         judged, correct = members.sum(axis=1), (members & pool.correct).sum(axis=1)
         scaled = jnp.clip(jnp.round(correct * size / jnp.maximum(judged, 1)), 1, size - 1)
+        bucket = jnp.where(correct < judged, scaled, 0)
         return state.replace(
-            bucket=pool.by_prompt(state.bucket, state.started & (correct > 0), scaled * (correct < judged)),
+            bucket=pool.by_prompt(state.bucket, state.started & (correct > 0), bucket),
             tally=state.tally + jnp.stack([correct.sum(), judged.sum()]),
         )
 
     def end_step(state: BucketState, context: Context) -> BucketState:
-        started = state.started | (state.tally[0] > start_at * state.tally[1])
+        correct, judged = state.tally
+        started = state.started | (correct > start_at * judged)
         return BucketState(state.bucket, started, jnp.zeros_like(state.tally), jnp.int32(0))
 
     return Transform(
@@ -118,6 +120,7 @@ def retire_solved(*, revisit: float = 0.0) -> Transform:
         return confirmed, pool.replace(candidates=candidates), {"share": Mean.of(solved)}
 
     def observe(confirmed: jax.Array, pool: Pool, context: Context) -> jax.Array:
+        # A warm start is observed at step 0, so only this run's own groups confirm a result.
         return pool.by_prompt(confirmed, pool.closed & pool.judged.any(axis=1), context.step > 0)
 
     return Transform(

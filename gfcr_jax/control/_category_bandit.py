@@ -62,7 +62,7 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
     require(temperature > 0, f"control.category_bandit: temperature must be above 0, not {temperature}.")
 
     def categories(host: Host, num_prompts: int) -> tuple[list[str], np.ndarray]:
-        """Their names, and each prompt's index among them. The tasks that a run makes are one category."""
+        """Their names, and each prompt's index among them. All proposed tasks are one category."""
         require_column("control.category_bandit (data.category_column)", column, host.data.column_names)
         labels = [str(row[column]) for row in host.all_rows()] + ["proposed"] * (num_prompts - len(host.data))
         index = {name: place for place, name in enumerate(sorted(set(labels)))}
@@ -89,19 +89,13 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
         metrics: Metrics = {"largest_share": Mean.of(jnp.exp(log_share.max()))}
         if len(names) <= _CATEGORIES_LOGGED:
             metrics |= {f"share/{name}": Mean.of(jnp.exp(log_share[i])) for i, name in enumerate(names)}
-        return (
-            state,
-            pool.replace(candidates=candidates.replace(stratum=category, turns=turns)),
-            metrics,
-        )
+        return state, pool.replace(candidates=candidates.replace(stratum=category, turns=turns)), metrics
 
     def observe(state: BanditState, pool: Pool, context: Context) -> BanditState:
         members = pool.closed[:, None] & pool.judged
         category = jnp.asarray(categories(context.host, context.spec.num_prompts)[1])[pool.prompt_id]
-        magnitude, count = (
-            group_mean(jnp.abs(standardise(pool.outcome, members)), members),
-            members.sum(axis=1),
-        )
+        magnitude = group_mean(jnp.abs(standardise(pool.outcome, members)), members)
+        count = members.sum(axis=1)
         return state.replace(
             total=state.total.at[category].add(magnitude * count), count=state.count.at[category].add(count)
         )

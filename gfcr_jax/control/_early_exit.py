@@ -53,8 +53,9 @@ def stop_repetition(span: int = 128, *, max_period: int = 32, every: int = 64) -
     def repeats(pool: Pool, due: jax.Array, context: Context) -> tuple[jax.Array, Pool]:
         places = pool.length[..., None] - span + jnp.arange(span)
         tail = jnp.take_along_axis(pool.tokens, places, axis=-1, mode="clip")
-        earlier = jnp.arange(span) - jnp.arange(1, max_period + 1)[:, None]
-        periodic = ((tail[..., earlier] == tail[..., None, :]) | (earlier < 0)).all(axis=-1).any(axis=-1)
+        period_ago = jnp.arange(span) - jnp.arange(1, max_period + 1)[:, None]  # [periods, span]
+        repeated = (tail[..., period_ago] == tail[..., None, :]) | (period_ago < 0)
+        periodic = repeated.all(axis=-1).any(axis=-1)
         return periodic & (pool.length >= span), pool
 
     return _early_exit("stop_repetition", repeats, Status.TRUNCATED, every, span)
@@ -91,8 +92,9 @@ def stop_at_answer(pattern: str = _FINISHED_ANSWER, *, every: int = 64) -> Trans
         text, answer = without_unfinished_thinking(completion), after_thinking(completion)
         if compiled.search(answer):
             return True
-        # A pattern may take in the closing tag, or be that tag.
-        return CLOSING in text and any(m.end() >= len(text) - len(answer) for m in compiled.finditer(text))
+        # The pattern may include `</think>`, so a match also counts if it reaches the end of that tag.
+        answer_start = len(text) - len(answer)
+        return CLOSING in text and any(match.end() >= answer_start for match in compiled.finditer(text))
 
     def answered(context: Context, rollouts: list[Rollout], step: np.ndarray) -> list[bool]:
         return list(map(has_answer, context.host.completions(rollouts)))
@@ -170,6 +172,7 @@ def _early_exit(name: str, test: _Test, status: int, every: int, shortest: int =
         return Checked(*(jnp.zeros((spec.rows, spec.members), dtype) for dtype in (jnp.uint32, jnp.int32)))
 
     def apply(state: Checked, pool: Pool, context: Context) -> tuple[Checked, Pool, Metrics]:
+        # A rollout is checked only if it has grown since its last check, and ends in a sampled token.
         checked = jnp.where(state.id == pool.id, state.length, 0)
         last = jnp.take_along_axis(pool.origin, pool.length[..., None] - 1, axis=-1, mode="clip")[..., 0]
         due = pool.running[:, None] & (pool.status == Status.RUNNING) & (last == Origin.SAMPLED)

@@ -16,7 +16,7 @@ _CANDIDATES_PER_GROUP = 64
 
 
 class GresoState(struct.PyTreeNode):
-    streak: jax.Array  # [N] each prompt's latest run of flat results of one kind
+    streak: jax.Array  # [N] z, the prompt's flat groups of one kind in a row
     kind: jax.Array  # [N] _EASY or _HARD
     explore: jax.Array  # [2] by kind, the chance of running a prompt whose streak is 1
     flat_groups: jax.Array  # [2] by kind, in this step
@@ -100,9 +100,8 @@ def greso(
         if refill_headroom is not None and not spec.needs.carry_over:
             missing = spec.batch_groups - pool.ready.sum() - pool.running.sum()
             estimate = refill_headroom * missing * state.last_closed / jnp.maximum(state.last_kept, 1)
-            refill = jnp.maximum(
-                estimate.astype(jnp.int32), max(math.ceil(min_refill * spec.batch_groups), 1)
-            )
+            smallest = max(math.ceil(min_refill * spec.batch_groups), 1)
+            refill = jnp.maximum(estimate.astype(jnp.int32), smallest)
             limit = jnp.where(state.last_kept > 0, jnp.minimum(limit, refill), limit)
         candidates = candidates.replace(allowed=candidates.allowed & runs, limit=limit)
         return state, pool.replace(candidates=candidates), metrics
@@ -125,11 +124,10 @@ def greso(
         too_many = state.flat_groups / state.groups >= jnp.array([target_easy, target_hard])
         adjusted = jnp.clip(state.explore + jnp.where(too_many, -adjust_by, adjust_by), *_EXPLORE_RANGE)
         zero = jnp.zeros((), jnp.int32)
+        # An epoch is counted in groups judged, because the data cursor also advances over skipped prompts.
+        past_first_epoch = state.seen >= context.spec.num_prompts
         return state.replace(
-            explore=jnp.where(
-                (state.seen >= context.spec.num_prompts) & (state.groups > 0), adjusted, state.explore
-            ),
-            # Not the data cursor's epoch, which races ahead under a selector that passes most prompts by.
+            explore=jnp.where(past_first_epoch & (state.groups > 0), adjusted, state.explore),
             seen=jnp.minimum(state.seen + state.groups, context.spec.num_prompts),
             flat_groups=jnp.zeros_like(state.flat_groups),
             groups=zero,

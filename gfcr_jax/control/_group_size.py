@@ -64,8 +64,9 @@ def grow_groups(by: int, max_size: int, *, correct: int = 1, wrong: int = 0) -> 
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         known, finished = pool.fresh & jnp.isfinite(pool.outcome), pool.finished
-        short = ((known & pool.correct).sum(axis=1) < correct) | ((known & ~pool.correct).sum(axis=1) < wrong)
-        pool = pool.reopen(short & pool.fresh.any(axis=1), jnp.minimum(pool.wanted + by, max_size))
+        num_correct, num_wrong = (known & pool.correct).sum(axis=1), (known & ~pool.correct).sum(axis=1)
+        needs_more = (num_correct < correct) | (num_wrong < wrong)
+        pool = pool.reopen(needs_more & pool.fresh.any(axis=1), jnp.minimum(pool.wanted + by, max_size))
         size = Mean.of(pool.fresh.sum(axis=1), where=pool.finished)
         return state, pool, {"reopened": (finished & pool.running).sum(), "size": size}
 
@@ -116,21 +117,21 @@ def knapsack(*, min_size: int = 2, max_size: int | None = None, prior: float = 0
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         history = jax.tree.map(lambda column: column[pool.prompt_id], context.history)
         rows = pool.admitted & history.seen & (pool.wanted >= min_size)
-        # Smoothed as a group of the usual size, or a prompt cut to two rollouts would look uncertain again.
+        # Smooth with the usual size. With its real size, a group cut to two rollouts would look uncertain.
         usual = context.spec.group_size
         p = ((history.success_rate * usual + prior) / (usual + 2 * prior))[:, None]
         n = jnp.arange(min_size, largest(context.spec))
-        # What rollout n + 1 adds shrinks with n, so taking the largest gains one by one is exact.
+        # Rollout n + 1 adds (p^n (1 - p) + (1 - p)^n p) p (1 - p)^2. That falls with n, so greedy is optimal.
         log_gain = jnp.logaddexp(n * jnp.log(p) + jnp.log1p(-p), n * jnp.log1p(-p) + jnp.log(p))
         log_gain = jnp.where(rows[:, None], log_gain + jnp.log(p) + 2 * jnp.log1p(-p), -jnp.inf)
         rank = jnp.argsort(jnp.argsort(-log_gain.ravel())).reshape(log_gain.shape)
-        size = min_size + (rank < jnp.sum(pool.wanted - min_size, where=rows)).sum(axis=1)
-        metrics = {"moved": jnp.sum(jnp.maximum(size - pool.wanted, 0), where=rows)}
-        return (
-            state,
-            pool.resize(rows, size),
-            metrics | {"largest": Mean.of(jnp.max(size * rows), rows.any())},
-        )
+        spare_rollouts = jnp.sum(pool.wanted - min_size, where=rows)
+        size = min_size + (rank < spare_rollouts).sum(axis=1)
+        metrics = {
+            "moved": jnp.sum(jnp.maximum(size - pool.wanted, 0), where=rows),
+            "largest": Mean.of(jnp.max(size * rows), rows.any()),
+        }
+        return state, pool.resize(rows, size), metrics
 
     return Transform(
         name="knapsack", phase="prepare", needs=lambda spec: Needs(members=largest(spec)), apply=apply

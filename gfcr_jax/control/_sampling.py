@@ -73,19 +73,15 @@ def prompt_budget(headroom: float = 2.0, *, min_tokens: int = 32) -> Transform:
 
 def _budget(name: str, tokens: Callable[[Pool, Context], ArrayLike]) -> Transform:
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
-        limit = jnp.clip(jnp.nan_to_num(tokens(pool, context)), 1, context.spec.max_new_tokens).astype(
-            jnp.int32
-        )
+        asked = jnp.nan_to_num(tokens(pool, context))
+        limit = jnp.clip(asked, 1, context.spec.max_new_tokens).astype(jnp.int32)
         rows = pool.admitted & pool.fresh.any(axis=1)
         budget = jnp.where(rows[:, None], jnp.minimum(pool.budget, limit[..., None]), pool.budget)
-        # A prefix that was written under the larger budget must leave room to sample.
+        # Cut any prefix to three quarters of the new budget, so that there is room left to sample.
         length = jnp.where(budget < pool.budget, jnp.minimum(pool.length, budget * 3 // 4), pool.length)
         pool = pool.replace(budget=budget, length=length)
-        return (
-            state,
-            pool.replace(origin=jnp.where(pool.token_mask, pool.origin, Origin.SAMPLED)),
-            {"tokens": Mean.of(budget[:, 0], where=rows)},
-        )
+        pool = pool.replace(origin=jnp.where(pool.token_mask, pool.origin, Origin.SAMPLED))
+        return state, pool, {"tokens": Mean.of(budget[:, 0], where=rows)}
 
     return Transform(name=name, phase="prepare", apply=apply)
 
@@ -158,15 +154,16 @@ def think_or_not(start: str = "Alright", end: str = "</think>") -> Transform:
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         rows, places = pool.admitted & pool.fresh.any(axis=1), jnp.arange(pool.length.shape[1])
-        first = (rows[:, None] & (pool.length == 0))[..., None] & (jnp.arange(pool.tokens.shape[-1]) == 0)
+        unstarted = rows[:, None] & (pool.length == 0)
+        first = unstarted[..., None] & (jnp.arange(pool.tokens.shape[-1]) == 0)
         for parity, tokens in enumerate(openings(context.host)):
-            pool = pool.extend(first[..., 0] & (places % 2 == parity), jnp.array(tokens), len(tokens))
+            pool = pool.extend(unstarted & (places % 2 == parity), jnp.array(tokens), len(tokens))
         pool = pool.replace(
             origin=jnp.where(first, Origin.STEERED, pool.origin),
             behaviour_logprobs=jnp.where(first, math.log(0.5), pool.behaviour_logprobs),
             version=jnp.where(first, context.version, pool.version),
         )
-        return state, pool, {"rollouts": (first[..., 0] & pool.fresh).sum()}
+        return state, pool, {"rollouts": (unstarted & pool.fresh).sum()}
 
     def check(host: Host) -> None:
         openings(host)

@@ -8,7 +8,7 @@ from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, 
 from gfcr_jax.errors import require_shares
 
 _TRIES = 3
-_MOST_INFORMATION = 0.15  # just above p (1 - p)^2 at p = 1/3
+_MOST_INFORMATION = 0.15  # just above the maximum of p (1 - p)^2, so that a revisit comes first
 
 
 class VadeState(struct.PyTreeNode):

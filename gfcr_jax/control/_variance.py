@@ -18,7 +18,7 @@ def _papers_threshold(step: jax.Array) -> jax.Array:
 
 
 def relative_variance(pool: Pool, members: jax.Array) -> jax.Array:
-    """[R] For k of n correct, k (n - k) over the largest that it could be."""
+    """[R] For k of n correct, k (n - k) divided by its largest possible value."""
     n, k = members.sum(axis=1), (members & pool.correct).sum(axis=1)
     return k * (n - k) / jnp.maximum(n * n // 4, 1)
 
@@ -70,7 +70,7 @@ class BankState(struct.PyTreeNode):
     priority: jax.Array  # [N] -inf outside the bank
     age: jax.Array  # [N] steps since it entered
     replays: jax.Array  # [N] times recalled since it last came in the data's order
-    earned: jax.Array  # [N] the variance that takes it into the bank at this step's end, or -inf
+    earned: jax.Array  # [N] the priority with which it enters the bank at this step's end, or -inf
     owed: jax.Array  # [] groups dropped and not yet replaced
 
 
@@ -119,7 +119,7 @@ def variance_bank(
 
     def apply(state: BankState, pool: Pool, context: Context) -> tuple[BankState, Pool, Metrics]:
         spec = context.spec
-        if not spec.needs.carry_over:  # a larger refill would be thrown away
+        if not spec.needs.carry_over:  # surplus groups would be discarded, so refill only what is missing
             assert pool.candidates is not None
             missing = spec.batch_groups - (pool.ready | pool.running).sum()
             limit = jnp.where(

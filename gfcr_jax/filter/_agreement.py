@@ -11,6 +11,7 @@ from gfcr_jax.filter._without_gold import same_answer
 
 
 def _released_weight(entropy: jax.Array) -> jax.Array:
+    """The weight in the authors' released code."""
     return 1 / (1 + 0.0417 * entropy)
 
 
@@ -54,8 +55,8 @@ def answer_agreement(
         together, pool = same_answer(final_answer, pool, members, context)
         together |= jnp.eye(members.shape[1], dtype=bool)
         likelihood = jax.nn.softmax(group_mean(pool.behaviour_logprobs, pool.written), where=members)
-        cluster = (together * likelihood[:, None]).sum(axis=-1)
-        entropy = -jax.scipy.special.xlogy(likelihood, cluster).sum(axis=1)
+        cluster_probability = (together * likelihood[:, None]).sum(axis=-1)  # of each member's cluster
+        entropy = -jax.scipy.special.xlogy(likelihood, cluster_probability).sum(axis=1)
         relative = jnp.clip(entropy / jnp.log(jnp.maximum(members.sum(axis=1), 2)), 0, 1)
         rows = members.any(axis=1)
         scale = jnp.where(rows, weight(relative), 1)

@@ -63,20 +63,17 @@ def keep_concise(
     def apply(recent: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
         members = pool.finished[:, None] & pool.valid
         mean = group_mean(pool.reward, members)
-        harder = (recent < mean[:, None]).sum(axis=1) / jnp.maximum(jnp.isfinite(recent).sum(), 1)
-        own_share = jnp.array(shares).at[(harder * len(shares)).astype(jnp.int32)].get(mode="clip")
+        quantile = (recent < mean[:, None]).sum(axis=1) / jnp.maximum(jnp.isfinite(recent).sum(), 1)
+        own_share = jnp.array(shares).at[(quantile * len(shares)).astype(jnp.int32)].get(mode="clip")
         merit = -pool.length if by == "length" else pool.reward / jnp.maximum(pool.length, 1)
         kept = top_members(merit, members, jnp.maximum(jnp.round(own_share * members.sum(axis=1)), 2))
 
-        (newest_first,) = jnp.nonzero(
-            jnp.append(pool.finished, jnp.ones(len(recent), bool)), size=len(recent)
-        )
+        # The finished groups' means go to the front of `recent`, and the oldest fall off its end.
+        is_known = jnp.append(pool.finished, jnp.ones(len(recent), bool))
+        (newest_first,) = jnp.nonzero(is_known, size=len(recent))
+        recent = jnp.append(mean, recent)[newest_first]
         metrics = {"kept_length": Mean.of(pool.length, where=kept), "rejected": (members & ~kept).sum()}
-        return (
-            jnp.append(mean, recent)[newest_first],
-            pool.replace(valid=pool.valid & (kept | ~members)),
-            metrics,
-        )
+        return recent, pool.replace(valid=pool.valid & (kept | ~members)), metrics
 
     return Transform(
         name="keep_concise", phase="drop", init=lambda spec: jnp.full(_RECENT_GROUPS, jnp.nan), apply=apply
@@ -108,14 +105,11 @@ def keep_balanced(count: int = 4) -> Transform:
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         members = pool.finished[:, None] & pool.valid & (pool.weight != 0)
         right, wrong = members & pool.correct, members & ~pool.correct
-        turn = jnp.where(right, jnp.cumsum(right, axis=1), jnp.cumsum(wrong, axis=1))
-        kept = top_members(-turn, members, count)
-        pool = pool.replace(weight=jnp.where(members & ~kept, 0, pool.weight))
-        return (
-            state,
-            pool,
-            {"kept_correct": Mean.of(pool.correct, where=kept), "rejected": (members & ~kept).sum()},
-        )
+        rank_in_kind = jnp.where(right, jnp.cumsum(right, axis=1), jnp.cumsum(wrong, axis=1))
+        kept = top_members(-rank_in_kind, members, count)
+        rejected = members & ~kept
+        metrics = {"kept_correct": Mean.of(pool.correct, where=kept), "rejected": rejected.sum()}
+        return state, pool.replace(weight=jnp.where(rejected, 0, pool.weight)), metrics
 
     return Transform(name="keep_balanced", phase="drop", apply=apply)
 
@@ -146,7 +140,7 @@ def keep_varied(share: float = 0.25) -> Transform:
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         spread = group_std(pool.reward, pool.valid)
-        count = jnp.floor(share * pool.finished.sum() + 1e-4)  # a third of 9 must be 3
+        count = jnp.floor(share * pool.finished.sum() + 1e-4)  # so that rounding cannot make 3 into 2.9999
         kept = top_members(spread, pool.finished, jnp.maximum(count, 1))
         metrics = {
             "kept_std": Mean.of(spread, where=kept),

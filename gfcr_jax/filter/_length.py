@@ -106,7 +106,8 @@ def length_target(share: float = 0.5, *, weight: float = 0.1) -> Transform:
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         members = pool.finished[:, None] & pool.valid
-        closeness = jnp.maximum(1 - jnp.abs(pool.length / (share * jnp.maximum(pool.budget, 1)) - 1), 0)
+        target = share * jnp.maximum(pool.budget, 1)
+        closeness = jnp.maximum(1 - jnp.abs(pool.length / target - 1), 0)
         reward = jnp.where(members, pool.reward + weight * closeness, pool.reward)
         return state, pool.replace(reward=reward), {"closeness": Mean.of(closeness, where=members)}
 

@@ -1,4 +1,4 @@
-"""DECS: penalise only the reasoning that follows the answer, and pace the easy prompts by its share."""
+"""DECS: penalise the reasoning that follows the answer, and train on more easy prompts as it shrinks."""
 
 import re
 from typing import Any
@@ -32,11 +32,14 @@ def mentions_answer(steps: list[list[str]], answer: list[Any], **columns: Any) -
 
 
 def _spans(pool: Pool, reader: str) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """[R, G] The correct members with steps, their tokens up to the answer, and up to the reasoning's end."""
+    """Three `[R, G]` arrays: the correct members that have steps, and two lengths in tokens.
+
+    The lengths reach to the end of the first step with the answer, and to the end of the last step.
+    """
     rewards, given = scored_steps(pool, reader)
-    through = jnp.arange(rewards.shape[-1]) + 1
-    reasoning = jnp.where(given, through, 0).max(axis=-1)
-    necessary = jnp.where(given & (rewards > 0), through, reasoning[..., None]).min(axis=-1)
+    lengths = jnp.arange(rewards.shape[-1]) + 1
+    reasoning = jnp.where(given, lengths, 0).max(axis=-1)
+    necessary = jnp.where(given & (rewards > 0), lengths, reasoning[..., None]).min(axis=-1)
     return pool.correct & (reasoning > 0), necessary, reasoning
 
 
@@ -72,11 +75,11 @@ def redundancy_advantage(bonus: float = 0.1) -> Transform:
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         members, necessary, reasoning = _spans(pool, "redundancy_advantage")
-        place = jnp.arange(context.spec.max_new_tokens)[:, None, None]
-        redundant = (place >= necessary) & (place < reasoning)
-        earned = pool.reward + pool.correct * bonus * (
-            1 - redundant * pool.length / context.spec.max_new_tokens
-        )
+        limit = context.spec.max_new_tokens
+        # Positions come first, [T, R, G], because `standardise` works over the last axis.
+        position = jnp.arange(limit)[:, None, None]
+        redundant = (position >= necessary) & (position < reasoning)
+        earned = pool.reward + pool.correct * bonus * (1 - redundant * pool.length / limit)
         advantage = jnp.moveaxis(standardise(earned, jnp.broadcast_to(pool.valid, earned.shape)), 0, -1)
         return state, pool.add_advantage(advantage), {"tokens": Mean.of(reasoning - necessary, where=members)}
 
@@ -84,7 +87,7 @@ def redundancy_advantage(bonus: float = 0.1) -> Transform:
 
 
 class PaceState(struct.PyTreeNode):
-    easy_share: jax.Array  # [] of the batch that may be all correct
+    easy_share: jax.Array  # [] k, the share of the kept groups that may be all correct
     previous: jax.Array  # [] the last step's necessary share of the reasoning
     necessary: Mean  # that share in this step
     kept: jax.Array  # [2] mixed and all-correct groups kept in this step
@@ -134,8 +137,9 @@ def pace_easy_groups(rate: float = 0.2, *, start: float = 0.0, max_share: float 
         share = Mean.of(necessary / jnp.maximum(reasoning, 1), where=members)
         mixed = pool.finished & ~is_flat(pool.correct, pool.valid)
         easy = pool.finished & ~mixed & (pool.valid & pool.correct).any(axis=1)
-        quota = jnp.floor(state.easy_share * (state.kept[0] + mixed.sum()) / (1 - state.easy_share) + 1e-4)
-        easy &= state.kept[1] + jnp.cumsum(easy) <= quota
+        mixed_before, easy_before = state.kept
+        quota = jnp.floor(state.easy_share * (mixed_before + mixed.sum()) / (1 - state.easy_share) + 1e-4)
+        easy &= easy_before + jnp.cumsum(easy) <= quota
         state = state.replace(
             necessary=jax.tree.map(jnp.add, state.necessary, share),
             kept=state.kept + jnp.stack([mixed.sum(), easy.sum()]),

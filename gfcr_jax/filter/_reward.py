@@ -108,7 +108,7 @@ def reward(
     )
     listed = RewardFunctions(functions, num_tasks, timeout)
     names, on_host, scorer = listed.names, listed.on_host, listed.scorer
-    others = [functions[index] for index in on_host if index]
+    others = [functions[index] for index in on_host if index > 0]
     other_scorer = Scorer(others, timeout) if without_gold and others else None
     if final_answer is None and scorer and scorer.can_vote:
         final_answer = scorer.vote_key
@@ -149,19 +149,19 @@ def reward(
             values, tasks = values.at[..., np.array(on_host)].set(host_values), tasks | (found > 0)
             for column, index in enumerate(on_host):
                 metrics[f"{names[index]}/timeouts"], metrics[f"{names[index]}/crashes"] = failures[column]
-        elif listed.finder:  # nothing leaves the device, so the pool's own rollouts must show the tasks
+        elif listed.finder:  # with no host function, the tasks are inferred from this pool's rollouts
             given = jnp.isfinite(values) & (pool.fresh & pool.finished[:, None])[..., None]
-            tasks = jnp.stack(judge_tasks(together(given.reshape(-1, len(functions))), listed.declared))
+            overlaps = together(given.reshape(-1, len(functions)))
+            tasks = jnp.stack(judge_tasks(overlaps, listed.declared, listed.executed))
         if without_gold:
             of_another_task = (jnp.isfinite(values) & tasks)[..., 1:].any(axis=-1)
             labels = jnp.where(of_another_task, jnp.nan, labels)
             values = values.at[..., 0].set(jnp.where(no_gold, labels, values[..., 0]))
         given = jnp.isfinite(values)
         total = jnp.where(given, values * jnp.array(weights), 0).sum(axis=-1)
-        decides = given & tasks
-        for index in listed.maths if listed.executed else ():  # a row with tests or a database is theirs
-            is_executed = given[..., np.array(listed.executed)].any(axis=-1)
-            decides = decides.at[..., index].set(decides[..., index] & ~is_executed)
+        # `math` scores any row with a short answer, so `code` and `sql` override it on their rows.
+        is_executed = (given & listed.executed).any(axis=-1, keepdims=True)
+        decides = given & tasks & ~(is_executed & listed.maths)
         first = jnp.take_along_axis(values, decides.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
         outcome = jnp.where(decides.any(axis=-1), first, jnp.nan)
         unscored = due & ~given.any(axis=-1)
@@ -180,13 +180,13 @@ def reward(
         return state, pool, metrics
 
     options: dict[str, Any] = {"correct_at": correct_at, "final_answer": final_answer, "timeout": timeout}
-    # A model must not mark its own evaluation, so that goes by gold alone.
+    # A model must not grade its own evaluation, so evaluation uses the gold answers alone.
     by_gold = reward(functions, weights, num_tasks=num_tasks, **options) if without_gold else None
     verifier = Verifier(
         transform=by_gold,
         check=by_gold.verifier.check if by_gold and by_gold.verifier else listed.check_held_out,
         final_answer=final_answer,
-        num_tasks=sum(listed.declared),
+        num_tasks=int(listed.declared.sum()),
     )
     check = functools.partial(listed.check, only_with_gold=without_gold is not None)
     return Transform(name="rewards", phase="score", apply=apply, check=check, verifier=verifier)
@@ -217,8 +217,8 @@ def _score_on_host(
         scores = scorer.rollouts(host, list(itertools.compress(rollouts, chosen)), int(step), steps, paid)
         for name, value in scores.metrics.items():
             host.log(f"rewards/logged/{name}", value)
-        scored = slice(-len(scorer.names), None)
+        scored = slice(-len(scorer.names), None)  # all host functions, or all but the first
         values[np.ix_(chosen, on_host[scored])] = scores.values
-        failures[0, scored] += scores.failures  # only their sum is reported
+        failures[0, scored] += scores.failures  # only the sum is reported, so rollout 0 holds all
     found = functions.tasks(np.isfinite(values[~no_gold]))
     return [(own, failed, found) for own, failed in zip(values[:, on_host], failures, strict=True)]

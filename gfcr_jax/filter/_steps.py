@@ -83,11 +83,8 @@ def step_rewards(
         rewards = jnp.where(due[..., None], values, pool.columns[_REWARD])
         pool = pool.replace(columns=pool.columns | {_REWARD: rewards, _SCORED: pool.columns[_SCORED] | due})
         given = due[..., None] & jnp.isfinite(rewards)
-        return (
-            state,
-            pool,
-            {"mean": Mean.of(rewards, where=given), "steps": Mean.of(given.sum(axis=-1), where=due)},
-        )
+        metrics = {"mean": Mean.of(rewards, where=given), "steps": Mean.of(given.sum(axis=-1), where=due)}
+        return state, pool, metrics
 
     def columns(spec: Spec) -> dict[str, np.ndarray]:
         rewards = np.full((spec.members, spec.max_new_tokens), np.nan, np.float32)

@@ -1,7 +1,7 @@
 """Tells the reward functions that judge a task from those that only shape the reward.
 
 In TRL's idiom each task's function returns None for the other tasks' rows. A format or length reward scores
-those rows too. So a function has a task of its own if it never scores a rollout that an earlier task's does.
+those rows too. So a function judges a task if it never scores a rollout that an earlier task's function does.
 """
 
 import contextlib
@@ -25,18 +25,22 @@ def together(given: Any) -> Any:
     return (given[:, :, None] & given[:, None]).any(axis=0)
 
 
-def judge_tasks(seen_together: Any, declared: Sequence[bool], certain: Sequence[int] = ()) -> list[Any]:
+def judge_tasks(seen_together: Any, declared: np.ndarray, certain: np.ndarray) -> list[Any]:
     """For each function, whether it is known to judge a task.
 
-    The `certain` ones take only their own task's rows, wherever they stand in the list.
+    Args:
+        seen_together: As `together` returns it. Its diagonal says which functions scored anything.
+        declared: [K] Those known beforehand to judge a task.
+        certain: [K] Those that score only their own task's rows. Overlapping with one of them rules a
+            function out, even if it comes earlier in the list.
     """
     tasks: list[Any] = []
-    for index, is_declared in enumerate(declared):
+    for index, is_declared in enumerate(declared.tolist()):
         compared, overlaps = np.False_, np.False_
         for earlier, is_task in enumerate(tasks):
             compared |= is_task & seen_together[earlier, earlier]
             overlaps |= is_task & seen_together[earlier, index]
-        for other in certain:
+        for other in np.flatnonzero(certain):
             overlaps |= seen_together[other, index]
         tasks.append(is_declared | (compared & ~overlaps))
     return tasks
@@ -54,20 +58,19 @@ def sample_rows(data: Any) -> list[dict[str, Any]]:
 class TaskFinder:
     """Learns which functions judge tasks from the rollouts that they score.
 
-    Rollouts of one task alone cannot show it. Then it tries the functions on other rows of the run's data.
+    If the rollouts so far are all of one task, it also tries the functions on other rows of the run's data.
 
     Args:
         names: Of the K functions.
-        declared: Those known to judge a task.
-        certain: As for `judge_tasks`.
+        declared, certain: As for `judge_tasks`.
         score: Returns the `[n, K]` values of a stand-in completion for each row.
     """
 
     def __init__(
         self,
         names: Sequence[str],
-        declared: Sequence[bool],
-        certain: Sequence[int],
+        declared: np.ndarray,
+        certain: np.ndarray,
         score: Callable[[list[dict[str, Any]]], np.ndarray],
     ):
         self._certain = certain
@@ -83,28 +86,30 @@ class TaskFinder:
             self._sets, self._has_tried = sets, False
 
     def tasks(self, given: np.ndarray) -> np.ndarray:
-        """[K] The functions that judge tasks, once it has seen which of them scored some rollouts."""
+        """[K] The functions that judge tasks, after learning from `given[n, K]`: which scored what."""
         with self._lock:
             self._together |= together(given)
             settled = self._known() & ~self._in_doubt()
-            if given[~given[:, settled].any(axis=1)][:, self._in_doubt()].any():
+            without_task = ~given[:, settled].any(axis=1)
+            if given[without_task][:, self._in_doubt()].any():
                 self._try_other_rows()
             return self._known()
 
-    def settled(self) -> list[bool]:
-        """The functions that judge tasks, with no rollouts to go by."""
+    def settled(self) -> np.ndarray:
+        """[K] The functions that judge tasks, with no new rollouts to learn from."""
         with self._lock:
             self._try_other_rows()
-            return self._known().tolist()
+            return self._known()
 
     def _known(self) -> np.ndarray:
         return np.array(judge_tasks(self._together, self._declared, self._certain))
 
     def _in_doubt(self) -> np.ndarray:
-        """The functions that overlap no earlier task's, of which one has yet to score anything."""
-        tasks = np.triu(self._known()[:, None] & np.ones_like(self._together), 1)  # [earlier, later]
-        unseen = (tasks & ~self._together.diagonal()[:, None]).any(axis=0)
-        return unseen & ~(tasks & self._together).any(axis=0) & ~np.array(self._declared)
+        """[K] The functions that have no overlap so far, but follow a task that has scored nothing yet."""
+        earlier_task = np.triu(self._known()[:, None] & np.ones_like(self._together), 1)  # [earlier, later]
+        follows_unseen_task = (earlier_task & ~self._together.diagonal()[:, None]).any(axis=0)
+        overlaps = (earlier_task & self._together).any(axis=0)
+        return follows_unseen_task & ~overlaps & ~self._declared
 
     def _try_other_rows(self) -> None:
         if self._has_tried or not self._in_doubt().any():
@@ -112,7 +117,7 @@ class TaskFinder:
         rows, self._has_tried = [row for each in self._sets() for row in sample_rows(each)], True
         random.Random(0).shuffle(rows)
         for start in range(0, len(rows), _ROWS_A_TRIAL):
-            # A function may well refuse a completion that no model wrote.
+            # A function may raise on the stand-in completion, which must not stop the run.
             with contextlib.suppress(UserError):
                 self._together |= together(np.isfinite(self._score(rows[start : start + _ROWS_A_TRIAL])))
             if not self._in_doubt().any():

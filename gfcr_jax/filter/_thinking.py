@@ -38,8 +38,9 @@ def thinking_advantage(end: str = "</think>", *, bonus: float = 0.05) -> Transfo
 
     def reference_of(reference: jax.Array, pool: Pool, context: Context) -> jax.Array:
         thought = pool.judged & ~skipped(pool, context)
-        first = group_mean(pool.correct, jnp.where(thought.any(axis=1, keepdims=True), thought, pool.judged))
-        return jnp.where(jnp.isnan(reference[pool.prompt_id]), first, reference[pool.prompt_id])
+        counted = jnp.where(thought.any(axis=1, keepdims=True), thought, pool.judged)
+        stored = reference[pool.prompt_id]  # NaN before the prompt's first group
+        return jnp.where(jnp.isnan(stored), group_mean(pool.correct, counted), stored)
 
     def apply(reference: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
         members, direct = pool.finished[:, None] & pool.valid, skipped(pool, context)

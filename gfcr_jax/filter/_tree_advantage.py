@@ -1,6 +1,6 @@
 """Segment advantages from the values of subtrees: TreeRPO and TreeRL."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, group_std, is_flat, recorded
 from gfcr_jax.errors import require
 
-_Carry = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
+
+class _Walk(NamedTuple):
+    """A walk from the leaves to the root. Each member is at the last of its segments with no advantage."""
+
+    value: jax.Array  # [R, G] that segment's V
+    leaves: jax.Array  # [R, G] the leaves below it
+    reach: jax.Array  # [R, G] how many of the member's tokens lead to a leaf that is in the loss
+    end: jax.Array  # [R, G] the position at which the segment ends
+    advantage: jax.Array  # [R, G, T]
+    done_from: jax.Array  # [R, 1] forks at or after this position are merged; 0 when the walk is over
 
 
 @recorded
@@ -62,17 +71,16 @@ def tree_advantage(
         values = jnp.broadcast_to(value[:, None, :], siblings.shape)
         if estimator == "treerl":
             counts = siblings * leaves[:, None, :]
-            above = (counts * values).sum(axis=-1) / jnp.maximum(counts.sum(axis=-1), 1)
-            return jnp.sqrt(leaves) * (2 * value - above), above
+            parent_value = (counts * values).sum(axis=-1) / jnp.maximum(counts.sum(axis=-1), 1)
+            return jnp.sqrt(leaves) * (2 * value - parent_value), parent_value
         mean = group_mean(values, siblings)
-        spread = values.max(axis=-1, where=siblings, initial=-jnp.inf) - values.min(
-            axis=-1, where=siblings, initial=jnp.inf
-        )
+        highest = values.max(axis=-1, where=siblings, initial=-jnp.inf)
+        lowest = values.min(axis=-1, where=siblings, initial=jnp.inf)
         variance = group_std(values, siblings, ddof=0) ** 2
         divisor = (
             jnp.maximum(mean * (1 - mean), variance) if scale == "bernoulli" else group_std(values, siblings)
         )
-        return jnp.where(spread > min_spread + 1e-6, (value - mean) / divisor, 0), mean
+        return jnp.where(highest - lowest > min_spread + 1e-6, (value - mean) / divisor, 0), mean
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         members, positions = jnp.arange(pool.parent.shape[1]), jnp.arange(pool.tokens.shape[-1])
@@ -83,41 +91,43 @@ def tree_advantage(
             centred = (value - group_mean(value, leaf)[:, None]) * count / jnp.maximum(count - 1, 1)
             value = jnp.where(leaf & ~is_flat(value, leaf)[:, None], centred, 0)
 
-        def merge_deepest(carry: _Carry) -> _Carry:
-            """Closes each group's last open branching point: one level of a walk to the root."""
-            value, leaves, reach, end, advantage, closed_at = carry
-            at = jnp.where(pool.forked_at < closed_at, pool.forked_at, -1).max(axis=1, keepdims=True)
+        def merge_deepest(walk: _Walk) -> _Walk:
+            """Gives advantages to the segments after each group's deepest remaining fork, and merges them."""
+            at = jnp.where(pool.forked_at < walk.done_from, pool.forked_at, -1).max(axis=1, keepdims=True)
             starts_here = pool.forked_at == at
-            # A fork's parent goes on as one of the branches, and the members that start at 0 share the root.
-            trunk = jnp.where(at == 0, -1, jnp.where(starts_here, pool.parent, members))
-            here = starts_here | (
-                (at > 0)
-                & (starts_here[:, None, :] & (pool.parent[:, None, :] == members[:, None])).any(axis=-1)
-            )
-            siblings = (trunk[..., None] == trunk[:, None, :]) & (here & (leaves > 0))[:, None, :]
-            gain, above = compare(value, leaves, siblings)
-            segment = (
-                (here & (leaves > 0))[..., None] & (positions >= at[..., None]) & (positions < end[..., None])
-            )
-            goes_on = here & ~starts_here
-            leads_on = goes_on & (siblings & (reach > 0)[:, None, :]).any(axis=-1)
-            return (
-                jnp.where(goes_on, above, value),
-                jnp.where(goes_on, (siblings * leaves[:, None, :]).sum(axis=-1), leaves),
-                jnp.where(leads_on, jnp.maximum(reach, at), reach),
-                jnp.where(here, at, end),
-                jnp.where(segment, gain[..., None], advantage),
-                jnp.maximum(at, 0),
+            # A fork's parent continues as one of the branches. The members that start at 0 share the root.
+            is_parent = pool.parent[:, None, :] == members[:, None]  # [R, parent, child]
+            here = starts_here | ((at > 0) & (starts_here[:, None, :] & is_parent).any(axis=-1))
+            node = jnp.where(at == 0, -1, jnp.where(starts_here, pool.parent, members))
+            branches = here & (walk.leaves > 0)
+            siblings = (node[..., None] == node[:, None, :]) & branches[:, None, :]
+            gain, parent_value = compare(walk.value, walk.leaves, siblings)
+            segment = branches[..., None] & (positions >= at[..., None]) & (positions < walk.end[..., None])
+            # From here to the root, each parent stands for all of its branches.
+            parents = here & ~starts_here
+            leads_to_loss = parents & (siblings & (walk.reach > 0)[:, None, :]).any(axis=-1)
+            return _Walk(
+                value=jnp.where(parents, parent_value, walk.value),
+                leaves=jnp.where(parents, (siblings * walk.leaves[:, None, :]).sum(axis=-1), walk.leaves),
+                reach=jnp.where(leads_to_loss, jnp.maximum(walk.reach, at), walk.reach),
+                end=jnp.where(here, at, walk.end),
+                advantage=jnp.where(segment, gain[..., None], walk.advantage),
+                done_from=jnp.maximum(at, 0),
             )
 
-        unfinished = jnp.where(pool.finished, len(positions) + 1, 0)[:, None]
-        # How many of each member's tokens lead to a leaf that is in the loss.
-        reach = jnp.where(leaf & (pool.weight != 0), pool.length, 0)
-        start = value, leaf.astype(jnp.int32), reach, pool.length, jnp.zeros_like(pool.advantage), unfinished
-        _, _, reach, _, advantage, _ = jax.lax.while_loop(lambda carry: carry[-1].any(), merge_deepest, start)
-        # A pruned, unscored or masked member still holds the segments that lead to its forks.
-        trunks = (pool.weight == 0) & (reach > 0)
-        advantage *= pool.written & ~(trunks[..., None] & (positions >= reach[..., None]))
+        start = _Walk(
+            value=value,
+            leaves=leaf.astype(jnp.int32),
+            reach=jnp.where(leaf & (pool.weight != 0), pool.length, 0),
+            end=pool.length,
+            advantage=jnp.zeros_like(pool.advantage),
+            done_from=jnp.where(pool.finished, len(positions) + 1, 0)[:, None],
+        )
+        walk = jax.lax.while_loop(lambda walk: walk.done_from.any(), merge_deepest, start)
+        # A pruned, unscored or masked member is still trained on the segments that lead to its forks.
+        trunks = (pool.weight == 0) & (walk.reach > 0)
+        past_last_fork = trunks[..., None] & (positions >= walk.reach[..., None])
+        advantage = walk.advantage * (pool.written & ~past_last_fork)
         weight = jnp.where(trunks, pool.weight.max(axis=1, keepdims=True), pool.weight)
         metrics = {"leaves": Mean.of(leaf.sum(axis=1), where=pool.finished)}
         return state, pool.replace(advantage=pool.advantage + advantage, weight=weight), metrics

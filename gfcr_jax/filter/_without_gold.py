@@ -12,7 +12,7 @@ from gfcr_jax.core import Context, Origin, Pool, Rollout
 from gfcr_jax.errors import require
 
 FinalAnswer = Callable[[str], Hashable | None]
-_TEMPLATE_TOKENS = 32  # what a chat template puts round one message
+_TEMPLATE_TOKENS = 32  # room for what a chat template adds to one message
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,14 +20,14 @@ class Labeller:
     """What `filter.reward` takes as `without_gold`."""
 
     label: Callable[[Pool, jax.Array, Context, FinalAnswer | None], tuple[jax.Array, Pool]]
-    """Returns `[R, G]` outcomes, NaN for none, of which those of the marked members are used."""
+    """Returns `[R, G]` outcomes, with NaN for none. Only those of the marked members are used."""
     compares_answers: bool = False
 
 
 def same_answer(
     final_answer: FinalAnswer, pool: Pool, members: jax.Array, context: Context
 ) -> tuple[jax.Array, Pool]:
-    """[R, G, G] Whether two of the marked members give the same answer. One with none agrees with nobody."""
+    """[R, G, G] Whether two of the marked members give the same answer. Members with none never agree."""
 
     def number_answers(rollouts: list[Rollout]) -> list[int]:
         numbers: dict[Hashable, int] = {None: 0}
@@ -72,9 +72,10 @@ def majority_vote(*, min_votes: int = 2) -> Labeller:
         together, pool = same_answer(final_answer, pool, voters, context)
         votes = together.sum(axis=-1)
         most = votes.max(axis=1, keepdims=True)
-        decided = ((votes == most).sum(axis=1, keepdims=True) == most) & (most >= min_votes)
-        outcome = jnp.where(decided, votes == most, jnp.nan)
-        # A rollout is scored once, so a second vote could leave two answers right in one group.
+        # One answer with `most` votes has exactly that many members. Any more means a tie.
+        is_untied = (votes == most).sum(axis=1, keepdims=True) == most
+        outcome = jnp.where(is_untied & (most >= min_votes), votes == most, jnp.nan)
+        # A reopened group keeps its first winner. Earlier scores stand, so a new one would make two right.
         winners = voters & pool.scored & (pool.outcome == 1)
         agrees = (together & winners[:, None]).any(axis=-1)
         return jnp.where(winners.any(axis=1, keepdims=True), agrees, outcome), pool
@@ -155,7 +156,10 @@ def self_judge(
 
 
 def _exclusive(replies: list[list[int]]) -> np.ndarray:
-    """Maps the chances of starting with each reply to those of giving it: "10" starts with "1" too."""
+    """The matrix that turns P(the text starts with each reply) into P(the text is that reply).
+
+    They differ when one reply is a prefix of another, as "1" is of "10".
+    """
     starts = [[longer[: len(reply)] == reply for longer in replies] for reply in replies]
     return np.linalg.pinv(np.array(starts, float)).round(6).astype(np.float32)
 

@@ -102,9 +102,10 @@ def _follow_up(
 ) -> Transform:
     require(isinstance(text, str) and text, f"generate.{name}: the turn must be some text, not {text!r}.")
     choose = chooser(f"generate.{name}", strength)
+    # Two columns: whether each group is guided, and which turns were already considered for a reply.
     choice, handled = f"{name}/choice", f"{name}/handled"
 
-    def start(pool: Pool, context: Context) -> tuple[Pool, Metrics]:
+    def choose_groups(pool: Pool, context: Context) -> tuple[Pool, Metrics]:
         new = pool.running & (pool.columns[choice] == _UNDECIDED)
         guided = new & choose(pool, context)
         if ask:
@@ -120,7 +121,8 @@ def _follow_up(
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         host, width = context.host, context.spec.max_new_tokens
 
-        def speak(rollouts: list[Rollout], step: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        def replies(rollouts: list[Rollout], step: np.ndarray) -> list[tuple[int, np.ndarray]]:
+            """The length and the padded tokens of each reply. An answer that is good enough gets none."""
             scores = (
                 unless.rollouts(host, rollouts, int(step), context.spec.steps).values[:, 0]
                 if unless
@@ -135,16 +137,18 @@ def _follow_up(
             ]
             return [(len(turn), np.pad(turn, (0, width - len(turn)))) for turn in turns]
 
-        pool, metrics = start(pool, context)
-        due = (pool.running & (pool.columns[choice] == _GUIDED))[:, None] & (pool.status == Status.STOPPED)
-        due &= ~pool.columns[handled].any(axis=-1) & ~pool.scored & (pool.length > 0) & ~pool.failed
+        pool, metrics = choose_groups(pool, context)
+        guided = pool.running & (pool.columns[choice] == _GUIDED)
+        ended = (pool.status == Status.STOPPED) & (pool.length > 0)
+        due = guided[:, None] & ended & ~pool.columns[handled].any(axis=-1) & ~pool.scored & ~pool.failed
         (count, tokens), pool = host.for_rollouts(
-            speak, (jnp.int32(0), jnp.zeros(width, jnp.int32)), pool, due, context.step
+            replies, (jnp.int32(0), jnp.zeros(width, jnp.int32)), pool, due, context.step
         )
         due &= ~pool.failed
         spoken = due & (count > 0) & (pool.length + count < pool.budget)
-        # Marked on the turn's last token, so that a fork inherits the mark only along with the whole turn.
-        marks = pool.columns[handled] | (due[..., None] & (jnp.arange(width) == pool.length[..., None] - 1))
+        # The mark is on the turn's last token, so a fork inherits it only if it copies the whole turn.
+        last_token = jnp.arange(width) == pool.length[..., None] - 1
+        marks = pool.columns[handled] | (due[..., None] & last_token)
         pool = pool.extend(spoken, tokens, count, Origin.GUIDANCE).replace(
             status=jnp.where(spoken, Status.RUNNING, pool.status), columns=pool.columns | {handled: marks}
         )

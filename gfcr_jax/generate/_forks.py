@@ -65,9 +65,10 @@ def fork_every(interval: int | None = None, *, branches: int = 2, depth: int = 3
         return tokens
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
-        # A rollout is never held up at a fork: it goes on as the first branch, and the others start late.
-        count = jnp.cumsum(pool.token_mask & is_written_or_shared(pool.origin), axis=-1)
-        at = (count[:, :, None, :] <= spacing(context.spec) * jnp.arange(1, depth)[:, None]).sum(axis=-1)
+        # A rollout does not wait at a fork. It continues as the first branch, and the others start later.
+        model_tokens = jnp.cumsum(pool.token_mask & is_written_or_shared(pool.origin), axis=-1)
+        level_ends = spacing(context.spec) * jnp.arange(1, depth)
+        at = (model_tokens[:, :, None, :] <= level_ends[:, None]).sum(axis=-1)  # [R, G, depth - 1]
         wanted = _may_fork(pool)[..., None] & (at < pool.length[..., None]) & (at > pool.forked_at[..., None])
         pool, metrics = _fork_all(pool, wanted & ~_has_fork_at(pool, at), at, branches - 1)
         return state, pool, metrics
@@ -129,27 +130,23 @@ def fork_surprising(
         answer_at, pool = context.host.for_rollouts(find_answers, jnp.int32(0), pool, members)
         members &= ~pool.failed
         positions = jnp.arange(pool.tokens.shape[-1])
-        open_ = (
-            members[..., None]
-            & pool.token_mask
-            & (pool.origin == Origin.SAMPLED)
-            & (positions <= answer_at[..., None])
-        )
-        # Not where a rollout has branched already: at its own start, or at its forks'.
-        open_ &= (pool.parent < 0)[..., None] | (positions > pool.forked_at[..., None])
-        parent = jnp.where(pool.parent < 0, open_.shape[1], pool.parent)
-        open_ = open_.at[jnp.arange(len(open_))[:, None], parent, pool.forked_at].set(False, mode="drop")
+        sampled = pool.token_mask & (pool.origin == Origin.SAMPLED)
+        eligible = members[..., None] & sampled & (positions <= answer_at[..., None])
+        # Exclude the positions that have a fork already, both in the fork and in its parent.
+        eligible &= (pool.parent < 0)[..., None] | (positions > pool.forked_at[..., None])
+        rows, parent = jnp.arange(len(members)), jnp.where(pool.parent < 0, members.shape[1], pool.parent)
+        eligible = eligible.at[rows[:, None], parent, pool.forked_at].set(False, mode="drop")
 
+        # Take each member's best positions, and then the best of those within each tree.
         surprisal, at = jax.lax.top_k(
-            jnp.where(open_, -pool.behaviour_logprobs, -jnp.inf), min(points, len(positions))
+            jnp.where(eligible, -pool.behaviour_logprobs, -jnp.inf), min(points, len(positions))
         )
         tree = jnp.repeat(_roots(pool), at.shape[-1], axis=1)
         rank = jnp.argsort(jnp.argsort(-surprisal.reshape(tree.shape), axis=1), axis=1)
-        ahead = ((tree[:, None, :] == tree[..., None]) & (rank[:, None, :] < rank[..., None])).sum(axis=-1)
+        same_tree = tree[:, None, :] == tree[..., None]
+        rank_in_tree = (same_tree & (rank[:, None, :] < rank[..., None])).sum(axis=-1).reshape(at.shape)
         pool = pool.replace(columns=pool.columns | {_ROUNDS: pool.columns[_ROUNDS] + members.any(axis=1)})
-        pool, metrics = _fork_all(
-            pool, (ahead.reshape(at.shape) < points) & (surprisal > -jnp.inf), at, branches
-        )
+        pool, metrics = _fork_all(pool, (rank_in_tree < points) & (surprisal > -jnp.inf), at, branches)
         return state, pool, metrics
 
     def needs(spec: Spec) -> Needs:
@@ -176,8 +173,8 @@ def _fork_all(pool: Pool, wanted: jax.Array, at: jax.Array, times: int) -> tuple
     grown, new = fork(
         pool, *(jnp.repeat(each.reshape(len(at), -1), times, axis=1) for each in (wanted, parent, at))
     )
-    # The groups were running already. The very same array tells `chain` that none was dropped.
     metrics = {"forks": new.sum(), "shared_tokens": grown.forked_at.sum(where=new)}
+    # No group's status changed. `chain` adds a drop metric unless it gets the same array object back.
     return grown.replace(group_status=pool.group_status), metrics
 
 
@@ -188,7 +185,7 @@ def _has_fork_at(pool: Pool, positions: jax.Array) -> jax.Array:
 
 
 def _roots(pool: Pool) -> jax.Array:
-    """[R, G] The member that each descends from, and that is no fork itself."""
+    """[R, G] The first-level rollout that each member descends from."""
     root = jnp.where(pool.parent < 0, jnp.arange(pool.parent.shape[1]), pool.parent)
     for _ in range(root.shape[1].bit_length()):  # each pass doubles the number of generations covered
         root = jnp.take_along_axis(root, root, axis=1)

@@ -28,7 +28,8 @@ from gfcr_jax.environments import Episode, Episodes, declared
 from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import INTERACT, TURN_PAUSE
 
-_OPENED, _ANSWERED = "interact/opened", "interact/answered"
+_OPENED = "interact/opened"  # [R] whether the text from the environment's reset is in the prompt
+_ANSWERED = "interact/answered"  # [R, G] the rollout's length when the environment last answered it
 _FLAGS = ("done", "lost", "errors", "timeouts", "at_turn_limit")
 
 
@@ -110,7 +111,7 @@ def interact(
                 if (length := len(host.data.format.encode(prompt))) <= limit:
                     return prompt
             require(
-                group.is_task,  # a proposed task may be of any length, and is discarded
+                group.is_task,  # a proposed task that is too long is discarded, and is no error
                 f"With the text from the environment's reset, a prompt has {length:,} tokens. Raise "
                 "sampling.max_prompt_tokens.",
             )
@@ -124,6 +125,7 @@ def interact(
     def answer(
         host: Host, width: int, rollouts: list[Rollout], ids: np.ndarray, room: np.ndarray
     ) -> list[tuple]:
+        # `room` is the tokens left in each budget, and -1 where the episode is over.
         live = dict(zip(ids[room >= 0].tolist(), room[room >= 0].tolist(), strict=True))
         asked = [Episode(each.id, each.row, each.prompt, each.turns, live[each.id]) for each in rollouts]
         results = []
@@ -135,9 +137,9 @@ def interact(
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         host, spec, width = context.host, context.spec, context.spec.max_new_tokens
-        open_ = pool.running[:, None] & pool.fresh & ~pool.scored
+        in_progress = pool.running[:, None] & pool.fresh & ~pool.scored
         if has_openings:
-            new = open_.any(axis=1) & ~pool.columns[_OPENED]
+            new = in_progress.any(axis=1) & ~pool.columns[_OPENED]
             pool, _, overlong = host.rewrite_prompts(
                 functools.partial(opened, host, spec.max_prompt_tokens), pool, new
             )
@@ -145,10 +147,10 @@ def interact(
                 columns=pool.columns | {_OPENED: pool.columns[_OPENED] | (new & ~pool.failed)}
             )
 
-        due = open_ & (pool.status == Status.STOPPED) & (pool.length > pool.columns[_ANSWERED]) & ~pool.failed
-        room = jnp.where(
-            due | (open_ & (pool.status == Status.RUNNING)), jnp.maximum(pool.budget - pool.length, 0), -1
-        )
+        awaits_answer = (pool.status == Status.STOPPED) & (pool.length > pool.columns[_ANSWERED])
+        due = in_progress & awaits_answer & ~pool.failed
+        decoding = in_progress & (pool.status == Status.RUNNING)
+        room = jnp.where(due | decoding, jnp.maximum(pool.budget - pool.length, 0), -1)
         like = jnp.int32(0), jnp.zeros(width, jnp.int32), jnp.float32(0), jnp.zeros(len(_FLAGS), jnp.int32)
         (count, tokens, total, flags), pool = host.for_rollouts(
             functools.partial(answer, host, width), like, pool, due, pool.id, room, pinned=True

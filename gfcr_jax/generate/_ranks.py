@@ -1,6 +1,6 @@
-"""The order in which transforms get to continue a rollout that has ended."""
+"""Each `Transform.rank`: the order in which transforms may continue a rollout that has ended."""
 
 PLAN, INTERACT, REFLECT, FORK = range(4)
 
 TURN_PAUSE = 64
-"""The most forward passes for which an ended turn waits for its reply, while others decode."""
+"""A turn that has ended waits at most this many forward passes for its reply, while others decode."""

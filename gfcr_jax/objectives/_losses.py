@@ -1,4 +1,4 @@
-"""The named objectives. In the formulas, A is the advantage and r = exp(logprobs - old_logprobs)."""
+"""Objectives whose ratios are against the policy at the start of the step."""
 
 from collections.abc import Callable
 
@@ -184,7 +184,10 @@ def token_ratio(batch: Batch) -> jax.Array:
 
 
 def rollout_ratio(batch: Batch) -> jax.Array:
-    """The rollout's ratio in value, with each token's own gradient, so per-token advantages work too."""
+    """[n, T] The geometric mean of each rollout's ratios.
+
+    Its gradient goes through each token's own log-prob, so that per-token advantages work too.
+    """
     total = jnp.where(batch.mask, batch.logprobs - batch.old_logprobs, 0).sum(axis=1, keepdims=True)
     mean = jax.lax.stop_gradient(total) / jnp.maximum(batch.mask.sum(axis=1, keepdims=True), 1)
     log_ratio = batch.logprobs - jax.lax.stop_gradient(batch.logprobs) + mean
@@ -198,6 +201,7 @@ def clipped(
     dual_clip: float | None = None,
     centre_of: Callable[[Batch], jax.Array | float] = lambda batch: 1.0,
 ) -> Callable[[Batch], TokenLoss]:
+    """PPO's token loss, with the ratio clipped to [centre - `low`, centre + `high`]."""
     require(low >= 0 and high >= 0, f"clip_low and clip_high must be 0 or more, not {low} and {high}.")
     require(dual_clip is None or dual_clip > 1, f"dual_clip must be above 1, not {dual_clip}.")
 

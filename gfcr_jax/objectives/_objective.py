@@ -53,8 +53,8 @@ class Objective:
 
     token_loss: Callable[[Batch], tuple[jax.Array, dict[str, jax.Array]]]
     """Returns the `[n, T]` losses, and `[n, T]` statistics whose means over the trained tokens are logged.
-    Of `logprobs` and `old_logprobs`, a rollout's losses may read its own row only: rollouts are computed a
-    few at a time, and the other rows may hold placeholders."""
+    A rollout's losses may read only its own row of `logprobs` and `old_logprobs`. Rollouts are computed a
+    few at a time, so the other rows may hold placeholders."""
     average: Literal["token", "rollout", "constant"] = "token"
     """Over all tokens; within each rollout and then over rollouts; or a sum divided by rollouts x T."""
     needs_advantage: bool = False
@@ -81,7 +81,7 @@ class Objective:
 
         The importance weight w = exp(old - behaviour) covers stale weights, stale KV and sampler rounding.
         "truncate" uses min(w, cap); "reject" zeroes tokens with w > cap but keeps them in the denominator.
-        "mask_stale" leaves only replayed tokens to correct, and truncates those.
+        "mask_stale" truncates for replayed tokens and gives the rest 1, since the learner masks stale ones.
         """
         losses, statistics = self._checked_token_loss(batch)
         losses *= batch.weight[:, None]

@@ -1,4 +1,4 @@
-"""Objectives that take the ratios of off-policy tokens against their behaviour log-probs themselves."""
+"""Objectives that correct off-policy tokens themselves, with a ratio against the behaviour log-probs."""
 
 import jax
 import jax.numpy as jnp
@@ -158,5 +158,6 @@ def adaptthink(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
 
 
 def _as_old(batch: Batch, origin: int) -> Batch:
+    """The batch with `behaviour_logprobs` as the `old_logprobs` of the tokens of this origin."""
     old: jax.Array = jnp.where(batch.origin == origin, batch.behaviour_logprobs, batch.old_logprobs)
     return batch.replace(old_logprobs=old)

@@ -1,5 +1,7 @@
 """Methods that decide where the rollouts go."""
 
+import math
+
 import optax
 from ml_collections import ConfigDict
 
@@ -24,7 +26,7 @@ def vade(config: ConfigDict) -> Recipe:
     Paper: "VADE: Variance-Aware Dynamic Sampling via Online Sample-Level Difficulty Estimation for Multimodal
     RL", https://arxiv.org/abs/2511.18902
     """
-    # The paper has no random share. On the quickstart the model then forgets the prompts that it had solved.
+    # The paper has revisit=0, with which the quickstart's model forgets the prompts that it had solved.
     return grpo(config).add(control.vade(revisit=0.25))
 
 
@@ -46,9 +48,9 @@ def sec(config: ConfigDict) -> Recipe:
 
 
 def with_half_groups(recipe: Recipe, config: ConfigDict) -> Recipe:
-    """Half a group first, and the rest if none is correct."""
+    """The recipe, sampling half of each group first, and the rest only if none is correct."""
     size = config.batch.group_size
-    stage = -(-size // 2)
+    stage = math.ceil(size / 2)
     return recipe.add(control.initial_size(stage), control.grow_groups(stage, size))
 
 

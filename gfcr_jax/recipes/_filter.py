@@ -26,7 +26,7 @@ def gfpo(config: ConfigDict) -> Recipe:
     parts = (
         generate.sync(),
         filter.reward(config.reward),
-        filter.length_discount(),  # with rewards of 0 and 1 alone, nothing would favour the shorter
+        filter.length_discount(),  # otherwise correct rollouts of any length get equal rewards
         filter.keep_concise(),
         filter.group_advantage(ddof=0),
     )

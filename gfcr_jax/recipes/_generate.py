@@ -6,7 +6,7 @@ from gfcr_jax import filter, generate, objectives
 from gfcr_jax.core import chain
 from gfcr_jax.recipes._recipe import Recipe
 
-# A fork's own tokens may be few, and an average within each rollout would give them all of its weight.
+# Average over tokens. An average within each rollout would overweight a fork with few tokens of its own.
 _BY_TOKEN = objectives.dapo(clip_high=0.2)
 
 

@@ -13,5 +13,5 @@ def gfcr(config: ConfigDict) -> Recipe:
 
     Paper: This library's own design.
     """
-    # Replay that never stops keeps the quickstart's accuracy near or under 0.5.
+    # Replay stops early, because the quickstart's accuracy otherwise stays near or under 0.5.
     return with_early_replay(with_half_groups(april(config), config), config)

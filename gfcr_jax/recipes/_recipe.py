@@ -9,7 +9,7 @@ from gfcr_jax.core import Transform, insert
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A rollout chain and how to learn from it. `config.objective` and `learner.minibatches` win over it."""
+    """A rollout chain and how to learn from it. `config.objective` and `learner.minibatches` override it."""
 
     chain: Transform
     objective: objectives.Objective = dataclasses.field(default_factory=objectives.grpo)
@@ -17,7 +17,7 @@ class Recipe:
     """Optimiser updates for each batch."""
 
     def add(self, *transforms: Transform) -> "Recipe":
-        """This recipe with transforms, or chains, each put in at its phase ("score" if it has none).
+        """Returns this recipe with each transform, or chain, inserted at its phase ("score" if it has none).
 
         >>> import gfcr_jax as gfcr
         >>> gfcr.recipes.grpo(gfcr.default_config()).add(gfcr.filter.mask_truncated()).chain.name

@@ -38,7 +38,7 @@ def exgrpo(config: ConfigDict) -> Recipe:
         capacity=config.replay.capacity,
     )
     recipe = Recipe(dr_grpo(config).chain, objectives.exgrpo())
-    # The paper retires a solved prompt for good. On the quickstart the model then forgets how to solve any.
+    # The paper has revisit=0, with which the quickstart's model forgets the prompts that it had solved.
     return recipe.add(control.retire_solved(revisit=0.25), control.success_buckets(), experience)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from gfcr_jax.core import Host
 from gfcr_jax.rewards import message_text
 
-# Thai, Lao, kana and Chinese characters. Nothing marks their words, so each character counts as one.
+# Thai, Lao, kana and Chinese characters. These have no spaces, so each character counts as a word.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|[^\s.,;:!?'\"`$\u3001\u3002\u2018\u2019\u201c\u201d]")
 
@@ -22,7 +22,7 @@ class Novelty:
     def refusal(self, prompt: Any) -> str | None:
         """Returns "held_out", "in_data", or None for a new prompt."""
         whole, requests = _whole(prompt), _requests(prompt)
-        # Either way round, since a template may be wrapped round one and not the other.
+        # Test containment in both directions, because only one of the two may be inside a template.
         if any(held in whole or any(request in held for request in requests) for held in self._held_out):
             return "held_out"
         return "in_data" if hash(whole) in self._in_data else None
@@ -39,6 +39,6 @@ def _whole(prompt: Any) -> str:
 
 
 def _words(text: str) -> str:
-    """Words and operators, with a space round each, so that "2 + 2" is not found in "12 + 23"."""
+    """Words and operators, with spaces around each, so that "2 + 2" is not found in "12 + 23"."""
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
     return f" {' '.join(words)} "

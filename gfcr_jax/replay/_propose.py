@@ -31,10 +31,13 @@ from gfcr_jax.data import as_prompt, as_row
 from gfcr_jax.errors import UserError, require, require_shares
 from gfcr_jax.replay._novelty import Novelty
 
+# The stages of a proposal. Those from _PASSED on are verdicts.
 _IDLE, _ASKING, _REPLIED, _ON_TRIAL, _PASSED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY = range(8)
 
 
 class Provenance(struct.PyTreeNode):
+    """Where each of n tasks came from."""
+
     seed: jax.Array  # [n] the id of the prompt that the task was made from
     step: jax.Array  # [n] of its trial
     version: jax.Array  # [n] of the policy then
@@ -46,14 +49,14 @@ class Provenance(struct.PyTreeNode):
 
 
 class ProposerState(struct.PyTreeNode):
-    """Each of the pool's probe rows takes one proposal from its seed to its verdict."""
+    """Each of the pool's probe rows holds one proposal, from the choice of its seed to its verdict."""
 
     stage: jax.Array  # [R]
-    reply: jax.Array  # [R, T] the policy's, when it was asked
+    reply: jax.Array  # [R, T] the policy's reply to `ask`
     reply_length: jax.Array  # [R]
     draft: OwnPrompts  # [R] the task on trial, before an environment adds to its prompt
     trial: Provenance  # [R]
-    kept: Provenance  # [K] beside `Pool.tasks`
+    kept: Provenance  # [K] one for each place in `Pool.tasks`
     started_at: jax.Array  # [] the latest step that began proposals
 
     def listing(self, host: Host) -> Iterator[dict[str, Any]]:
@@ -151,19 +154,17 @@ def propose_tasks(
     def write(
         host: Host, seeds: list[Group], keys: np.ndarray, asking: np.ndarray, *reply: np.ndarray
     ) -> list[Any]:
+        """For each seed: the prompt that asks the policy for a task, or a task to try, or None."""
         texts = host.tokenizer.decode([tokens[:length] for tokens, length in zip(*reply, strict=True)])
         novelty = host.keep("propose_tasks", lambda: Novelty(host))
-        return [
-            as_prompt(ask(seed.row))
-            if ask and asks
-            else _draft(
-                host,
-                novelty,
-                seed.row,
-                make_task(dict(seed.row), text if ask else None, np.random.default_rng(key)),
-            )
-            for seed, key, asks, text in zip(seeds, keys, asking, texts, strict=True)
-        ]
+        prompts: list[Any] = []
+        for seed, key, asks, text in zip(seeds, keys, asking, texts, strict=True):
+            if ask and asks:
+                prompts.append(as_prompt(ask(seed.row)))
+            else:
+                task = make_task(dict(seed.row), text if ask else None, np.random.default_rng(key))
+                prompts.append(_draft(host, novelty, seed.row, task))
+        return prompts
 
     def apply(state: ProposerState, pool: Pool, context: Context) -> tuple[ProposerState, Pool, Metrics]:
         spec, free = context.spec, context.spec.is_probe & (pool.group_status == GroupStatus.EMPTY)
@@ -189,7 +190,7 @@ def propose_tasks(
         pool = set_prompts(pool, started, seed).replace(
             failed=written.failed,
             own_prompt=where_rows(started, written.own_prompt, pool.own_prompt),
-            scored=pool.scored | (started & asking)[:, None],  # a proposal is no answer to its seed
+            scored=pool.scored | (started & asking)[:, None],  # the verifier must not score a proposal
         )
         pool = start_probes(pool, spec, started, wanted=jnp.where(asking, 1, spec.group_size))
         state = state.replace(
@@ -210,13 +211,9 @@ def propose_tasks(
         ended = context.spec.is_probe & pool.closed
         known = pool.fresh & jnp.isfinite(pool.outcome)
         rate = group_mean(pool.correct, known)
+        half_unscored = 2 * known.sum(axis=1) <= pool.fresh.sum(axis=1)
         verdict = jnp.select(
-            [
-                state.stage == _ASKING,
-                2 * known.sum(axis=1) <= pool.fresh.sum(axis=1),
-                rate < hardest,
-                rate > easiest,
-            ],
+            [state.stage == _ASKING, half_unscored, rate < hardest, rate > easiest],
             [_REPLIED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY],
             _PASSED,
         )
@@ -236,18 +233,16 @@ def _file_verdicts(state: ProposerState, pool: Pool) -> tuple[ProposerState, Poo
     """Adds the tasks that passed their trial to the table, and counts the others."""
     assert pool.tasks is not None
     passed, tokens = state.stage == _PASSED, state.draft.tokens
-    twins = jnp.tril((tokens[:, None] == tokens).all(axis=-1) & passed, -1).any(axis=1)
-    repeated = passed & (twins | _is_among(state.draft, pool.tasks.prompts))
+    same_tokens = (tokens[:, None] == tokens).all(axis=-1)
+    repeats_earlier_row = jnp.tril(same_tokens & passed, -1).any(axis=1)
+    repeated = passed & (repeats_earlier_row | _is_among(state.draft, pool.tasks.prompts))
     pool, place = add_tasks(pool, passed & ~repeated, state.draft)
     kept = jax.tree.map(lambda table, new: table.at[place].set(new, mode="drop"), state.kept, state.trial)
     verdicts = {"unverifiable": _UNVERIFIABLE, "too_hard": _TOO_HARD, "too_easy": _TOO_EASY}
     metrics = {name: (state.stage == stage).sum() for name, stage in verdicts.items()}
     metrics |= {"kept": (place < len(kept.step)).sum(), "repeated": repeated.sum()}
-    return (
-        state.replace(kept=kept, stage=jnp.where(state.stage >= _PASSED, _IDLE, state.stage)),
-        pool,
-        metrics,
-    )
+    stage = jnp.where(state.stage >= _PASSED, _IDLE, state.stage)
+    return state.replace(kept=kept, stage=stage), pool, metrics
 
 
 def _is_among(drafts: OwnPrompts, tasks: OwnPrompts) -> jax.Array:
@@ -256,7 +251,7 @@ def _is_among(drafts: OwnPrompts, tasks: OwnPrompts) -> jax.Array:
 
 
 def _draft(host: Host, novelty: Novelty, seed: dict[str, Any], task: Any) -> dict[str, Any] | None:
-    """The task as a row, or None if it may not be tried. Logs which it was."""
+    """The task as a row, or None if it may not be tried. Logs the reason for a refusal."""
     require(
         task is None or (isinstance(task, Mapping) and "prompt" in task),
         f"replay.propose_tasks: make_task must return a dict with a `prompt`, or None, not {task!r:.80}.",

@@ -75,11 +75,12 @@ def retry_with_hint(
 
     def apply(plain: OwnPrompts, pool: Pool, context: Context) -> tuple[OwnPrompts, Pool, Metrics]:
         stage, retried = pool.columns[_STAGE], pool.columns[_HINTED]
-        back = pool.finished & (stage == _RETRYING) & ~pool.failed
-        unused = back[:, None] & retried & (pool.status == Status.EMPTY)
+        # Groups whose retries have ended get their plain prompt back, and log-probs under that prompt.
+        returned = pool.finished & (stage == _RETRYING) & ~pool.failed
+        unused = returned[:, None] & retried & (pool.status == Status.EMPTY)
         retried &= ~unused
-        rescued = back[:, None] & retried & pool.correct
-        pool = pool.replace(own_prompt=where_rows(back, plain, pool.own_prompt))
+        rescued = returned[:, None] & retried & pool.correct
+        pool = pool.replace(own_prompt=where_rows(returned, plain, pool.own_prompt))
         logprobs, _ = context.score(pool, rescued)
         failures = pool.finished[:, None] & retried & ~pool.correct
         pool = pool.replace(
@@ -89,6 +90,7 @@ def retry_with_hint(
             weight=jnp.where(failures, 0, pool.weight),
         )
 
+        # All-wrong groups that have not been retried get the hint. Their plain prompt is kept in the state.
         known, places = pool.fresh & jnp.isfinite(pool.outcome), pool.status.shape[1] - pool.spare_members
         wrong = pool.finished & (stage == _UNTRIED) & known.any(axis=1) & ~pool.correct.any(axis=1)
         wrong, no_room = wrong & (pool.wanted < places), wrong & (pool.wanted >= places)
@@ -97,19 +99,17 @@ def retry_with_hint(
             lambda groups: hinted(context.host, groups), pool, wrong & ~pool.failed
         )
         newcomers = retry[:, None] & (pool.status == Status.EMPTY)
-        columns = {_STAGE: jnp.select([retry, back], [_RETRYING, _OVER], stage), _HINTED: retried | newcomers}
+        stage = jnp.select([retry, returned], [_RETRYING, _OVER], stage)
+        columns = {_STAGE: stage, _HINTED: retried | newcomers}
         pool = pool.replace(assisted=pool.assisted | newcomers, columns=pool.columns | columns)
         metrics = {
             "groups": retry.sum(),
             "overlong": overlong.sum(),
             "no_room": no_room.sum(),
-            "rescued": Mean.of(rescued.any(axis=1), where=back),
+            "rescued": Mean.of(rescued.any(axis=1), where=returned),
         }
-        return (
-            plain,
-            pool.reopen(retry, jnp.minimum(pool.wanted + (retries or context.spec.group_size), places)),
-            metrics,
-        )
+        wanted = jnp.minimum(pool.wanted + (retries or context.spec.group_size), places)
+        return plain, pool.reopen(retry, wanted), metrics
 
     def needs(spec: Spec) -> Needs:
         return Needs(members=spec.group_size + (retries or spec.group_size), own_prompts=True)

@@ -41,9 +41,10 @@ def reuse_correct(
         known = pool.finished[:, None] & pool.fresh & pool.valid & jnp.isfinite(pool.outcome)
         wrong, stored = known & ~pool.correct, store.view(pool, context.spec)
         usable = stored.length > 0
-        if not train_on_reused:  # then the reward is enough, and an answer outlives its tokens
+        if not train_on_reused:  # only the reward is needed, so fall back on overwritten answers
             usable |= stored.correct & ~usable.any(axis=1, keepdims=True)
-        usable &= (wrong.any(axis=1) & ~(pool.valid & pool.correct).any(axis=1))[:, None]
+        all_wrong = wrong.any(axis=1) & ~(pool.valid & pool.correct).any(axis=1)
+        usable &= all_wrong[:, None]
         entry_key, member_key, keep_key = jax.random.split(context.key, 3)
         store, pool, added = store.replay(pool, _pick(entry_key, usable), context, float(train_on_reused))
 
@@ -54,7 +55,7 @@ def reuse_correct(
             pool = pool.replace(
                 behaviour_logprobs=jnp.where(added[..., None], logprobs, pool.behaviour_logprobs)
             )
-        # Stored here and not in `observe`, or a later transform would shape the reward twice.
+        # Store here, not in `observe`. Otherwise a later transform would shape a replayed reward twice.
         store = store.add(pool, _pick(keep_key, known & pool.correct), context.step)
         metrics = {"groups": added.sum(), "age": Mean.of(context.step - pool.source_step, where=added)}
         return store, pool, metrics | {"prompts_held": Mean.of(store.live.any(axis=1).sum())}

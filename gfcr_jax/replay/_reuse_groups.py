@@ -1,4 +1,4 @@
-"""Whole groups from the latest policies take part of each batch, with no new rollout. From ReMix."""
+"""ReMix: part of each batch is whole groups from recent policies, which need no sampling."""
 
 import jax
 import jax.numpy as jnp
@@ -52,12 +52,14 @@ def reuse_groups(
     def apply(state: GroupsState, pool: Pool, context: Context) -> tuple[GroupsState, Pool, Metrics]:
         store, batch = state.store, context.spec.batch_groups
         latest = store.entries["source_step"].max(axis=1)
-        whole = (store.live | (store.entries["source_step"] < latest[:, None])).all(axis=1)
-        eligible = whole & (latest < context.step) & (latest >= context.step - max_age)
+        # A prompt's latest group can be replayed only if none of its members was overwritten.
+        intact = (store.live | (store.entries["source_step"] < latest[:, None])).all(axis=1)
+        eligible = intact & (latest < context.step) & (latest >= context.step - max_age)
         if until_step is not None:
             eligible &= context.step <= until_step
         priority = jnp.where(eligible, jax.random.uniform(context.key, eligible.shape), -jnp.inf)
-        pool, rows = pool.recall(priority, min(round(share * batch), batch - 1) - state.recalled, wanted=0)
+        quota = min(round(share * batch), batch - 1)
+        pool, rows = pool.recall(priority, quota - state.recalled, wanted=0)
         stored = store.view(pool, context.spec)
         chosen = rows[:, None] & (stored.source_step == latest[pool.prompt_id, None])
         store, pool, added = store.replay(pool, chosen, context)

@@ -58,7 +58,7 @@ def reuse_members(
     """
     require(count is None or count >= 1, f"replay.reuse_members: count must be at least 1, not {count}.")
     to_store, to_evict = _rules.storing(store), _rules.evicting(evict)
-    to_retrieve = _rules.retrieving(retrieve, lambda context: count or context.spec.group_size)
+    to_retrieve = _rules.retrieving(retrieve, count)
 
     def init(spec: Spec) -> Store:
         places = 2 * spec.group_size if per_prompt is None else per_prompt
@@ -80,9 +80,9 @@ def reuse_members(
 
         kept = fresh & to_store(pool, context.fold_in(1)).astype(bool)
         if distinct:
-            kept &= ~_same(pool, stored).any(axis=-1) & ~jnp.tril(_same(pool, pool) & kept[:, None], -1).any(
-                -1
-            )
+            already_stored = _same(pool, stored).any(axis=-1)
+            repeats_sibling = jnp.tril(_same(pool, pool) & kept[:, None], -1).any(axis=-1)
+            kept &= ~already_stored & ~repeats_sibling
         state, pool, added = state.replay(pool, chosen, context)
         stored = state.view(pool, context.spec)
         urgency = to_evict(_only(stored, stored.length > 0), context.fold_in(2))
@@ -105,6 +105,7 @@ def reuse_members(
 
 
 def _only(stored: Pool, shown: jax.Array) -> Pool:
+    """The stored rollouts that `shown` marks. The other places look empty to a rule."""
     return stored.replace(status=jnp.where(shown, stored.status, Status.EMPTY), length=stored.length * shown)
 
 

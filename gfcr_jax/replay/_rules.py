@@ -23,20 +23,20 @@ def storing(rule: str | Rule) -> Rule:
     return _resolve("store", rule, named)
 
 
-def retrieving(rule: str | Rule, count: Callable[[Context], int]) -> Rule:
-    """The priority of each stored rollout. They stand oldest first, and ties go to the older."""
+def retrieving(rule: str | Rule, count: int | None) -> Rule:
+    """The priority of each stored rollout. They are ordered oldest first, and ties go to the older."""
     named: dict[str, Rule] = {
         "recent": lambda stored, _: jnp.cumsum(stored.length > 0, axis=1),
         "random": lambda stored, context: jax.random.uniform(context.key, stored.length.shape),
         "highest_reward": lambda stored, _: stored.reward,
-        "most_varied": lambda stored, context: _most_varied(stored, count(context)),
+        "most_varied": lambda stored, context: _most_varied(stored, count or context.spec.group_size),
         "lowest_entropy": _lowest_entropy,
     }
     return _resolve("retrieve", rule, named)
 
 
 def evicting(rule: str | Rule) -> Rule:
-    """How readily each stored rollout gives up its place. Ties go to the older."""
+    """The priority of each stored rollout for eviction. Of equals, the older is evicted first."""
     named: dict[str, Rule] = {
         "oldest": lambda stored, _: jnp.zeros_like(stored.reward),
         "lowest_reward": lambda stored, _: -stored.reward,
@@ -60,7 +60,10 @@ def _lowest_entropy(stored: Pool, context: Context) -> jax.Array:
 
 
 def _most_varied(stored: Pool, count: int) -> jax.Array:
-    """The subset of greatest variance is always the j lowest rewards and the rest highest, so scan j."""
+    """Marks the `count` stored rollouts whose rewards have the greatest variance.
+
+    That subset is always the j lowest rewards and the `count` - j highest, so it is enough to try each j.
+    """
     live = stored.length > 0
 
     def subset(lowest: jax.Array) -> jax.Array:
@@ -69,7 +72,7 @@ def _most_varied(stored: Pool, count: int) -> jax.Array:
 
     subsets = jax.vmap(subset)(jnp.arange(count + 1))
     spread = group_std(stored.reward, subsets)
-    # Rounding must not decide a tie, which goes to the larger sum.
+    # A tie goes to the larger mean reward. The tolerance keeps rounding from deciding it.
     tied = spread >= spread.max(axis=0) * (1 - 1e-5)
     best = jnp.where(tied, group_mean(stored.reward, subsets), -jnp.inf).argmax(axis=0)
     return subsets[best, jnp.arange(len(best))]

@@ -27,7 +27,7 @@ from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 class ScaffoldState(struct.PyTreeNode):
     store: Store
-    level: jax.Array  # [N] the prefix's length, in parts of the working
+    level: jax.Array  # [N] the prefix is level / levels of the working
 
 
 @recorded
@@ -72,7 +72,7 @@ def scaffold(
     require(0 < shorten_at <= 1, f"replay.scaffold: shorten_at must be in (0, 1], not {shorten_at}.")
 
     def working(host: Host, rollout: Rollout, width: int) -> np.ndarray:
-        """The number of tokens before the answer, and then the first `width` of them."""
+        """[1 + width] The number of tokens before the answer, followed by those tokens, padded."""
         first_turn = rollout.turns[0][1] if rollout.tokens else []
         tokens = first_turn or host.tokenizer.encode(str(rollout.row.get(column or "") or ""))
         ends = [answer_marks(end)]
@@ -91,9 +91,10 @@ def scaffold(
             stored,
             rows[:, None] & ((stored.length > 0) | bool(column)),
         )
-        count = jnp.minimum(found[..., 0], pool.budget[:, :1]) * level[:, None] // levels
+        working_length, working_tokens = found[..., 0], found[..., 1:]
+        count = jnp.minimum(working_length, pool.budget[:, :1]) * level[:, None] // levels
         helped = jnp.broadcast_to(count > 0, pool.length.shape)
-        pool = pool.extend(helped, found[..., 1:], count)
+        pool = pool.extend(helped, working_tokens, count)
         pool = pool.replace(assisted=pool.assisted | helped, failed=pool.failed | stored.failed)
         store = state.store.count_reuse(pool, (count > 0) & (stored.length > 0))
         metrics = {
@@ -107,7 +108,7 @@ def scaffold(
         known = pool.closed[:, None] & pool.fresh & jnp.isfinite(pool.outcome)
         rate = group_mean(pool.correct, known)
         level = jnp.clip(state.level[pool.prompt_id] + (rate == 0) - (rate >= shorten_at), 0, levels - 1)
-        # The longest, because a lucky guess has no working to lend.
+        # Store the longest correct answer, because a short lucky guess has no working to reuse.
         best = top_members(pool.length, known & pool.correct, 1)
         return ScaffoldState(
             state.store.add(pool, best, context.step), pool.by_prompt(state.level, known.any(axis=1), level)

@@ -33,7 +33,7 @@ _SHOWN = "retrieve_skills/shown"
 
 
 class Skills(struct.PyTreeNode):
-    """K episodes, each of another prompt."""
+    """K episodes, at most one for each prompt."""
 
     prompt_id: jax.Array  # [K] -1 for a free place
     id: jax.Array  # [K] of the rollout
@@ -101,16 +101,14 @@ def retrieve_skills(
     choose, features_of = chooser("replay.retrieve_skills", strength), embed or _hashed_ngrams
 
     def features(pool: Pool, context: Context) -> jax.Array:
-        """Of the task itself, whatever has been added to its prompt."""
+        """[R, D] The features of each group's original prompt, without any added hint or example."""
         ids, positions = pool.prompt_id, jnp.arange(context.spec.max_prompt_tokens)
         tokens = context.prompts.token_at(ids[:, None], positions)
         return features_of(tokens, context.prompts.lengths(ids)).astype(jnp.float32)
 
     def init(spec: Spec) -> Skills:
-        size, zeros = (
-            max(min(capacity, spec.data_prompts), shots),
-            jnp.zeros((1, spec.max_prompt_tokens), jnp.int32),
-        )
+        size = max(min(capacity, spec.data_prompts), shots)
+        prompt = jnp.zeros((1, spec.max_prompt_tokens), jnp.int32)
         # An episode longer than a whole prompt could never be shown.
         width, column = min(spec.max_new_tokens, spec.max_prompt_tokens), jnp.zeros(size, jnp.int32)
         return Skills(
@@ -120,7 +118,7 @@ def retrieve_skills(
             tokens=jnp.zeros((size, width), jnp.int32),
             origin=jnp.zeros((size, width), jnp.int8),
             length=column,
-            features=jnp.zeros((size, jax.eval_shape(features_of, zeros, zeros[:, 0]).shape[-1])),
+            features=jnp.zeros((size, jax.eval_shape(features_of, prompt, prompt[:, 0]).shape[-1])),
             uses=column,
             successes=jnp.zeros(size),
         )
@@ -149,7 +147,7 @@ def retrieve_skills(
 
     def apply(skills: Skills, pool: Pool, context: Context) -> tuple[Skills, Pool, Metrics]:
         stored = skills.prompt_id >= 0
-        # Less the mean, or a template that all prompts share would outweigh what they ask.
+        # Subtract the mean. Otherwise a template that all prompts share would dominate the similarity.
         centre = skills.features.sum(axis=0, where=stored[:, None]) / jnp.maximum(stored.sum(), 1)
         similarity = _unit(features(pool, context) - centre) @ _unit(skills.features - centre).T
         best, places = jax.lax.top_k(
@@ -169,9 +167,8 @@ def retrieve_skills(
 
     def observe(skills: Skills, pool: Pool, context: Context) -> Skills:
         known, shown = pool.closed[:, None] & pool.fresh & jnp.isfinite(pool.outcome), pool.columns[_SHOWN]
-        used = ((shown[..., None] == skills.prompt_id) & (shown >= 0)[..., None]).any(axis=1) & known.any(
-            axis=1, keepdims=True
-        )
+        was_shown = ((shown[..., None] == skills.prompt_id) & (shown >= 0)[..., None]).any(axis=1)  # [R, K]
+        used = was_shown & known.any(axis=1, keepdims=True)
         skills = skills.replace(
             uses=skills.uses + used.sum(axis=0),
             successes=skills.successes + group_mean(pool.correct, known) @ used,
@@ -179,27 +176,23 @@ def retrieve_skills(
 
         width = skills.tokens.shape[1]
         solved = known & pool.judged & pool.correct & (pool.length > 0) & (pool.length <= width)
-        rows = (
-            solved.any(axis=1)
-            & (pool.prompt_id < context.spec.data_prompts)
-            & ~(pool.prompt_id[:, None] == skills.prompt_id).any(axis=1)
-        )
-        at = jnp.arange(len(rows)), top_members(-pool.length, solved, 1).argmax(axis=1)
+        already_stored = (pool.prompt_id[:, None] == skills.prompt_id).any(axis=1)
+        rows = solved.any(axis=1) & (pool.prompt_id < context.spec.data_prompts) & ~already_stored
+        shortest = jnp.arange(len(rows)), top_members(-pool.length, solved, 1).argmax(axis=1)
         worth = jnp.where(skills.prompt_id >= 0, (skills.successes + 1) / (skills.uses + 2), -1)
-        places = (
-            jnp.lexsort((skills.step, worth)).at[jnp.cumsum(rows) - 1].get(mode="fill", fill_value=len(worth))
-        )
+        eviction_order = jnp.lexsort((skills.step, worth))  # free places, then by worth, then by age
+        places = eviction_order.at[jnp.cumsum(rows) - 1].get(mode="fill", fill_value=len(worth))
         zeros = jnp.zeros_like(pool.prompt_id)
         new = Skills(
-            pool.prompt_id,
-            pool.id[at],
-            zeros + context.step,
-            pool.tokens[at][:, :width],
-            pool.origin[at][:, :width],
-            pool.length[at],
-            features(pool, context),
-            zeros,
-            0.0 * zeros,
+            prompt_id=pool.prompt_id,
+            id=pool.id[shortest],
+            step=zeros + context.step,
+            tokens=pool.tokens[shortest][:, :width],
+            origin=pool.origin[shortest][:, :width],
+            length=pool.length[shortest],
+            features=features(pool, context),
+            uses=zeros,
+            successes=zeros.astype(jnp.float32),
         )
         return jax.tree.map(
             lambda old, new: old.at[jnp.where(rows, places, len(old))].set(new, mode="drop"), skills, new
@@ -217,6 +210,8 @@ def retrieve_skills(
 
 
 def _hashed_ngrams(tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    """[n, D] log(1 + count) of each prompt's tokens and pairs of tokens, hashed into D buckets."""
+
     def mix(value: jax.Array) -> jax.Array:
         value = (value ^ (value >> 16)) * jnp.uint32(0x9E3779B1)
         return value ^ (value >> 15)
@@ -224,10 +219,9 @@ def _hashed_ngrams(tokens: jax.Array, lengths: jax.Array) -> jax.Array:
     single = mix(tokens.astype(jnp.uint32) + 1)
     grams = jnp.concatenate([single, mix(single[:, :-1] + 31 * single[:, 1:])], axis=1)
     inside = jnp.arange(tokens.shape[1]) < lengths[:, None]
-    counts = jnp.zeros((len(tokens), 2**_FEATURE_BITS)).at[
-        jnp.arange(len(tokens))[:, None], mix(grams) >> (32 - _FEATURE_BITS)
-    ]
-    return jnp.log1p(counts.add(jnp.concatenate([inside, inside[:, 1:]], axis=1).astype(jnp.float32)))
+    present = jnp.concatenate([inside, inside[:, 1:]], axis=1).astype(jnp.float32)
+    rows, buckets = jnp.arange(len(tokens))[:, None], mix(grams) >> (32 - _FEATURE_BITS)
+    return jnp.log1p(jnp.zeros((len(tokens), 2**_FEATURE_BITS)).at[rows, buckets].add(present))
 
 
 def _unit(vectors: jax.Array) -> jax.Array:

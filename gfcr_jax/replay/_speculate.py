@@ -10,7 +10,7 @@ from gfcr_jax.errors import require
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
 EARLIER_ANSWERS = "earlier_answers"
-"""The pool column `[R, K, T]` that holds further answers to look in, padded with -1."""
+"""The pool column `[R, K, T]` that holds the prompt's earlier answers, padded with -1."""
 _LONGEST_MATCH = 6
 
 
@@ -72,7 +72,7 @@ def look_up_drafts(pool: Pool, row: jax.Array, member: jax.Array, count: int) ->
     """
     answers = jnp.concatenate([jnp.where(pool.token_mask, pool.tokens, -1), pool.columns[EARLIER_ANSWERS]], 1)
     width = answers.shape[-1]
-    # The start of an answer reads as -2, so that it matches the start of another.
+    # Pad each answer's start with -2, so that the starts of two answers match.
     padded = jnp.pad(
         answers, ((0, 0), (0, 0), (_LONGEST_MATCH, count)), constant_values=((0, 0), (0, 0), (-2, -1))
     )
@@ -84,7 +84,9 @@ def look_up_drafts(pool: Pool, row: jax.Array, member: jax.Array, count: int) ->
         for back in reversed(range(_LONGEST_MATCH)):
             alike &= answers[:, back : back + width] == ending[back]
             matched += alike
-        answer, at = jnp.divmod((matched * (width + 1) - abs(jnp.arange(width) - length)).argmax(), width)
+        distance = abs(jnp.arange(width) - length)
+        merit = matched * (width + 1) - distance  # one more matched token outweighs any distance
+        answer, at = jnp.divmod(merit.argmax(), width)
         following = jax.lax.dynamic_slice_in_dim(answers[answer], _LONGEST_MATCH + at, count)
         return jnp.where(matched[answer, at] > 0, following, -1)
 

@@ -14,7 +14,7 @@ from gfcr_jax.core import Context, Host, Needs, Origin, Pool, Spec, Status, is_w
 from gfcr_jax.errors import describe, require
 
 DEFAULT_CAPACITY = 2**22
-_LAPS = 8
+_LAPS = 8  # the ring holds at most this many times the tokens that the index can point to
 _TOKEN_FIELDS = ("tokens", "behaviour_logprobs", "version", "origin")
 _ROLLOUT_FIELDS = (
     "id",
@@ -80,7 +80,7 @@ class Store(struct.PyTreeNode):
         )
         pool = jax.eval_shape(lambda: Pool.empty(spec))
         index = (spec.num_prompts, per_prompt)
-        # Replaced entries take room until the head comes round, so the ring outgrows its index.
+        # An evicted entry's tokens stay until they are overwritten, so the ring needs spare room.
         capacity = min(capacity, _LAPS * spec.num_prompts * per_prompt * spec.max_new_tokens)
         return cls(
             ring={name: jnp.zeros(capacity, getattr(pool, name).dtype) for name in _TOKEN_FIELDS},
@@ -99,7 +99,7 @@ class Store(struct.PyTreeNode):
 
         An entry whose tokens are gone keeps its other fields, with a length of 0.
         """
-        at = pool.prompt_id[:, None], self._oldest_first(pool)
+        at = self._as_viewed(pool)
         fields = {name: column[at] for name, column in self.entries.items()}
         fields["length"] *= self.live[at]
         offsets = jnp.arange(spec.max_new_tokens)
@@ -130,7 +130,7 @@ class Store(struct.PyTreeNode):
         pool = pool.replace(source_step=jnp.full_like(pool.source_step, step))
         rank = jnp.cumsum(members, axis=1) - 1
         members &= (rank < self.live.shape[1]) & (pool.length > 0)
-        # One call must not lap the ring and overwrite its own tokens.
+        # One call must not wrap around the ring and overwrite its own tokens.
         members &= jnp.cumsum(pool.length * members).reshape(members.shape) <= self.capacity
         length = pool.length * members
         start = (self.head + jnp.cumsum(length).reshape(length.shape) - length) % self.capacity
@@ -139,14 +139,14 @@ class Store(struct.PyTreeNode):
             offsets < length[..., None], (start[..., None] + offsets) % self.capacity, self.capacity
         )
 
-        # The head reaches an entry's first token before any other, so that one decides.
+        # An entry is lost once its first token is overwritten, which the head always reaches first.
         live = self.live & ((self.start - self.head) % self.capacity >= length.sum())
-        order = self._oldest_first(pool)
-        urgency = jnp.where(live[pool.prompt_id[:, None], order], 0.0 if evict is None else evict, jnp.inf)
-        order = jnp.take_along_axis(order, jnp.argsort(-urgency, axis=1), axis=1)
+        prompts, order = self._as_viewed(pool)
+        urgency = jnp.where(live[prompts, order], 0.0 if evict is None else evict, jnp.inf)
+        eviction_order = jnp.take_along_axis(order, jnp.argsort(-urgency, axis=1), axis=1)
         entry = (
-            jnp.where(members, pool.prompt_id[:, None], len(live)),
-            jnp.take_along_axis(order, rank, axis=1, mode="clip"),
+            jnp.where(members, prompts, len(live)),
+            jnp.take_along_axis(eviction_order, rank, axis=1, mode="clip"),
         )
 
         def write(table: dict[str, jax.Array], index: jax.Array | tuple) -> dict[str, jax.Array]:
@@ -161,13 +161,13 @@ class Store(struct.PyTreeNode):
         )
 
     def expired(self, pool: Pool, rows: jax.Array) -> jax.Array:
-        """How many rollouts of the marked groups' prompts were overwritten before they came round again."""
+        """How many stored rollouts of the marked groups' prompts have had their tokens overwritten."""
         gone = (self.entries["source_step"][pool.prompt_id] > 0) & ~self.live[pool.prompt_id]
         return (gone & rows[:, None]).sum()
 
     def count_reuse(self, pool: Pool, chosen: jax.Array) -> "Store":
         """Counts one more reuse of the entries that `chosen[R, K]` marks in `view`."""
-        at = pool.prompt_id[:, None], self._oldest_first(pool)
+        at = self._as_viewed(pool)
         return self.replace(entries=self.entries | {"reuses": self.entries["reuses"].at[at].add(1 * chosen)})
 
     def replay(
@@ -182,8 +182,9 @@ class Store(struct.PyTreeNode):
         """
         _require_mask("replay", "chosen", chosen, (len(pool.length), self.live.shape[1]), "the view's")
         chosen &= (pool.finished | pool.admitted)[:, None]
-        chosen &= self.entries["source_step"][pool.prompt_id[:, None], self._oldest_first(pool)] > 0
-        chosen &= jnp.cumsum(chosen, axis=1) <= (pool.status == Status.EMPTY).sum(axis=1, keepdims=True)
+        chosen &= self.entries["source_step"][self._as_viewed(pool)] > 0
+        free_places = (pool.status == Status.EMPTY).sum(axis=1, keepdims=True)
+        chosen &= jnp.cumsum(chosen, axis=1) <= free_places
         store = self.count_reuse(pool, chosen)
         stored = store.view(pool, context.spec)
         fields = {name: getattr(stored, name) for name in _ROLLOUT_FIELDS + _TOKEN_FIELDS}
@@ -207,9 +208,12 @@ class Store(struct.PyTreeNode):
                 "completion": host.tokenizer.decode([tokens])[0] if tokens else None,
             }
 
-    def _oldest_first(self, pool: Pool) -> jax.Array:
+    def _as_viewed(self, pool: Pool) -> tuple[jax.Array, jax.Array]:
+        """An index into the `[N, K]` tables that gives each row's entries, oldest first."""
         distance = (self.start[pool.prompt_id] - self.head) % self.capacity
-        return jnp.argsort(jnp.where(self.live[pool.prompt_id], distance, -1), axis=1)
+        return pool.prompt_id[:, None], jnp.argsort(
+            jnp.where(self.live[pool.prompt_id], distance, -1), axis=1
+        )
 
 
 def _require_mask(method: str, name: str, mask: Any, shape: tuple[int, ...], whose: str) -> None:
