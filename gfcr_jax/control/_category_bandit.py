@@ -32,25 +32,37 @@ class BanditState(struct.PyTreeNode):
 
 @recorded
 def category_bandit(column: str = "category", *, rate: float = 0.1, temperature: float = 1.0) -> Transform:
-    """Draws each prompt's category from softmax(value / `temperature`), and then a prompt within it.
+    """Draws prompts more often from the categories whose recent rollouts had the largest advantages.
 
-    That prompt is the one which the other selectors prefer, or else the next in the shuffled data.
-    A category's value follows the mean absolute advantage of its rollouts, from their standardised
-    outcomes. That is largest where half are correct.
+        P(category) = softmax(value / temperature)
+        after each step, value += rate x (mean |advantage| - value)
+
+    Values start at 0. The advantage here is the standardised outcome, whose mean size is largest where half
+    are correct. Within a category, it takes the prompt that other selectors prefer, or else the next in the
+    shuffled data.
+
+    Paper: "Self-Evolving Curriculum for LLM Reasoning", https://arxiv.org/abs/2505.14970
 
     Args:
         column: The data column with each prompt's category: a difficulty, a subject, or both.
         rate: How far a value moves in a step that samples its category.
-        temperature: Values lie between 0 and 1, so at 1 no share is over e times another. Lower is sharper.
+        temperature: Lower is sharper. Values lie in [0, 1], so at 1 no share exceeds e times another.
 
-    >>> category_bandit("level", temperature=0.2).phase
-    'select'
+    The hard prompt's mean |advantage| is 0.75 and the easy one's is 0, which gives e^0.75 / (e^0.75 + 1):
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> rows = [{"prompt": "p0", "category": "hard"}, {"prompt": "p1", "category": "easy"}]
+    >>> bandit = gfcr.control.category_bandit(rate=1.0)
+    >>> run = ScriptedRun(bandit, outcomes=[[1, 0, 0, 0], [1, 1, 1, 1]], rows=rows)
+    >>> [round(run.step()[1]["category_bandit/share/hard"], 2) for _ in range(2)]
+    [0.5, 0.68]
     """
     require_shares("control.category_bandit", rate=rate)
     require(temperature > 0, f"control.category_bandit: temperature must be above 0, not {temperature}.")
 
     def categories(host: Host, num_prompts: int) -> tuple[list[str], np.ndarray]:
-        """Their names, and each prompt's index among them. The tasks that a run makes are one category."""
+        """Their names, and each prompt's index among them. All proposed tasks are one category."""
         require_column("control.category_bandit (data.category_column)", column, host.data.column_names)
         labels = [str(row[column]) for row in host.all_rows()] + ["proposed"] * (num_prompts - len(host.data))
         index = {name: place for place, name in enumerate(sorted(set(labels)))}
@@ -77,19 +89,13 @@ def category_bandit(column: str = "category", *, rate: float = 0.1, temperature:
         metrics: Metrics = {"largest_share": Mean.of(jnp.exp(log_share.max()))}
         if len(names) <= _CATEGORIES_LOGGED:
             metrics |= {f"share/{name}": Mean.of(jnp.exp(log_share[i])) for i, name in enumerate(names)}
-        return (
-            state,
-            pool.replace(candidates=candidates.replace(stratum=category, turns=turns)),
-            metrics,
-        )
+        return state, pool.replace(candidates=candidates.replace(stratum=category, turns=turns)), metrics
 
     def observe(state: BanditState, pool: Pool, context: Context) -> BanditState:
         members = pool.closed[:, None] & pool.judged
         category = jnp.asarray(categories(context.host, context.spec.num_prompts)[1])[pool.prompt_id]
-        magnitude, count = (
-            group_mean(jnp.abs(standardise(pool.outcome, members)), members),
-            members.sum(axis=1),
-        )
+        magnitude = group_mean(jnp.abs(standardise(pool.outcome, members)), members)
+        count = members.sum(axis=1)
         return state.replace(
             total=state.total.at[category].add(magnitude * count), count=state.count.at[category].add(count)
         )

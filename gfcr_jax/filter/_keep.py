@@ -28,15 +28,27 @@ def keep_concise(
 ) -> Transform:
     """Gives an advantage only to the most concise members of each group, relative to each other.
 
-    The others leave the baseline and stay in the loss's denominator. At least two are kept.
+    The others leave the baseline, but stay in the loss's denominator.
+
+        members kept = max(round(share x members), 2)
+
+    Paper: "Sample More to Think Less: Group Filtered Policy Optimization for Concise Reasoning",
+    https://arxiv.org/abs/2508.09726
 
     Args:
-        share: Of the group. Several shares go to equal quantiles of the recent groups' mean rewards, from
-            the hardest to the easiest; GFPO's adaptive variant is `(0.5, 0.5, 0.375, 0.25)`.
+        share: The share of a group to keep. Several shares make it depend on difficulty: the last 256
+            groups' mean rewards are cut into equal quantiles, and the first share is for the hardest.
+            GFPO's adaptive variant is `(0.5, 0.5, 0.375, 0.25)`.
         by: Keep the highest reward per token, or the shortest.
 
-    >>> keep_concise((0.5, 0.25), by="length").phase
-    'drop'
+    The two shortest are compared with each other, and the rest get nothing:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> concise = gfcr.filter.keep_concise(0.5, by="length")
+    >>> batch, _ = ScriptedRun(concise, outcomes=[[1, 0, 1, 0]], lengths=[[2, 3, 4, 5]]).step()
+    >>> by_prompt(batch, batch.advantage)
+    {0: [0.71, -0.71, 0.0, 0.0]}
     """
     shares = list(share) if isinstance(share, Sequence) else [share]
     require(
@@ -51,20 +63,17 @@ def keep_concise(
     def apply(recent: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
         members = pool.finished[:, None] & pool.valid
         mean = group_mean(pool.reward, members)
-        harder = (recent < mean[:, None]).sum(axis=1) / jnp.maximum(jnp.isfinite(recent).sum(), 1)
-        own_share = jnp.array(shares).at[(harder * len(shares)).astype(jnp.int32)].get(mode="clip")
+        quantile = (recent < mean[:, None]).sum(axis=1) / jnp.maximum(jnp.isfinite(recent).sum(), 1)
+        own_share = jnp.array(shares).at[(quantile * len(shares)).astype(jnp.int32)].get(mode="clip")
         merit = -pool.length if by == "length" else pool.reward / jnp.maximum(pool.length, 1)
         kept = top_members(merit, members, jnp.maximum(jnp.round(own_share * members.sum(axis=1)), 2))
 
-        (newest_first,) = jnp.nonzero(
-            jnp.append(pool.finished, jnp.ones(len(recent), bool)), size=len(recent)
-        )
+        # The finished groups' means go to the front of `recent`, and the oldest fall off its end.
+        is_known = jnp.append(pool.finished, jnp.ones(len(recent), bool))
+        (newest_first,) = jnp.nonzero(is_known, size=len(recent))
+        recent = jnp.append(mean, recent)[newest_first]
         metrics = {"kept_length": Mean.of(pool.length, where=kept), "rejected": (members & ~kept).sum()}
-        return (
-            jnp.append(mean, recent)[newest_first],
-            pool.replace(valid=pool.valid & (kept | ~members)),
-            metrics,
-        )
+        return recent, pool.replace(valid=pool.valid & (kept | ~members)), metrics
 
     return Transform(
         name="keep_concise", phase="drop", init=lambda spec: jnp.full(_RECENT_GROUPS, jnp.nan), apply=apply
@@ -73,44 +82,65 @@ def keep_concise(
 
 @recorded
 def keep_balanced(count: int = 4) -> Transform:
-    """Trains on `count` members of each group, as evenly correct and wrong as it allows, earliest first.
+    """Trains on `count` members of each group, split as evenly as possible between correct and wrong.
 
-    The others leave the loss and stay in the baseline.
+    The earliest of each kind are kept. The others leave the loss, but stay in the baseline.
 
-    >>> keep_balanced(8).phase
-    'drop'
+    Paper: "Reinforce-Ada: An Adaptive Sampling Framework for Reinforce-Style LLM Training",
+    https://arxiv.org/abs/2510.04996
+
+    Args:
+        count: Members to train on.
+
+    One wrong and one correct rollout are trained, with advantages from all four:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.keep_balanced(2), outcomes=[[0, 0, 0, 1]]).step()
+    >>> by_prompt(batch, batch.weight), by_prompt(batch, batch.advantage)
+    ({0: [1.0, 0.0, 0.0, 1.0]}, {0: [-0.5, -0.5, -0.5, 1.5]})
     """
     require(count >= 1, f"filter.keep_balanced: count must be at least 1, not {count}.")
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         members = pool.finished[:, None] & pool.valid & (pool.weight != 0)
         right, wrong = members & pool.correct, members & ~pool.correct
-        turn = jnp.where(right, jnp.cumsum(right, axis=1), jnp.cumsum(wrong, axis=1))
-        kept = top_members(-turn, members, count)
-        pool = pool.replace(weight=jnp.where(members & ~kept, 0, pool.weight))
-        return (
-            state,
-            pool,
-            {"kept_correct": Mean.of(pool.correct, where=kept), "rejected": (members & ~kept).sum()},
-        )
+        rank_in_kind = jnp.where(right, jnp.cumsum(right, axis=1), jnp.cumsum(wrong, axis=1))
+        kept = top_members(-rank_in_kind, members, count)
+        rejected = members & ~kept
+        metrics = {"kept_correct": Mean.of(pool.correct, where=kept), "rejected": rejected.sum()}
+        return state, pool.replace(weight=jnp.where(rejected, 0, pool.weight)), metrics
 
     return Transform(name="keep_balanced", phase="drop", apply=apply)
 
 
 @recorded
 def keep_varied(share: float = 0.25) -> Transform:
-    """Keeps a share, and at least one, of the groups that finish together: those whose rewards vary most.
+    """Of the groups that finish together, keeps those whose rewards have the largest standard deviation.
 
-    Give the generator `oversample=1 / share`, so that one round fills the batch.
+        groups kept = max(floor(share x groups finished), 1)
 
-    >>> keep_varied(0.5).phase
-    'drop'
+    Paper: "RAGEN: Understanding Self-Evolution in LLM Agents via Multi-Turn Reinforcement Learning",
+    https://arxiv.org/abs/2504.20073
+
+    Args:
+        share: The share to keep. Give the generator `oversample=1 / share`, so that one round fills the
+            batch.
+
+    Prompt 1's standard deviation of 0.58 beats prompt 0's of 0.5:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> parts = gfcr.generate.sync(oversample=2), gfcr.filter.keep_varied(0.5)
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[1, 0, 0, 0], [1, 1, 0, 0]], groups=1).step()
+    >>> by_prompt(batch, batch.reward)
+    {1: [1.0, 1.0, 0.0, 0.0]}
     """
     require(0 < share <= 1, f"filter.keep_varied: share must be in (0, 1], not {share}.")
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         spread = group_std(pool.reward, pool.valid)
-        count = jnp.floor(share * pool.finished.sum() + 1e-4)  # a third of 9 must be 3
+        count = jnp.floor(share * pool.finished.sum() + 1e-4)  # so that rounding cannot make 3 into 2.9999
         kept = top_members(spread, pool.finished, jnp.maximum(count, 1))
         metrics = {
             "kept_std": Mean.of(spread, where=kept),

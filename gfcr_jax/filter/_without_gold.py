@@ -12,7 +12,7 @@ from gfcr_jax.core import Context, Origin, Pool, Rollout
 from gfcr_jax.errors import require
 
 FinalAnswer = Callable[[str], Hashable | None]
-_TEMPLATE_TOKENS = 32  # what a chat template puts round one message
+_TEMPLATE_TOKENS = 32  # room for what a chat template adds to one message
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,14 +20,14 @@ class Labeller:
     """What `filter.reward` takes as `without_gold`."""
 
     label: Callable[[Pool, jax.Array, Context, FinalAnswer | None], tuple[jax.Array, Pool]]
-    """Returns `[R, G]` outcomes, NaN for none, of which those of the marked members are used."""
+    """Returns `[R, G]` outcomes, with NaN for none. Only those of the marked members are used."""
     compares_answers: bool = False
 
 
 def same_answer(
     final_answer: FinalAnswer, pool: Pool, members: jax.Array, context: Context
 ) -> tuple[jax.Array, Pool]:
-    """[R, G, G] Whether two of the marked members give the same answer. One with none agrees with nobody."""
+    """[R, G, G] Whether two of the marked members give the same answer. Members with none never agree."""
 
     def number_answers(rollouts: list[Rollout]) -> list[int]:
         numbers: dict[Hashable, int] = {None: 0}
@@ -41,14 +41,26 @@ def same_answer(
 
 
 def majority_vote(*, min_votes: int = 2) -> Labeller:
-    """The outcome is 1 for the group's commonest answer, and 0 for any other or none.
+    """For `reward(without_gold=...)`: the outcome is 1 for the group's commonest answer, and otherwise 0.
 
-    A group is left unscored if that answer is tied, or has fewer than `min_votes`. Members that join a
-    group later are held to the answer that it has chosen.
+    A group whose vote is tied is left unscored. Members that join a group later are compared with the answer
+    that won its vote.
+
+    Paper: This library's own design, after "TTRL: Test-Time Reinforcement Learning",
+    https://arxiv.org/abs/2504.16084
+
+    Args:
+        min_votes: A group whose commonest answer has fewer votes is left unscored.
+
+    The completions are "2 2 2", "1 1 1" and "2 2 2", so the first and the last win:
 
     >>> import gfcr_jax as gfcr
-    >>> gfcr.filter.reward("math", without_gold=majority_vote()).phase
-    'score'
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> reward = gfcr.filter.reward("math", final_answer=str, without_gold=gfcr.filter.majority_vote())
+    >>> rows = [{"prompt": "p", "answer": None}]
+    >>> batch, _ = ScriptedRun(reward, outcomes=[[0, 1, 0]], rows=rows, own_reward=True).step()
+    >>> by_prompt(batch, batch.outcome)
+    {0: [1.0, 0.0, 1.0]}
     """
     require(min_votes >= 1, f"filter.majority_vote: min_votes must be at least 1, not {min_votes}.")
 
@@ -60,9 +72,10 @@ def majority_vote(*, min_votes: int = 2) -> Labeller:
         together, pool = same_answer(final_answer, pool, voters, context)
         votes = together.sum(axis=-1)
         most = votes.max(axis=1, keepdims=True)
-        decided = ((votes == most).sum(axis=1, keepdims=True) == most) & (most >= min_votes)
-        outcome = jnp.where(decided, votes == most, jnp.nan)
-        # A rollout is scored once, so a second vote could leave two answers right in one group.
+        # One answer with `most` votes has exactly that many members. Any more means a tie.
+        is_untied = (votes == most).sum(axis=1, keepdims=True) == most
+        outcome = jnp.where(is_untied & (most >= min_votes), votes == most, jnp.nan)
+        # A reopened group keeps its first winner. Earlier scores stand, so a new one would make two right.
         winners = voters & pool.scored & (pool.outcome == 1)
         agrees = (together & winners[:, None]).any(axis=-1)
         return jnp.where(winners.any(axis=1, keepdims=True), agrees, outcome), pool
@@ -74,19 +87,30 @@ def self_judge(
     question: str = "Is your answer correct? Reply with Yes or No.",
     verdicts: Mapping[str, float] | None = None,
 ) -> Labeller:
-    """The policy is asked about its own answer in a further turn, and the outcome is its expected verdict.
+    """For `reward(without_gold=...)`: the outcome is the policy's expected verdict on its own answer.
 
-    Nothing is decoded: the verdicts' probabilities are read from a forward pass each. The outcome lies
-    between the verdicts' values, so give `filter.reward` a `correct_at` there too. Nothing stops a policy
-    from learning to please itself: watch `eval/accuracy`.
+        outcome = sum(value x P(verdict)) / sum(P(verdict))
+
+    The policy is asked in a further turn. Nothing is decoded: each verdict's probability takes one forward
+    pass. The outcome lies between the verdicts' values, so give `filter.reward` a `correct_at` there too. A
+    policy can learn to please itself, so watch `eval/accuracy`.
+
+    Paper: This library's own design, after "Self-Rewarding Language Models", https://arxiv.org/abs/2401.10020
 
     Args:
+        question: The user's turn that asks for a verdict.
         verdicts: Each reply that counts, and its value; by default Yes is 1 and No is 0.
 
+    A scripted policy gives each token a log-prob of -0.5, so the outcome is e^-0.5 / (e^-0.5 + e^-1):
+
     >>> import gfcr_jax as gfcr
-    >>> rubric = self_judge("Grade your answer from 0 to 5.", {str(n): n / 5 for n in range(6)})
-    >>> gfcr.filter.reward("math", correct_at=0.5, without_gold=rubric).phase
-    'score'
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> judge = gfcr.filter.self_judge(verdicts={"Yes": 1, "Not really": 0})
+    >>> reward = gfcr.filter.reward("math", correct_at=0.5, without_gold=judge)
+    >>> rows = [{"prompt": "p", "answer": None}]
+    >>> batch, _ = ScriptedRun(reward, outcomes=[[1]], rows=rows, own_reward=True).step()
+    >>> by_prompt(batch, batch.outcome), by_prompt(batch, batch.correct)
+    ({0: [0.62]}, {0: [True]})
     """
     values = dict(verdicts or {"Yes": 1.0, "No": 0.0})
     require(
@@ -132,7 +156,10 @@ def self_judge(
 
 
 def _exclusive(replies: list[list[int]]) -> np.ndarray:
-    """Maps the chances of starting with each reply to those of giving it: "10" starts with "1" too."""
+    """The matrix that turns P(the text starts with each reply) into P(the text is that reply).
+
+    They differ when one reply is a prefix of another, as "1" is of "10".
+    """
     starts = [[longer[: len(reply)] == reply for longer in replies] for reply in replies]
     return np.linalg.pinv(np.array(starts, float)).round(6).astype(np.float32)
 

@@ -35,13 +35,26 @@ class Batch(struct.PyTreeNode):
 class Objective:
     """A loss for each token, and how to average it.
 
-    >>> reinforce = Objective(token_loss=lambda batch: (-batch.advantage * batch.logprobs, {}))
+    REINFORCE, on two tokens with an advantage of 1 and log-probs of -1 and -2:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new = old = np.array([[-1.0, -2.0]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> reinforce = gfcr.objectives.Objective(token_loss=lambda b: (-b.advantage * b.logprobs, {}))
+    >>> loss, _ = reinforce.loss(batch)
+    >>> float(loss)
+    1.5
     """
 
     token_loss: Callable[[Batch], tuple[jax.Array, dict[str, jax.Array]]]
     """Returns the `[n, T]` losses, and `[n, T]` statistics whose means over the trained tokens are logged.
-    Of `logprobs` and `old_logprobs`, a rollout's losses may read its own row only: rollouts are computed a
-    few at a time, and the other rows may hold placeholders."""
+    A rollout's losses may read only its own row of `logprobs` and `old_logprobs`. Rollouts are computed a
+    few at a time, so the other rows may hold placeholders."""
     average: Literal["token", "rollout", "constant"] = "token"
     """Over all tokens; within each rollout and then over rollouts; or a sum divided by rollouts x T."""
     needs_advantage: bool = False
@@ -68,7 +81,7 @@ class Objective:
 
         The importance weight w = exp(old - behaviour) covers stale weights, stale KV and sampler rounding.
         "truncate" uses min(w, cap); "reject" zeroes tokens with w > cap but keeps them in the denominator.
-        "mask_stale" leaves only replayed tokens to correct, and truncates those.
+        "mask_stale" truncates for replayed tokens and gives the rest 1, since the learner masks stale ones.
         """
         losses, statistics = self._checked_token_loss(batch)
         losses *= batch.weight[:, None]

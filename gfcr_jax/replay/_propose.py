@@ -31,10 +31,13 @@ from gfcr_jax.data import as_prompt, as_row
 from gfcr_jax.errors import UserError, require, require_shares
 from gfcr_jax.replay._novelty import Novelty
 
+# The stages of a proposal. Those from _PASSED on are verdicts.
 _IDLE, _ASKING, _REPLIED, _ON_TRIAL, _PASSED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY = range(8)
 
 
 class Provenance(struct.PyTreeNode):
+    """Where each of n tasks came from."""
+
     seed: jax.Array  # [n] the id of the prompt that the task was made from
     step: jax.Array  # [n] of its trial
     version: jax.Array  # [n] of the policy then
@@ -46,14 +49,14 @@ class Provenance(struct.PyTreeNode):
 
 
 class ProposerState(struct.PyTreeNode):
-    """Each of the pool's probe rows takes one proposal from its seed to its verdict."""
+    """Each of the pool's probe rows holds one proposal, from the choice of its seed to its verdict."""
 
     stage: jax.Array  # [R]
-    reply: jax.Array  # [R, T] the policy's, when it was asked
+    reply: jax.Array  # [R, T] the policy's reply to `ask`
     reply_length: jax.Array  # [R]
     draft: OwnPrompts  # [R] the task on trial, before an environment adds to its prompt
     trial: Provenance  # [R]
-    kept: Provenance  # [K] beside `Pool.tasks`
+    kept: Provenance  # [K] one for each place in `Pool.tasks`
     started_at: jax.Array  # [] the latest step that began proposals
 
     def listing(self, host: Host) -> Iterator[dict[str, Any]]:
@@ -81,27 +84,38 @@ def propose_tasks(
 ) -> Transform:
     """Makes new tasks from old ones, tries each once, and keeps the verifiable ones of middling difficulty.
 
-    A kept task is drawn like any prompt of the data, and can seed further tasks. One that repeats a prompt of
-    the table, or holds a held-out prompt or is part of one, is never tried. Neither proposals nor trials are
-    trained on.
+        keep if over half of the trial's rollouts are scored, and lowest <= their success rate <= highest
+
+    A kept task is drawn like any prompt of the data, and can seed further tasks. A task that repeats a prompt
+    of the table is never tried. Nor is one that contains a held-out prompt, or is part of one. Neither
+    proposals nor trials are trained on.
+
+    Paper: This library's own design, after "Agent0: Unleashing Self-Evolving Agents from Zero Data via
+    Tool-Integrated Reasoning", https://arxiv.org/abs/2511.16043
 
     Args:
         make_task: `make_task(seed, reply, rng)` returns a row with a `prompt`, or None. `seed` is a random
             row of the table, `reply` the policy's text (None without `ask`), and `rng` a NumPy generator,
-            which must be the only source of chance. The prompt is final: `data.template` is not applied to
-            it. An `answer` of None leaves the outcome to the reward's `without_gold`.
+            which must be the only source of randomness. `data.template` is not applied to the new prompt.
+            An `answer` of None leaves the outcome to the reward's `without_gold`.
         ask: Maps the seed to a prompt that asks the policy for a new task.
         count: Proposals under way at once.
         every: Steps between new proposals.
         difficulty: The lowest and the highest success rate of a trial that passes.
-        max_share: The most of the table that proposed tasks make up. When they do, proposing stops.
+        max_share: The largest share of the table that proposed tasks may be. Proposing stops there.
         capacity: The most proposed tasks, whatever their share.
 
+    Half of the trial in step 1 is correct, so in step 2 the task joins the table as prompt 1:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
     >>> def harder(seed, reply, rng):
-    ...     extra = int(rng.integers(100))
-    ...     return {"prompt": f"{seed['prompt']} Then add {extra}.", "answer": int(seed["answer"]) + extra}
-    >>> propose_tasks(harder).phase
-    'prepare'
+    ...     return {"prompt": f"{seed['prompt']} Then add 5.", "answer": str(int(seed["answer"]) + 5)}
+    >>> run = ScriptedRun(gfcr.replay.propose_tasks(harder, max_share=0.5), outcomes=[[1, 0]])
+    >>> [run.step()[1]["propose_tasks/kept"] for _ in range(2)]
+    [0, 1]
+    >>> run.state.pool.tasks.row(1)["prompt"]
+    'p0 Then add 5.'
     """
     require(
         callable(make_task) and (ask is None or callable(ask)),
@@ -140,19 +154,17 @@ def propose_tasks(
     def write(
         host: Host, seeds: list[Group], keys: np.ndarray, asking: np.ndarray, *reply: np.ndarray
     ) -> list[Any]:
+        """For each seed: the prompt that asks the policy for a task, or a task to try, or None."""
         texts = host.tokenizer.decode([tokens[:length] for tokens, length in zip(*reply, strict=True)])
         novelty = host.keep("propose_tasks", lambda: Novelty(host))
-        return [
-            as_prompt(ask(seed.row))
-            if ask and asks
-            else _draft(
-                host,
-                novelty,
-                seed.row,
-                make_task(dict(seed.row), text if ask else None, np.random.default_rng(key)),
-            )
-            for seed, key, asks, text in zip(seeds, keys, asking, texts, strict=True)
-        ]
+        prompts: list[Any] = []
+        for seed, key, asks, text in zip(seeds, keys, asking, texts, strict=True):
+            if ask and asks:
+                prompts.append(as_prompt(ask(seed.row)))
+            else:
+                task = make_task(dict(seed.row), text if ask else None, np.random.default_rng(key))
+                prompts.append(_draft(host, novelty, seed.row, task))
+        return prompts
 
     def apply(state: ProposerState, pool: Pool, context: Context) -> tuple[ProposerState, Pool, Metrics]:
         spec, free = context.spec, context.spec.is_probe & (pool.group_status == GroupStatus.EMPTY)
@@ -178,7 +190,7 @@ def propose_tasks(
         pool = set_prompts(pool, started, seed).replace(
             failed=written.failed,
             own_prompt=where_rows(started, written.own_prompt, pool.own_prompt),
-            scored=pool.scored | (started & asking)[:, None],  # a proposal is no answer to its seed
+            scored=pool.scored | (started & asking)[:, None],  # the verifier must not score a proposal
         )
         pool = start_probes(pool, spec, started, wanted=jnp.where(asking, 1, spec.group_size))
         state = state.replace(
@@ -199,13 +211,9 @@ def propose_tasks(
         ended = context.spec.is_probe & pool.closed
         known = pool.fresh & jnp.isfinite(pool.outcome)
         rate = group_mean(pool.correct, known)
+        half_unscored = 2 * known.sum(axis=1) <= pool.fresh.sum(axis=1)
         verdict = jnp.select(
-            [
-                state.stage == _ASKING,
-                2 * known.sum(axis=1) <= pool.fresh.sum(axis=1),
-                rate < hardest,
-                rate > easiest,
-            ],
+            [state.stage == _ASKING, half_unscored, rate < hardest, rate > easiest],
             [_REPLIED, _UNVERIFIABLE, _TOO_HARD, _TOO_EASY],
             _PASSED,
         )
@@ -225,18 +233,16 @@ def _file_verdicts(state: ProposerState, pool: Pool) -> tuple[ProposerState, Poo
     """Adds the tasks that passed their trial to the table, and counts the others."""
     assert pool.tasks is not None
     passed, tokens = state.stage == _PASSED, state.draft.tokens
-    twins = jnp.tril((tokens[:, None] == tokens).all(axis=-1) & passed, -1).any(axis=1)
-    repeated = passed & (twins | _is_among(state.draft, pool.tasks.prompts))
+    same_tokens = (tokens[:, None] == tokens).all(axis=-1)
+    repeats_earlier_row = jnp.tril(same_tokens & passed, -1).any(axis=1)
+    repeated = passed & (repeats_earlier_row | _is_among(state.draft, pool.tasks.prompts))
     pool, place = add_tasks(pool, passed & ~repeated, state.draft)
     kept = jax.tree.map(lambda table, new: table.at[place].set(new, mode="drop"), state.kept, state.trial)
     verdicts = {"unverifiable": _UNVERIFIABLE, "too_hard": _TOO_HARD, "too_easy": _TOO_EASY}
     metrics = {name: (state.stage == stage).sum() for name, stage in verdicts.items()}
     metrics |= {"kept": (place < len(kept.step)).sum(), "repeated": repeated.sum()}
-    return (
-        state.replace(kept=kept, stage=jnp.where(state.stage >= _PASSED, _IDLE, state.stage)),
-        pool,
-        metrics,
-    )
+    stage = jnp.where(state.stage >= _PASSED, _IDLE, state.stage)
+    return state.replace(kept=kept, stage=stage), pool, metrics
 
 
 def _is_among(drafts: OwnPrompts, tasks: OwnPrompts) -> jax.Array:
@@ -245,7 +251,7 @@ def _is_among(drafts: OwnPrompts, tasks: OwnPrompts) -> jax.Array:
 
 
 def _draft(host: Host, novelty: Novelty, seed: dict[str, Any], task: Any) -> dict[str, Any] | None:
-    """The task as a row, or None if it may not be tried. Logs which it was."""
+    """The task as a row, or None if it may not be tried. Logs the reason for a refusal."""
     require(
         task is None or (isinstance(task, Mapping) and "prompt" in task),
         f"replay.propose_tasks: make_task must return a dict with a `prompt`, or None, not {task!r:.80}.",

@@ -14,7 +14,7 @@ from gfcr_jax.core import Context, Host, Needs, Origin, Pool, Spec, Status, is_w
 from gfcr_jax.errors import describe, require
 
 DEFAULT_CAPACITY = 2**22
-_LAPS = 8
+_LAPS = 8  # the ring holds at most this many times the tokens that the index can point to
 _TOKEN_FIELDS = ("tokens", "behaviour_logprobs", "version", "origin")
 _ROLLOUT_FIELDS = (
     "id",
@@ -31,9 +31,36 @@ _ROLLOUT_FIELDS = (
 
 
 class Store(struct.PyTreeNode):
-    """Up to K rollouts for each of N prompts. When the ring is full, the oldest tokens are overwritten.
+    """Up to K rollouts for each of N prompts, for a replay method to keep between steps.
 
-    Keep one anywhere in a transform's state. It is then checkpointed, and `gfcr replay` lists it.
+    The tokens of all rollouts share one ring buffer. When it is full, the oldest are overwritten. Keep a
+    store anywhere in a transform's state. It is then checkpointed, and `gfcr replay` lists it.
+
+    Make one with `Store.empty`. `add` stores rollouts, `view` shows what is stored for the pool's prompts,
+    and `replay` appends some of that to their groups.
+
+    Paper: This library's own design.
+
+    This method adds a prompt's latest correct answer to its group. The prompt is solved in step 1 only:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> def apply(store, pool, context):
+    ...     stored = store.view(pool, context.spec)
+    ...     store, pool, _ = store.replay(pool, stored.length > 0, context)
+    ...     solved = pool.finished[:, None] & pool.fresh & pool.correct
+    ...     return store.add(pool, solved, context.step), pool, {}
+    >>> remember = gfcr.Transform(
+    ...     name="remember",
+    ...     phase="reuse",
+    ...     needs=lambda spec: gfcr.Needs(spare_members=1),
+    ...     init=lambda spec: gfcr.replay.Store.empty(spec, per_prompt=1),
+    ...     apply=apply,
+    ... )
+    >>> run = ScriptedRun(remember, outcomes=lambda pool, step: step == 1, prompts=1, group_size=2)
+    >>> _, (batch, _) = run.step(), run.step()
+    >>> by_prompt(batch, batch.reward), by_prompt(batch, batch.source_step)
+    ({0: [0.0, 0.0, 1.0]}, {0: [0, 0, 1]})
     """
 
     ring: dict[str, jax.Array]  # [capacity] each of _TOKEN_FIELDS
@@ -53,7 +80,7 @@ class Store(struct.PyTreeNode):
         )
         pool = jax.eval_shape(lambda: Pool.empty(spec))
         index = (spec.num_prompts, per_prompt)
-        # Replaced entries take room until the head comes round, so the ring outgrows its index.
+        # An evicted entry's tokens stay until they are overwritten, so the ring needs spare room.
         capacity = min(capacity, _LAPS * spec.num_prompts * per_prompt * spec.max_new_tokens)
         return cls(
             ring={name: jnp.zeros(capacity, getattr(pool, name).dtype) for name in _TOKEN_FIELDS},
@@ -72,7 +99,7 @@ class Store(struct.PyTreeNode):
 
         An entry whose tokens are gone keeps its other fields, with a length of 0.
         """
-        at = pool.prompt_id[:, None], self._oldest_first(pool)
+        at = self._as_viewed(pool)
         fields = {name: column[at] for name, column in self.entries.items()}
         fields["length"] *= self.live[at]
         offsets = jnp.arange(spec.max_new_tokens)
@@ -103,7 +130,7 @@ class Store(struct.PyTreeNode):
         pool = pool.replace(source_step=jnp.full_like(pool.source_step, step))
         rank = jnp.cumsum(members, axis=1) - 1
         members &= (rank < self.live.shape[1]) & (pool.length > 0)
-        # One call must not lap the ring and overwrite its own tokens.
+        # One call must not wrap around the ring and overwrite its own tokens.
         members &= jnp.cumsum(pool.length * members).reshape(members.shape) <= self.capacity
         length = pool.length * members
         start = (self.head + jnp.cumsum(length).reshape(length.shape) - length) % self.capacity
@@ -112,14 +139,14 @@ class Store(struct.PyTreeNode):
             offsets < length[..., None], (start[..., None] + offsets) % self.capacity, self.capacity
         )
 
-        # The head reaches an entry's first token before any other, so that one decides.
+        # An entry is lost once its first token is overwritten, which the head always reaches first.
         live = self.live & ((self.start - self.head) % self.capacity >= length.sum())
-        order = self._oldest_first(pool)
-        urgency = jnp.where(live[pool.prompt_id[:, None], order], 0.0 if evict is None else evict, jnp.inf)
-        order = jnp.take_along_axis(order, jnp.argsort(-urgency, axis=1), axis=1)
+        prompts, order = self._as_viewed(pool)
+        urgency = jnp.where(live[prompts, order], 0.0 if evict is None else evict, jnp.inf)
+        eviction_order = jnp.take_along_axis(order, jnp.argsort(-urgency, axis=1), axis=1)
         entry = (
-            jnp.where(members, pool.prompt_id[:, None], len(live)),
-            jnp.take_along_axis(order, rank, axis=1, mode="clip"),
+            jnp.where(members, prompts, len(live)),
+            jnp.take_along_axis(eviction_order, rank, axis=1, mode="clip"),
         )
 
         def write(table: dict[str, jax.Array], index: jax.Array | tuple) -> dict[str, jax.Array]:
@@ -134,13 +161,13 @@ class Store(struct.PyTreeNode):
         )
 
     def expired(self, pool: Pool, rows: jax.Array) -> jax.Array:
-        """How many rollouts of the marked groups' prompts were overwritten before they came round again."""
+        """How many stored rollouts of the marked groups' prompts have had their tokens overwritten."""
         gone = (self.entries["source_step"][pool.prompt_id] > 0) & ~self.live[pool.prompt_id]
         return (gone & rows[:, None]).sum()
 
     def count_reuse(self, pool: Pool, chosen: jax.Array) -> "Store":
         """Counts one more reuse of the entries that `chosen[R, K]` marks in `view`."""
-        at = pool.prompt_id[:, None], self._oldest_first(pool)
+        at = self._as_viewed(pool)
         return self.replace(entries=self.entries | {"reuses": self.entries["reuses"].at[at].add(1 * chosen)})
 
     def replay(
@@ -155,8 +182,9 @@ class Store(struct.PyTreeNode):
         """
         _require_mask("replay", "chosen", chosen, (len(pool.length), self.live.shape[1]), "the view's")
         chosen &= (pool.finished | pool.admitted)[:, None]
-        chosen &= self.entries["source_step"][pool.prompt_id[:, None], self._oldest_first(pool)] > 0
-        chosen &= jnp.cumsum(chosen, axis=1) <= (pool.status == Status.EMPTY).sum(axis=1, keepdims=True)
+        chosen &= self.entries["source_step"][self._as_viewed(pool)] > 0
+        free_places = (pool.status == Status.EMPTY).sum(axis=1, keepdims=True)
+        chosen &= jnp.cumsum(chosen, axis=1) <= free_places
         store = self.count_reuse(pool, chosen)
         stored = store.view(pool, context.spec)
         fields = {name: getattr(stored, name) for name in _ROLLOUT_FIELDS + _TOKEN_FIELDS}
@@ -180,9 +208,12 @@ class Store(struct.PyTreeNode):
                 "completion": host.tokenizer.decode([tokens])[0] if tokens else None,
             }
 
-    def _oldest_first(self, pool: Pool) -> jax.Array:
+    def _as_viewed(self, pool: Pool) -> tuple[jax.Array, jax.Array]:
+        """An index into the `[N, K]` tables that gives each row's entries, oldest first."""
         distance = (self.start[pool.prompt_id] - self.head) % self.capacity
-        return jnp.argsort(jnp.where(self.live[pool.prompt_id], distance, -1), axis=1)
+        return pool.prompt_id[:, None], jnp.argsort(
+            jnp.where(self.live[pool.prompt_id], distance, -1), axis=1
+        )
 
 
 def _require_mask(method: str, name: str, mask: Any, shape: tuple[int, ...], whose: str) -> None:
