@@ -9,7 +9,7 @@ from gfcr_jax.recipes._replay import with_early_replay
 
 
 def gfcr(config: ConfigDict) -> Recipe:
-    """The quickstart's cheapest mix: partial rollouts, AR3PO's half groups, and ReMix's replay and loss.
+    """A mix of partial rollouts, AR3PO's half groups, and ReMix's replay and loss.
 
     Paper: This library's own design.
     """

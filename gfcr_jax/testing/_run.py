@@ -53,6 +53,8 @@ class ScriptedRun:
 
     Attributes:
         state: Has the `pool`, each transform's state by name in `transforms`, and the `history`.
+        chain: The chain that runs, with what was added.
+        host: The `Host` that transforms get.
     """
 
     def __init__(

@@ -41,7 +41,11 @@ class ListRows:
             with_examples=lambda prompt, examples: f"{len(examples)} examples, {prompt}",
             next_turn=lambda prompt, messages, ended_with: [7],
             count_tokens=lambda text: 1,
-            messages=lambda prompt, turns: [],
+            is_chat=lambda prompt: False,
+            messages=lambda prompt, turns: [
+                {"role": "assistant" if by_model else "user", "content": NUMERALS.decode([ids])[0]}
+                for by_model, ids in turns
+            ],
         )
 
     def __len__(self) -> int:

@@ -46,3 +46,27 @@ def test_a_chain_has_at_most_one_drafter_and_one_verifier():
     for part, field in ((gfcr.replay.speculate(), "draft"), (gfcr.filter.reward("math"), "verifier")):
         with pytest.raises(gfcr.UserError, match=f"'other' each have a {field}"):
             gfcr.chain(part, dataclasses.replace(part, name="other"))
+
+
+@pytest.mark.slow
+def test_an_environment_reads_each_turn_and_its_observation_follows():
+    actions = []
+
+    class TwoTurns:
+        def reset(self, row):
+            self.turns = 0
+
+        def step(self, action):
+            actions.append(action)
+            self.turns += 1
+            return gfcr.environments.Reply("again", done=self.turns == 2)
+
+        def close(self):
+            pass
+
+    run = ScriptedRun(gfcr.generate.interact(TwoTurns), outcomes=[[1, 0]], lengths=2)
+    batch, metrics = run.step()
+    run.host.close()
+    assert sorted(actions) == ["1", "1 1", "2", "2 2"]
+    assert by_prompt(batch, batch.length) == {0: [4, 4]}
+    assert (batch.tokens[0, 0, :4].tolist(), metrics["tokens/generated"]) == ([1, 1, 7, 1], 6)
