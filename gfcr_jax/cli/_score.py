@@ -21,22 +21,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.reasoning import Completion
 
 _log = logging.getLogger("gfcr_jax")
 _BATCH_ROWS = 512
-_BUILT_IN = ("math", "code", "sql")
-_OWN_FUNCTION = "FILE.py:FUNCTION"
-# Each option, with the rewards that take it.
-_OPTIONS = {
-    "timeout": (*_BUILT_IN, _OWN_FUNCTION),
-    "partial_credit": ("code",),
-    "memory_mb": ("code",),
-    "allow_unisolated": ("code",),
-    "databases": ("sql",),
-    "as_sets": ("sql",),
-}
+# The options that only one reward takes.
+_OPTIONS = {"code": ("partial_credit", "memory_mb", "allow_unisolated"), "sql": ("databases", "as_sets")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--answer-column", metavar="NAME", help="the answer's column, if not a usual name")
     add("--completion-column", metavar="NAME", default="completion", help="the column to score")
     add("--encoding", metavar="NAME", help="the file's text encoding, such as cp1252, if it is read wrongly")
-    add(
-        "--timeout",
-        type=float,
-        metavar="SECONDS",
-        help="for one comparison, program, query or call of your function",
-    )
+    timeout_help = "for one comparison, program, query or call of your function"
+    add("--timeout", type=float, metavar="SECONDS", help=timeout_help)
     add("--memory-mb", type=int, metavar="MIB", help="code: a program's memory limit")
     add("--databases", metavar="PATH", help="sql: a SQLite file, or the folder that holds each db_id")
     for flag, text in {
@@ -71,14 +58,8 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         function = _reward(args)
     scorer = Scorer([function], DEFAULT_TIMEOUT if args.timeout is None else args.timeout)
-    placed = read_placed_rows(
-        args.file,
-        args.prompt_column,
-        args.answer_column,
-        False,
-        args.completion_column,
-        encoding=args.encoding,
-    )
+    prompt, answer, completion = args.prompt_column, args.answer_column, args.completion_column
+    placed = read_placed_rows(args.file, prompt, answer, False, completion, encoding=args.encoding)
     rows = (row for _, row in placed)
     statuses: collections.Counter[str] = collections.Counter()
     scores: list[float] = []
@@ -87,16 +68,14 @@ def run(args: argparse.Namespace) -> None:
         if not statuses:
             column = _completion_column(args, columns)
             scorer.check(columns, ())
-            names_ids = (
-                inspect.isfunction(function) and "completion_ids" in inspect.signature(function).parameters
-            )
-            if names_ids and "completion_ids" not in columns:
+            parameters = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+            if "completion_ids" in parameters and "completion_ids" not in columns:
                 _log.warning("%s has no `completion_ids` column, so the reward gets empty lists.", args.file)
             if args.reward in ("math", "sql") and all(row["answer"] is None for row in batch):
                 _log.warning(
                     "%s gives no answers. If it has them, name their column with --answer-column.", args.file
                 )
-        completions = [_marked(_text(row.get(column)), row) for row in batch]
+        completions = [_completion(row, column) for row in batch]
         ids = [_token_ids(row.get("completion_ids")) for row in batch]
         with contextlib.redirect_stdout(sys.stderr):
             (verdicts,) = scorer.verdicts(batch, completions, ids)
@@ -122,20 +101,15 @@ def _completion_column(args: argparse.Namespace, columns: list[str]) -> str:
     )
 
 
-def _text(completion: Any) -> str:
+def _completion(row: Mapping[str, Any], column: str) -> str:
     """Accepts text, a number, a message, or TRL's list of messages."""
-    from gfcr_jax.rewards import message_text
+    from gfcr_jax.rewards import last_text
 
-    messages = [completion] if isinstance(completion, Mapping) else completion
-    if not isinstance(messages, list | tuple):
-        return "" if completion is None else str(completion)
-    if not all(isinstance(message, Mapping) for message in messages):
-        raise UserError(f"The completion {completion!r:.80} is a list. Give each completion its own row.")
-    return message_text(messages[-1]) if messages else ""
-
-
-def _marked(text: str, row: Mapping[str, Any]) -> str:
-    """A run's `rollouts.jsonl` says where the chat template had opened the reasoning."""
+    cell = row.get(column)
+    if isinstance(cell, list | tuple) and not all(isinstance(message, Mapping) for message in cell):
+        raise UserError(f"The completion {cell!r:.80} is a list. Give each completion its own row.")
+    text = last_text([cell] if isinstance(cell, Mapping) else cell)
+    # A run's `rollouts.jsonl` says where the chat template had opened the reasoning.
     return Completion.of(text, in_reasoning=True) if str(row.get("in_reasoning")).lower() == "true" else text
 
 
@@ -154,15 +128,14 @@ def _reward(args: argparse.Namespace) -> Any:
     from gfcr_jax import rewards
 
     path, _, name = args.reward.rpartition(":")
-    if args.reward not in _BUILT_IN and not path.endswith(".py"):
-        raise UserError(
-            f"There is no reward {args.reward!r}. Give {', '.join(_BUILT_IN)} or FILE.py:FUNCTION."
-        )
-    options = {option: value for option in _OPTIONS if (value := getattr(args, option)) is not None}
-    for option in options:
-        if (_OWN_FUNCTION if path else args.reward) not in _OPTIONS[option]:
+    if args.reward not in ("math", "code", "sql") and not path.endswith(".py"):
+        raise UserError(f"There is no reward {args.reward!r}. Give math, code, sql or FILE.py:FUNCTION.")
+    options = {} if args.timeout is None else {"timeout": args.timeout}
+    for owner, owned in _OPTIONS.items():
+        for option in (each for each in owned if getattr(args, each) is not None):
             flag = "--" + option.replace("_", "-")
-            raise UserError(f"{flag} applies only to --reward {' or '.join(_OPTIONS[option])}. Leave it out.")
+            require(args.reward == owner, f"{flag} applies only to --reward {owner}. Leave it out.")
+            options[option] = getattr(args, option)
     return _load(Path(path), name) if path else getattr(rewards, name)(**options)
 
 

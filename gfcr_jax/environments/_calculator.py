@@ -1,4 +1,7 @@
-"""A calculator that evaluates arithmetic and nothing else, in bounded time and memory."""
+"""A calculator that evaluates arithmetic and nothing else, in bounded time and memory.
+
+Integers of up to 3,000 digits are exact.
+"""
 
 import ast
 import math

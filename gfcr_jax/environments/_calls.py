@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gfcr_jax.data import CALL_OPENINGS
-from gfcr_jax.environments._reasoning import end_of_untagged, outside_reasoning
 from gfcr_jax.reasoning import with_opening
 
 MAX_CALLS = 16
@@ -31,6 +30,15 @@ _GAP = re.compile(r"[\s;,]*")
 _FENCE = re.compile(r"```(?:json|tool_call|tool_code)?\s*")
 _CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([\w.-]{1,64})"')
 _PYTHON_START = re.compile(r"\[\s*(\w{1,64})\(")
+_THINK_TAG = re.compile(r"</?(?:seed:)?think>|\[/?THINK\]")
+_STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(?=\s*+[,:}\])])"""
+# Runs over a call's JSON or Python, and stops at any tag that is not inside a string. It does not parse,
+# so that a malformed call keeps its strings too.
+_BODY = re.compile(rf"""(?:[{{\[(:,=]\s*+{_STRING}|[^<"'\[]|\[(?!/?THINK\]|TOOL_CALLS\]))*+""", re.DOTALL)
+_UNTAGGED_START = re.compile(r"\s*+(?:```\w*+\s*+)?(?:[\w.-]{1,64}+)?[{\[]")
+_LANDMARK = re.compile(
+    "|".join([f"(?P<tag>{_THINK_TAG.pattern})", r"<function=[\w.-]{1,64}>", *map(re.escape, CALL_OPENINGS)])
+)
 
 
 def _refuse(constant: str) -> None:
@@ -53,10 +61,12 @@ def parse_calls(text: str, names: Collection[str]) -> list[ToolCall]:
     """Returns the calls outside the turn's reasoning. Never raises.
 
     Tagged calls may stand anywhere. Untagged ones must open the turn, or any JSON in an answer would be one.
+    The tags are `<tool_call>`, `<function=name>` and Mistral's `[TOOL_CALLS]`. Llama 3's bare JSON and
+    `[name(x=1)]` are untagged, and may also follow `<|python_tag|>` or `<|tool_call|>`.
     """
-    text = outside_reasoning(with_opening(text))
+    text = _outside_reasoning(with_opening(text))
     # A tag in the arguments of an untagged call is data.
-    after_untagged = end_of_untagged(text, 0)
+    after_untagged = _end_of_untagged(text, 0)
     opening, announcement = (each.search(text, after_untagged) for each in (_OPENING, _ANNOUNCEMENT))
     if announcement and not (opening and opening.start() < announcement.start()):
         calls = _announced(text, announcement.start(), names)
@@ -68,6 +78,32 @@ def parse_calls(text: str, names: Collection[str]) -> list[ToolCall]:
     return found
 
 
+def _outside_reasoning(text: str) -> str:
+    """Returns what follows the last reasoning block, up to one that is never closed.
+
+    A tag inside a call's string is the call's data, and neither opens nor closes a block.
+    """
+    if not _THINK_TAG.search(text):
+        return text
+    start, end = 0, None
+    position = _end_of_untagged(text, 0)
+    while landmark := _LANDMARK.search(text, position):
+        if not landmark["tag"]:
+            position = _skip(_BODY, text, landmark.end())
+        elif "/" in landmark["tag"]:
+            start, end = landmark.end(), None
+            position = _end_of_untagged(text, start)
+        else:
+            end = landmark.start() if end is None else end
+            position = landmark.end()
+    return text[start:end]
+
+
+def _end_of_untagged(text: str, position: int) -> int:
+    """Passes over what could be a call with no tag before it."""
+    return _skip(_BODY, text, position) if _UNTAGGED_START.match(text, position) else position
+
+
 def _tagged(text: str, position: int) -> Iterator[ToolCall]:
     """`<tool_call>` (Qwen, Hermes, SmolLM), `<function=name>` (Llama 3.1) and `[TOOL_CALLS]` (Mistral)."""
     while opening := _OPENING.search(text, position):
@@ -77,7 +113,7 @@ def _tagged(text: str, position: int) -> Iterator[ToolCall]:
             while True:
                 calls, position = _read(text, position, opening[1])
                 yield from calls
-                position = _skip_gap(text, position)
+                position = _skip(_GAP, text, position)
                 if not text.startswith("{", position):
                     break
         except _UNREADABLE as error:
@@ -89,10 +125,9 @@ def _tagged(text: str, position: int) -> Iterator[ToolCall]:
 def _announced(text: str, position: int, names: Collection[str]) -> Iterator[ToolCall]:
     """`<|python_tag|>` (Llama 3), `<|python_start|>` (Llama 4), `<|tool_call|>` (Granite, Phi)."""
     for _ in range(MAX_CALLS + 1):
-        announcement = _ANNOUNCEMENT.search(text, position)
-        if announcement is None:
+        if not (announcement := _ANNOUNCEMENT.search(text, position)):
             break
-        position = end_of_untagged(text, announcement.end())
+        position = _end_of_untagged(text, announcement.end())
         following = _ANNOUNCED_END.search(text, position)
         yield from _untagged(text[announcement.end() : following.start() if following else None], names)
     yield from _tagged(text, position)
@@ -119,7 +154,7 @@ def _untagged(text: str, names: Collection[str]) -> Iterator[ToolCall]:
         if not is_known and any(call.problem for call in calls):
             return
         yield from calls
-        position = _skip_gap(text, position)
+        position = _skip(_GAP, text, position)
 
 
 def _read(
@@ -161,9 +196,9 @@ def _python_calls(text: str) -> list[ToolCall]:
     return calls
 
 
-def _skip_gap(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    return gap.end() if gap else position
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position
 
 
 def _malformed(error: BaseException) -> ToolCall:

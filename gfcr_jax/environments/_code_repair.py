@@ -49,9 +49,10 @@ class _Repair:
         self._row = row
 
     def step(self, action: str) -> Reply:
-        with one_core():
-            reward, status, feedback = rewards.review_program(self._code, self._row, action, self._shown)
-        if reward is None:  # As for the code reward, a few unusable rows do not stop a run.
+        try:
+            with one_core():
+                reward, status, feedback = self._code.review(self._row, action, self._shown)
+        except rewards.UnusableRowError:  # As for the code reward, a few unusable rows do not stop a run.
             return CountedReply("", done=True, errors=1)
         if not feedback:
             return Reply("", reward=reward, done=True)

@@ -1,5 +1,6 @@
 """Answers the model's turns. An environment that is missing or out of date is rebuilt from the transcript."""
 
+import contextlib
 import dataclasses
 import pickle
 from collections.abc import Callable, Collection
@@ -53,32 +54,22 @@ class _Live:
     total_reward: float = 0.0
 
 
+@dataclasses.dataclass(eq=False)
 class Episodes:
     """Steps many episodes at once, each in an environment of its own."""
 
-    def __init__(
-        self,
-        make: Callable[[], Environment],
-        format: PromptFormat,
-        tokenizer: Tokenizer,
-        *,
-        max_turns: int,
-        timeout: float,
-        max_observation_tokens: int,
-        concurrency: int,
-        replayable: bool,
-        read_action: Callable[[str, Prompt, list[tuple[str, list[int]]]], str] = lambda message, *_: message,
-    ):
-        self._read_action = read_action
-        self._make = make
-        self._format = format
-        self._tokenizer = tokenizer
-        self._max_turns = max_turns
-        self._timeout = timeout
-        self._max_observation_tokens = max_observation_tokens
-        self._concurrency = concurrency
-        self._replayable = replayable
-        self._stateless = bool(declared(make, "stateless", False))
+    make: Callable[[], Environment]
+    format: PromptFormat
+    tokenizer: Tokenizer
+    max_turns: int
+    timeout: float
+    max_observation_tokens: int
+    concurrency: int
+    replayable: bool
+    read_action: Callable[[str, Prompt, list[tuple[str, list[int]]]], str] = lambda message, *_: message
+
+    def __post_init__(self) -> None:
+        self._stateless = bool(declared(self.make, "stateless", False))
         self._live: dict[int, _Live] = {}
 
     def openings(self, rows: list[dict[str, Any]]) -> list[str | None]:
@@ -89,7 +80,7 @@ class Episodes:
             has_tools = session.has_tools
             session.close()
             require(
-                self._format.tools or not has_tools,
+                self.format.tools or not has_tools,
                 "The environment has tools, but its factory has no `schemas`, so no prompt would show them. "
                 "Set them on the class, and give the class or a functools.partial of it.",
             )
@@ -100,13 +91,13 @@ class Episodes:
             )
             return session.opening
 
-        return map_in_threads(opening, rows, threads=self._concurrency)
+        return map_in_threads(opening, rows, threads=self.concurrency)
 
     def advance(self, episodes: list[Episode], live: Collection[int]) -> list[Answer]:
         """Answers each episode. First closes the environments of all others whose key is not in `live`."""
         self._close(self._live.keys() - {*live, *(episode.key for episode in episodes)})
         try:
-            return map_in_threads(self._answer, episodes, threads=self._concurrency)
+            return map_in_threads(self._answer, episodes, threads=self.concurrency)
         except BaseException:
             self.close()  # The answers are gone, so no environment matches its transcript any more.
             raise
@@ -117,10 +108,10 @@ class Episodes:
 
     def _close(self, keys: Collection[int]) -> None:
         sessions = [self._live.pop(key).session for key in keys if key in self._live]
-        map_in_threads(Session.close, sessions, threads=self._concurrency)
+        map_in_threads(Session.close, sessions, threads=self.concurrency)
 
     def _open(self, row: dict[str, Any]) -> Session:
-        return Session(self._make, row, self._timeout, "tool" if self._format.tools else "user")
+        return Session(self.make, row, self.timeout, "tool" if self.format.tools else "user")
 
     def _answer(self, episode: Episode) -> Answer:
         *history, (action, last_token, _) = self._exchanges(episode)
@@ -130,16 +121,15 @@ class Episodes:
             return _LOST
         reply = live.session.step(action)
         live.total_reward += reply.reward
-        at_turn_limit = not reply.done and len(history) + 1 >= self._max_turns
+        at_turn_limit = not reply.done and len(history) + 1 >= self.max_turns
         tokens = [] if reply.done or at_turn_limit else self._tokens(episode.prompt, reply, last_token)
         if len(tokens) >= episode.room:
             tokens = []
         live.history.append(_Exchange(action, last_token, list(tokens)))
         if self._stateless or not tokens:
             self._close([episode.key])
-        return Answer(
-            tokens, live.total_reward, not tokens, False, reply.errors, reply.timeouts, at_turn_limit
-        )
+        done = not tokens
+        return Answer(tokens, live.total_reward, done, False, reply.errors, reply.timeouts, at_turn_limit)
 
     def _exchanges(self, episode: Episode) -> list[_Exchange]:
         """Returns each action with the observation that it got, and then the action that awaits one."""
@@ -151,8 +141,8 @@ class Episodes:
                 continue
             if since and since[-1][0]:
                 # The whole message, since guidance may have written its start.
-                message = self._format.messages(episode.prompt, since)[-1]["content"]
-                action = self._read_action(message, episode.prompt, episode.turns[:index])
+                message = self.format.messages(episode.prompt, since)[-1]["content"]
+                action = self.read_action(message, episode.prompt, episode.turns[:index])
                 exchanges.append(_Exchange(action, int(since[-1][1][-1]), list(ids)))
             since = []
         return exchanges
@@ -164,12 +154,13 @@ class Episodes:
             if live.history == history and _same_row(live.row, episode.row):
                 return live
             self._close([episode.key])
-        if history and not self._replayable:
+        if history and not self.replayable:
             return None
         live = self._live[episode.key] = _Live(self._open(episode.row), episode.row, history)
-        opening = live.session.opening
+        opening, prompt = live.session.opening, episode.prompt
+        texts = [prompt] if isinstance(prompt, str) else map(message_text, prompt)
         require(
-            not opening or any(opening in text for text in _texts(episode.prompt)),
+            not opening or any(opening in text for text in texts),
             f"The environment's reset returned {opening!r:.80}, but other text for the same row before. A "
             "group shares its prompt, so the text must depend on the row alone: put a seed in the row.",
         )
@@ -184,25 +175,18 @@ class Episodes:
         """Never empty, or the transcript would not show that the environment had a turn."""
         assert not isinstance(reply.observation, str)
         texts = [message["content"] for message in reply.observation]
-        texts = shortened(texts, self._max_observation_tokens, self._format.count_tokens)
-        messages = [
-            {**message, "content": text} for message, text in zip(reply.observation, texts, strict=True)
-        ]
-        if not self._format.is_chat(prompt):
-            for message in messages:  # With no template, nothing else would set one result off from the next.
-                if message["role"] == "tool":
-                    message["content"] = f"\n<tool_response>\n{message['content']}\n</tool_response>\n"
-        return self._format.next_turn(prompt, messages, last_token) or [self._tokenizer.eos_ids[0]]
-
-
-def _texts(prompt: Prompt) -> list[str]:
-    return [prompt] if isinstance(prompt, str) else [message_text(message) for message in prompt]
+        texts = shortened(texts, self.max_observation_tokens, self.format.count_tokens)
+        messages = []
+        for message, text in zip(reply.observation, texts, strict=True):
+            # With no template, nothing else would set one result off from the next.
+            if message["role"] == "tool" and not self.format.is_chat(prompt):
+                text = f"\n<tool_response>\n{text}\n</tool_response>\n"
+            messages.append({**message, "content": text})
+        return self.format.next_turn(prompt, messages, last_token) or [self.tokenizer.eos_ids[0]]
 
 
 def _same_row(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    try:
+    with contextlib.suppress(ValueError):  # an array in a column
         if first == second:
             return True
-    except ValueError:  # an array in a column
-        pass
     return pickle.dumps(first) == pickle.dumps(second)  # NaN equals itself here

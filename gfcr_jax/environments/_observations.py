@@ -24,9 +24,8 @@ def shortened(texts: Sequence[str], limit: int, count: Callable[[str], int]) -> 
 
 
 def _fitted(text: str, limit: int, count: Callable[[str], int]) -> str:
-    too_long = bisect.bisect_right(
-        range(len(text)), limit, key=lambda kept: count(_without_middle(text, kept))
-    )
+    lengths = range(len(text))
+    too_long = bisect.bisect_right(lengths, limit, key=lambda kept: count(_without_middle(text, kept)))
     return _without_middle(text, max(too_long - 1, 0))
 
 

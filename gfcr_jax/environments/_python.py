@@ -42,9 +42,7 @@ def python_tool(
             code: The whole program.
         """
         with one_core():
-            outcome = run_python(
-                _RUNNER, stdin=code, isolation=isolation(), timeout=timeout, memory_mb=memory_mb
-            )
+            outcome = run_python(_RUNNER, isolation(), stdin=code, timeout=timeout, memory_mb=memory_mb)
         printed = outcome.stdout.rstrip()
         if outcome.error:
             raise ToolError(f"{printed}\nError: {outcome.error}".lstrip("\n"), timed_out=outcome.timed_out)

@@ -34,9 +34,8 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
 
     def visible() -> None: ...
 
-    arguments = "".join(
-        f"    {each.name}: {(notes or {}).get(each.name) or _UNDESCRIBED}\n" for each in parameters
-    )
+    notes = notes or {}
+    arguments = "".join(f"    {each.name}: {notes.get(each.name) or _UNDESCRIBED}\n" for each in parameters)
     visible.__name__, visible.__doc__ = name, f"{summary}\n\nArgs:\n{arguments}"
     visible.__annotations__ = {each.name: each.annotation for each in parameters}
     vars(visible)["__signature__"] = inspect.Signature(parameters)
@@ -48,10 +47,8 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
             f"list, dict, Literal, or a union of them. transformers says: {error}"
         ) from None
     for key, described in schema["function"]["parameters"]["properties"].items():
-        is_media = described.get("type") in ("image", "audio")
-        require(
-            not is_media, f"The tool {name} takes media as `{key}`, but the model writes only text. Use str."
-        )
+        if described.get("type") in ("image", "audio"):
+            raise UserError(f"The tool {name} takes media as `{key}`, but the model writes text. Use str.")
         if described["description"] == _UNDESCRIBED:
             del described["description"]
     return schema
@@ -67,18 +64,12 @@ def _visible_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]
         ) from None
     for key, parameter in parameters.items():
         place = f"The parameter `{key}` of the tool {function.__name__}"
-        require(
-            parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY),
-            f"{place} cannot be passed by name. Give the tool named parameters only.",
-        )
-        require(
-            key != ROW or parameter.annotation not in (int, float, str, bool),
-            f"{place} is reserved for the data row, a dict. Rename it if the model is to set it.",
-        )
-        require(
-            key == ROW or parameter.annotation is not parameter.empty,
-            f"{place} has no type hint. Add one, as `{key}: str`.",
-        )
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise UserError(f"{place} cannot be passed by name. Give the tool named parameters only.")
+        if key == ROW and parameter.annotation in (int, float, str, bool):
+            raise UserError(f"{place} is reserved for the data row, a dict. Rename it if the model sets it.")
+        if key != ROW and parameter.annotation is parameter.empty:
+            raise UserError(f"{place} has no type hint. Add one, as `{key}: str`.")
     return [parameter for key, parameter in parameters.items() if key != ROW]
 
 

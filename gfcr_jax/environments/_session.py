@@ -47,9 +47,8 @@ class Session:
     def has_tools(self) -> bool:
         """Whether the environment's `schemas` describe tools, and not, say, its tables."""
         schemas = getattr(self._environment, "schemas", ())
-        return isinstance(schemas, list | tuple) and any(
-            isinstance(each, Mapping) and "function" in each for each in schemas
-        )
+        listed = schemas if isinstance(schemas, list | tuple) else ()
+        return any(isinstance(each, Mapping) and "function" in each for each in listed)
 
     def step(self, action: str) -> CountedReply:
         """Returns the reply with its observation as messages. An exception or a hang is an observation."""
@@ -114,10 +113,8 @@ def _checked_reply(reply: Any) -> CountedReply:
         "Return gfcr.environments.Reply(observation, reward, done).",
     )
     reward = reply.reward.item() if getattr(reply.reward, "shape", None) == () else reply.reward
-    require(
-        isinstance(reward, numbers.Real) and math.isfinite(reward),
-        f"The environment's step gave the reward {reward!r:.80}. Give a finite number.",
-    )
+    if not (isinstance(reward, numbers.Real) and math.isfinite(reward)):
+        raise UserError(f"The environment's step gave the reward {reward!r:.80}. Give a finite number.")
     observation = "" if reply.done else reply.observation
     messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
     require(
@@ -132,8 +129,5 @@ def _checked_reply(reply: Any) -> CountedReply:
 
 
 def _is_message(message: Any) -> bool:
-    return (
-        isinstance(message, Mapping)
-        and message.get("role") in ("user", "tool")
-        and isinstance(message.get("content"), str)
-    )
+    has_text = isinstance(message, Mapping) and isinstance(message.get("content"), str)
+    return has_text and message.get("role") in ("user", "tool")

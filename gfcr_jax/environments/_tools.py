@@ -40,10 +40,8 @@ def tools(functions: Iterable[Callable[..., Any]]) -> "Toolbox":
     Args:
         functions: Sync or async, with type hints and a docstring. They are called from several threads.
     """
-    require(
-        isinstance(functions, Iterable) and not isinstance(functions, str),
-        f"tools takes a list of functions, not {functions!r:.80}. Write tools([function]).",
-    )
+    if isinstance(functions, str) or not isinstance(functions, Iterable):
+        raise UserError(f"tools takes a list of functions, not {functions!r:.80}. Write tools([function]).")
     by_name: dict[str, _Tool] = {}
     for function in functions:
         if getattr(function, "builds_a_tool", False):

@@ -1,13 +1,12 @@
 """Rewards that run on the host, and prompt templates to match. Nothing here imports JAX."""
 
-from gfcr_jax.rewards._code.feedback import review_program
 from gfcr_jax.rewards._code.reward import code
 from gfcr_jax.rewards._format import format_gate
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, FunctionReward
 from gfcr_jax.rewards._judge.reward import judge
 from gfcr_jax.rewards._math.reward import answer_marked, math
 from gfcr_jax.rewards._prompts import code_prompt, math_or_code_prompt, math_prompt, sql_prompt
-from gfcr_jax.rewards._reward import message_text
+from gfcr_jax.rewards._reward import UnusableRowError, last_text, message_text
 from gfcr_jax.rewards._scorer import Scorer, Scores
 from gfcr_jax.rewards._sql.databases import Databases
 from gfcr_jax.rewards._sql.reward import sql

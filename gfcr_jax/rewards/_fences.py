@@ -14,7 +14,7 @@ class Block(NamedTuple):
 
 
 def fenced_blocks(text: str) -> list[Block]:
-    """Returns the fenced blocks in order. The last may be unclosed."""
+    """Returns the fenced blocks that are not blank, in order. The last may be unclosed."""
     blocks = []
     lines = iter(text.replace("\r\n", "\n").split("\n"))
     for line in lines:
@@ -23,9 +23,8 @@ def fenced_blocks(text: str) -> list[Block]:
         fence, language = opening["fence"], opening["language"].lower()
         if fence in opening["after"]:  # All on one line.
             code = (opening["language"] + opening["after"]).partition(fence)[0]
-            blocks.append(
-                Block("", re.sub(r"^(?:sql|sqlite|python)\s", "", code, flags=re.IGNORECASE).strip())
-            )
+            code = re.sub(r"^(?:sql|sqlite|python)\s", "", code, flags=re.IGNORECASE)
+            blocks.append(Block("", code.strip()))
             continue
         # A block inside a list item is indented along with its fence.
         margin = opening["before"] if opening["before"].isspace() else ""
@@ -38,7 +37,7 @@ def fenced_blocks(text: str) -> list[Block]:
             if inner.endswith(fence):
                 break
         blocks.append(Block(language, "\n".join(body)))
-    return blocks
+    return [block for block in blocks if block.code.strip()]
 
 
 def answer_text(text: str) -> str:

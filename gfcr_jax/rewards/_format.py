@@ -59,19 +59,16 @@ class _FormatGate(Reward):
     def grade(self, batch: Submissions) -> list[Verdict]:
         # The inner reward sees the whole batch: it may compare the members of a group, and a row that it
         # cannot score must stay unscored whatever its format.
-        return [
-            verdict if verdict.reward is None else self._refusal(completion) or verdict
-            for verdict, completion in zip(self._reward.grade(batch), batch.completions, strict=True)
-        ]
+        return list(map(self._gated, self._reward.grade(batch), batch.completions))
 
-    def _refusal(self, completion: str) -> Verdict | None:
+    def _gated(self, verdict: Verdict, completion: str) -> Verdict:
+        if verdict.reward is None:
+            return verdict
         if is_too_long(completion):
             return TOO_LONG._replace(reward=self._otherwise)
-        return None if self._holds(completion) else Verdict(self._otherwise, Grade.BAD_FORMAT)
-
-    def _holds(self, completion: str) -> bool:
         # A chat template is applied after rewards see the prompt, so only the completion can show that the
         # block was already open: it closes one that it never opened.
         already_open = "</think>" in completion and "<think>" not in completion
         openings = ("", "<think>", "<think>\n") if already_open else ("",)
-        return any(self._pattern.fullmatch((opening + completion).strip()) for opening in openings)
+        holds = any(self._pattern.fullmatch((opening + completion).strip()) for opening in openings)
+        return verdict if holds else Verdict(self._otherwise, Grade.BAD_FORMAT)

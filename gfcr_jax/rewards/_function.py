@@ -24,6 +24,9 @@ _SIGNATURE = "f(prompts, completions, **columns)"
 class FunctionReward(Reward):
     """A function, partial or callable object with TRL's signature.
 
+    The function gets the completion with no `<think>` added. If it passes that text unchanged to a built-in
+    reward, a block that the prompt opened still hides the answer.
+
     Args:
         function: Plain or async.
         timeout: Seconds that one call may take, or None for no limit.
@@ -110,15 +113,11 @@ class FunctionReward(Reward):
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             raise self._error(f"raised {type(error).__name__}: {error}", frames) from error
-        return self._as_list(result, len(batch.completions))
-
-    def _as_list(self, result: Any, count: int) -> list[Any]:
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple):
-            raise self._error(
-                f"returned {type(result).__name__}. Return a list with a number or None for each completion."
-            )
-        if len(values) != count:
+            kind = type(result).__name__
+            raise self._error(f"returned {kind}. Return a list with a number or None for each completion.")
+        if len(values) != (count := len(batch.completions)):
             raise self._error(f"returned {len(values)} rewards for {count} completions. Return one for each.")
         return list(values)
 
@@ -141,8 +140,10 @@ class FunctionReward(Reward):
 def _trl_arguments(batch: Submissions) -> dict[str, Any]:
     names = dict.fromkeys(name for row in batch.rows for name in row if isinstance(name, str))
     columns = {name: [row.get(name) for row in batch.rows] for name in names}
-    if "original_answer" in columns:
-        columns["answer"] = list(map(_as_in_the_file, columns["answer"], columns["original_answer"]))
+    # The reader turned the answer into text, but a TRL reward expects the file's value.
+    for index, original in enumerate(columns.get("original_answer", ())):
+        if original is not None and as_answer(original) == columns["answer"][index]:
+            columns["answer"][index] = original
     prompts = columns.pop("prompt", [None] * len(batch.rows))
     completions = [
         [{"role": "assistant", "content": text}] if isinstance(prompt, list | tuple) else text
@@ -150,11 +151,6 @@ def _trl_arguments(batch: Submissions) -> dict[str, Any]:
     ]
     ids = [list(map(int, tokens)) for tokens in batch.completion_ids]
     return {**columns, **batch.extras, "prompts": prompts, "completions": completions, "completion_ids": ids}
-
-
-def _as_in_the_file(answer: str | None, original: Any) -> Any:
-    """Undoes the reader's conversion of the answer to text, since a TRL reward expects the file's value."""
-    return original if original is not None and as_answer(original) == answer else answer
 
 
 def _innermost(function: Any) -> Any:

@@ -20,6 +20,7 @@ _SAYS_HOW_TO_ANSWER = re.compile(
     r"\\boxed(?!\{\\phantom)|####(?! [A-Z])|<answer>|\banswer:[ \t]*[^\s]|[\"'`]the (?:final )?answer is",
     re.IGNORECASE,
 )
+_ENDS_IN_A_CUE = re.compile(r"(?:\b(?:answer|solution|a|assistant):|<think>)\s*$", re.IGNORECASE)
 _FENCE_INSTRUCTION = "Reply with the code in one ```python block."
 
 
@@ -29,15 +30,13 @@ def math_prompt(row: Row) -> Prompt:
     texts = [prompt] if isinstance(prompt, str) else map(message_text, prompt)
     if any(map(_SAYS_HOW_TO_ANSWER.search, texts)):
         return prompt
-    # A prompt that ends in a cue such as "Answer:" is meant to be continued from there.
-    return _edit(
-        prompt,
-        lambda text: (
-            f"{_MATH_INSTRUCTION}\n\n{text}"
-            if re.search(r"(?:\b(?:answer|solution|a|assistant):|<think>)\s*$", text[-20:], re.IGNORECASE)
-            else f"{text}\n\n{_MATH_INSTRUCTION}"
-        ),
-    )
+
+    def write(text: str) -> str:
+        # A prompt that ends in a cue such as "Answer:" is meant to be continued from there.
+        is_cued = _ENDS_IN_A_CUE.search(text[-20:])
+        return f"{_MATH_INSTRUCTION}\n\n{text}" if is_cued else f"{text}\n\n{_MATH_INSTRUCTION}"
+
+    return _edit(prompt, write)
 
 
 def code_prompt(row: Row) -> Prompt:
@@ -61,12 +60,8 @@ def code_prompt(row: Row) -> Prompt:
         if task.stub or first_test in text or not task.entry_points:
             return f"{text}\n\n{_FENCE_INSTRUCTION}"
         # One test gives the name and the arguments. It is never the only test, or that would be the answer.
-        if (
-            len(task.tests) > 1
-            and "\n" not in first_test
-            and not row.get("entry_point")
-            and "globals()" not in first_test
-        ):
+        is_plain = "\n" not in first_test and "globals()" not in first_test
+        if len(task.tests) > 1 and is_plain and not row.get("entry_point"):
             return f"{text}\n\nYour code should pass this test:\n{first_test}\n\n{_FENCE_INSTRUCTION}"
         method = str(row.get("entry_point") or "")
         defined = [method] if "." in method else task.entry_points
@@ -117,9 +112,8 @@ def sql_prompt(databases: str | os.PathLike[str] | None = None) -> Callable[[Row
 
 
 def _schema(database: str) -> str:
-    query = (
-        "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'"
-    )
+    is_the_users = "type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'"
+    query = f"SELECT sql FROM sqlite_master WHERE {is_the_users}"
     with read_only(database) as connection:
         return "\n".join(f"{statement};" for (statement,) in connection.execute(query))
 

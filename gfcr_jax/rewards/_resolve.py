@@ -1,6 +1,5 @@
 """Turns what a user wrote for a reward into a `Reward`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from gfcr_jax.errors import UserError, require
@@ -10,7 +9,6 @@ from gfcr_jax.rewards._math.reward import math
 from gfcr_jax.rewards._reward import Reward
 from gfcr_jax.rewards._sql.reward import sql
 
-_BUILT_IN: dict[str, Callable[..., Reward]] = {"math": math, "code": code, "sql": sql}
 _NEED_AN_ARGUMENT = {"format_gate": 'rewards.format_gate("math")', "judge": "rewards.judge(my_judge)"}
 
 
@@ -27,14 +25,11 @@ def as_reward(reward: Any, timeout: float | None = DEFAULT_TIMEOUT) -> Reward:
     """Accepts a built-in's name, its factory (called or not), or a function with TRL's signature."""
     if isinstance(reward, Reward):
         return reward if timeout == DEFAULT_TIMEOUT else reward.with_timeout(timeout)
-    if isinstance(reward, str) and reward in _BUILT_IN:
-        return _BUILT_IN[reward]()
-    if isinstance(reward, str) and reward == environment.__name__:
-        reward = environment
+    by_name = {"math": math, "code": code, "sql": sql, "environment": environment}
+    reward = by_name.get(reward, reward) if isinstance(reward, str) else reward
     if not callable(reward):
-        names = ", ".join([*_BUILT_IN, environment.__name__])
-        raise UserError(f"{reward!r:.80} is not a reward. Give a function, or one of: {names}.")
-    if any(reward is factory for factory in _BUILT_IN.values()):
+        raise UserError(f"{reward!r:.80} is not a reward. Give a function, or one of: {', '.join(by_name)}.")
+    if any(reward is factory for factory in (math, code, sql)):
         return reward()
     if isinstance(reward, type):
         raise UserError(f"The reward {reward.__name__} is a class. Give an instance: {reward.__name__}().")

@@ -51,7 +51,7 @@ TOO_LONG = Verdict(
 
 
 class UnusableRowError(Exception):
-    """No completion can be scored against this row. The message says why."""
+    """The row cannot show whether the completion is right. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +97,9 @@ class Reward(abc.ABC):
         """Scores completions under TRL's calling convention."""
         count = len(completions)
         columns["prompt"] = [None] * count if prompts is None else prompts
-        extras = {
-            name: value
-            for name, value in columns.items()
-            if name in EPISODE_ARGUMENTS or not isinstance(value, list | tuple)
-        }
-        lists = {name: value for name, value in columns.items() if name not in extras}
+        lists = {name: value for name, value in columns.items() if isinstance(value, list | tuple)}
+        lists = {name: values for name, values in lists.items() if name not in EPISODE_ARGUMENTS}
+        extras = {name: value for name, value in columns.items() if name not in lists}
         for name, values in lists.items():
             if len(values) != count:
                 raise UserError(f"`{name}` has {len(values)} values for {count} completions; give one each.")
@@ -146,14 +143,13 @@ class RuleReward(Reward):
 
         return map_in_threads(verify, batch.rows, batch.completions, threads=worker_count())
 
-
-def require_answers(reward: str, golds: str, column_names: Collection[str]) -> None:
-    """Raises UserError unless the data has an `answer` column. `golds` says what it should hold."""
-    if "answer" not in column_names:
-        raise UserError(
-            f"The {reward} reward needs {golds}, but the columns are: {', '.join(column_names)}. "
-            "Add an `answer` column, or name the column that holds them."
-        )
+    def _require_answers(self, golds: str, column_names: Collection[str]) -> None:
+        """Raises UserError unless the data has an `answer` column. `golds` says what it should hold."""
+        if "answer" not in column_names:
+            raise UserError(
+                f"The {self.__name__} reward needs {golds}, but the columns are: {', '.join(column_names)}. "
+                "Add an `answer` column, or name the column that holds them."
+            )
 
 
 def is_too_long(completion: str) -> bool:

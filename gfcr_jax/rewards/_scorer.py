@@ -1,8 +1,11 @@
-"""Scores completions with a list of rewards."""
+"""Scores completions with a list of rewards, and checks beforehand that they can score the data."""
 
 import dataclasses
+import itertools
+import logging
 import statistics
-from collections.abc import Callable, Collection, Iterable, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,12 @@ from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, trl_extras
 from gfcr_jax.rewards._math.reward import vote_key
 from gfcr_jax.rewards._resolve import as_reward
-from gfcr_jax.rewards._reward import Grade, Row, Submissions, Verdict
-from gfcr_jax.rewards._survey import Survey
+from gfcr_jax.rewards._reward import Grade, Row, Submissions, UnusableRowError, Verdict
+
+_log = logging.getLogger("gfcr_jax")
+_CHECK_SECONDS = 10.0
+_ROWS_SHOWN = 3
+_ALL = ""  # in place of a reward's name, for the rows that every one refuses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +83,13 @@ class Scorer:
         if not rows:
             return Scores(values, failures)
         logged: dict[str, list[float]] = {}
-        episodes = {
+        extras = {
+            **trl_extras(step, max_steps, logged),
             "transcripts": transcripts or [[{"role": "assistant", "content": text}] for text in completions],
             "environment_rewards": environment_rewards or [None] * len(rows),
         }
         rows = [{**self._blank_row, **row} for row in rows] if self._blank_row else rows
-        batch = Submissions(
-            rows, completions, completion_ids, {**trl_extras(step, max_steps, logged), **episodes}
-        )
+        batch = Submissions(rows, completions, completion_ids, extras)
         for k, reward in enumerate(self._rewards):
             verdicts = reward.grade(batch)
             with np.errstate(over="ignore"):
@@ -106,15 +112,10 @@ class Scorer:
         """Scores `gfcr.core.Rollout`s, from inside a `Host` call."""
         # A lone turn's transcript is its completion, which is the default and needs no second decoding.
         has_turns = any(each.last_turn != each.tokens for each in rollouts)
-        return self(
-            [each.row for each in rollouts],
-            host.completions(rollouts),
-            [each.tokens for each in rollouts],
-            step,
-            max_steps,
-            transcripts=list(map(host.text.transcript, rollouts)) if has_turns else None,
-            environment_rewards=environment_rewards,
-        )
+        transcripts = list(map(host.text.transcript, rollouts)) if has_turns else None
+        episodes = {"transcripts": transcripts, "environment_rewards": environment_rewards}
+        rows, ids = [each.row for each in rollouts], [each.tokens for each in rollouts]
+        return self(rows, host.completions(rollouts), ids, step, max_steps, **episodes)
 
     def check(self, column_names: Collection[str], rows: Iterable[Row], sample: Sequence[Row] = ()) -> None:
         """Raises UserError if a reward cannot work on this data, and logs the rows that none can score.
@@ -125,9 +126,9 @@ class Scorer:
         for reward in self._rewards:
             reward.check_setup(column_names)
         checks = self._row_checks(range(len(self._rewards)))
-        survey = Survey(checks, rows)
+        survey = _Survey(checks, rows)
         for name, check in checks.items():
-            if survey.seen and not survey.usable[name] and not Survey({name: check}, sample).usable[name]:
+            if survey.seen and not survey.usable[name] and not _Survey({name: check}, sample).usable[name]:
                 raise UserError(f"{survey.failures(name)} Put the data right, or choose another reward.")
         survey.warn()
 
@@ -149,7 +150,7 @@ class Scorer:
         if user_tasks:
             return
         checks = self._row_checks(usable)
-        survey = Survey(checks, rows)
+        survey = _Survey(checks, rows)
         if not any(survey.usable.values()):
             problems += [survey.failures(name) for name in checks]
             raise UserError(f"No reward can score this data. {' '.join(problems)}")
@@ -163,12 +164,51 @@ class Scorer:
         return vote_key(completion)
 
 
+class _Survey:
+    """Counts the rows that each reward's check accepts. It stops reading after ten seconds."""
+
+    def __init__(self, checks: Mapping[str, Callable[[Row], object]], rows: Iterable[Row]) -> None:
+        self.usable, self.seen, self._scope = dict.fromkeys(checks, 0), 0, ""
+        self._refused_by_all, self._reasons = 0, dict[str, list[str]]()
+        deadline = time.monotonic() + _CHECK_SECONDS
+        for row in rows if checks else ():
+            self.seen += 1
+            refusals = []
+            for name, check in checks.items():
+                try:
+                    check(row)
+                    self.usable[name] += 1
+                except UnusableRowError as error:
+                    refusals.append(str(error))
+                    self._keep(name, str(error))
+            if len(refusals) == len(checks):
+                self._refused_by_all += 1
+                self._keep(_ALL, ", and ".join(refusals))
+            if time.monotonic() > deadline:
+                self._scope = "the first "
+                break
+
+    def failures(self, name: str) -> str:
+        return self._sentence(f"The {name} reward", self.seen - self.usable[name], name)
+
+    def warn(self) -> None:
+        if self._refused_by_all:
+            names, is_one = " and ".join(self.usable), len(self.usable) == 1
+            found = self._sentence(f"The {names} reward{'' if is_one else 's'}", self._refused_by_all, _ALL)
+            _log.warning("%s %s their completions no reward.", found, "It gives" if is_one else "They give")
+
+    def _keep(self, name: str, reason: str) -> None:
+        if len(kept := self._reasons.setdefault(name, [])) < _ROWS_SHOWN:
+            kept.append(f"row {self.seen}: {reason}")
+
+    def _sentence(self, who: str, count: int, name: str) -> str:
+        shown = "; ".join(self._reasons.get(name, ()))
+        return f"{who} cannot score {count:,} of {self._scope}{self.seen:,} rows ({shown})."
+
+
 def _unique(names: Iterable[str]) -> tuple[str, ...]:
     taken: list[str] = []
     for name in names:
-        candidate, number = name, 1
-        while candidate in taken:
-            number += 1
-            candidate = f"{name}_{number}"
-        taken.append(candidate)
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        taken.append(next(each for each in itertools.chain([name], numbered) if each not in taken))
     return tuple(taken)

@@ -150,14 +150,8 @@ def _forbid_new_processes() -> None:
         program += [(if_equal, 0, 1, number), refuse]
     # The limits of this process, 0, but not of another.
     program += [(if_equal, 0, 4, prlimit), (load, 0, 0, 16), (if_equal, 0, 1, 0), allow, refuse]
-    program += [
-        (if_equal, 1, 0, clone),
-        allow,
-        (load, 0, 0, 16),
-        (if_bit, 0, 1, _CLONE_THREAD),
-        allow,
-        refuse,
-    ]
+    program += [(if_equal, 1, 0, clone), allow]  # Any other call.
+    program += [(load, 0, 0, 16), (if_bit, 0, 1, _CLONE_THREAD), allow, refuse]  # clone, for a thread only.
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     _call("prctl", _PR_SET_SECCOMP, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
 

@@ -1,6 +1,8 @@
 """Decides which of the machine's files a sandbox shows: what Python needs, since data files hold the answers.
 
 No prefix is shown whole. Projects live in `/usr/src`, `/usr/local/lib` and beside an interpreter's `lib`.
+Editable installs are hidden. So are `.jsonl` files in `site-packages`, and all but the code of a package that
+was installed from a folder or a repository.
 """
 
 import functools
@@ -74,12 +76,9 @@ def _in_order(shown: set[Path], hidden: set[Path], links: set[Path]) -> list[Mou
     steps = [Mount("link", str(link)) for link in sorted(links)]
     for path in sorted(is_shown):
         inherited = next((is_shown[parent] for parent in path.parents if parent in is_shown), False)
+        is_change = is_shown[path] != inherited and os.access(path, os.F_OK)
         # A link inside a shown folder is left alone: what it leads to is shown or not in its own right.
-        if (
-            is_shown[path] != inherited
-            and os.access(path, os.F_OK)
-            and (is_shown[path] or not path.is_symlink())
-        ):
+        if is_change and (is_shown[path] or not path.is_symlink()):
             steps.append(Mount("show" if is_shown[path] else "hide", str(path)))
     return steps
 
@@ -104,15 +103,13 @@ def _installed_data(packages: Path) -> Iterator[Path]:
         listing = record.read_text("utf-8", errors="replace")
         if not _is_users_own(record.parent):
             if ".jsonl" in listing:  # The human-eval package has its problems and their solutions.
-                yield from (
-                    packages / name for name in re.findall(r"^\w.*\.jsonl(?:\.gz)?(?=,)", listing, re.M)
-                )
+                data_sets = re.findall(r"^\w.*\.jsonl(?:\.gz)?(?=,)", listing, re.MULTILINE)
+                yield from (packages / name for name in data_sets)
             continue
         names = [line.rsplit(",", 2)[0].strip('"') for line in listing.splitlines()]
         files = {packages / name for name in names if name[:1] not in "./" and ".dist-info/" not in name}
-        code = {
-            file for file in files if file.suffix in _PACKAGE_CODE or _SHARED_LIBRARY.fullmatch(file.name)
-        }
+        libraries = {file for file in files if _SHARED_LIBRARY.fullmatch(file.name)}
+        code = libraries | {file for file in files if file.suffix in _PACKAGE_CODE}
         with_code = {packages, *(parent for file in code for parent in file.parents)}
         for file in files - code:
             # A folder of nothing but data takes one mount.

@@ -71,20 +71,13 @@ def why_unavailable(isolation: Isolation) -> str:
         return "needs Linux"
     if isolation is Isolation.BUBBLEWRAP and not shutil.which("bwrap"):
         return "not installed"
-    outcome = run_python("import math, random", isolation=isolation, timeout=60, memory_mb=1024)
-    return outcome.error
+    return run_python("import math, random", isolation, timeout=60, memory_mb=1024).error
 
 
 def run_python(
-    source: str,
-    *,
-    stdin: str = "",
-    isolation: Isolation,
-    timeout: float,
-    memory_mb: int,
-    paired: bool = False,
+    code: str, isolation: Isolation, *, stdin: str = "", timeout: float, memory_mb: int, paired: bool = False
 ) -> Outcome:
-    """Runs `source` as the main module of a fresh interpreter, and leaves no process or file behind.
+    """Runs `code` as the main module of a fresh interpreter, and leaves no process or file behind.
 
     With `paired`, a second process runs it too. That one has neither `stdin` nor a share in the outcome, and
     cannot inspect the first. Each finds the globals `descriptors`, its pipes from and to the other, and
@@ -97,7 +90,7 @@ def run_python(
         )
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="gfcr-", ignore_cleanup_errors=True))
         job = {
-            "source": source,
+            "source": code,
             "timeout": timeout,
             "memory_bytes": int(memory_mb) << 20,
             "file_bytes": MAX_OUTPUT_BYTES,

@@ -30,9 +30,8 @@ CLOCK: contextvars.ContextVar["Clock | None"] = contextvars.ContextVar("clock", 
 # How many event loops are blocked until this code returns. An async environment may call a judge without
 # `await`, and the judge's own async function then needs another loop.
 _DEPTH = contextvars.ContextVar("depth", default=0)
-_loops: dict[
-    int, "_EventLoop"
-] = {}  # By depth. Calls share a loop, because an async client stays bound to one.
+# By depth. Calls share a loop, because an async client stays bound to one.
+_loops: dict[int, "_EventLoop"] = {}
 _loops_lock = threading.Lock()
 
 

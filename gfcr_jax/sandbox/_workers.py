@@ -133,11 +133,10 @@ class WorkerPool:
             worker = _Worker(self._module, self._memory_mb)
             try:
                 worker.ask(None, _START_SECONDS)
+                return worker
             except (WorkerCrashError, TimeLimitError) as error:
                 worker.stop()
                 cause = error
-            else:
-                return worker
         raise UserError(
             f"A verifier process could not start ({cause}). Check that gfcr-jax is fully installed."
         )

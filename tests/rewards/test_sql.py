@@ -7,8 +7,7 @@ import pytest
 
 from gfcr_jax import UserError, rewards
 from gfcr_jax.data import read_rows
-from gfcr_jax.rewards._sql.text import tie_breaks
-from gfcr_jax.rewards._sql.worker import same_rearranged
+from gfcr_jax.rewards._sql.worker import run_query, same_rearranged
 
 NAMES = "SELECT name FROM pets"
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n"
@@ -123,7 +122,7 @@ def test_ties_agree_with_trying_every_order(database):
         valid = {tuple(row[1:] for row in rows[offset : offset + count]) for rows in orders}
         given = tuple(row[1:] for row in rng.sample(table, count))
         verdicts.append(given in valid or tuple(row[::-1] for row in given) in valid)
-        found = same_rearranged(str(database), values(given), gold, "list", tie_breaks(gold, 2), 60)
+        found = run_query(same_rearranged, str(database), values(given), (gold, "list"), 60)
         assert found is verdicts[-1]
     assert 50 < sum(verdicts) < 250
 

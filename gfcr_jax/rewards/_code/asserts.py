@@ -11,7 +11,7 @@ from typing import Any
 
 from gfcr_jax.rewards._code.imports import with_usual_imports
 from gfcr_jax.rewards._code.task import AssertTask, parse_python
-from gfcr_jax.rewards._reward import CORRECT, Grade, UnusableRowError, Verdict
+from gfcr_jax.rewards._reward import Grade, UnusableRowError, Verdict
 from gfcr_jax.sandbox import FLOODED, Outcome
 
 # What runs in the sandbox, each after those that it imports.
@@ -23,7 +23,10 @@ for name in ("gfcr_jax", "gfcr_jax.rewards", "gfcr_jax.rewards._code"):
 for name, code in marshal.loads(bytes.fromhex({compiled!r})):
     module = sys.modules[f"gfcr_jax.rewards._code.{{name}}"] = vars(package)[name] = type(sys)(name)
     exec(code, vars(module))
-module.main(program_id, descriptors)
+if program_id:
+    module.run_tests(program_id, descriptors)
+else:
+    module.serve_program(descriptors)
 """
 
 
@@ -56,13 +59,7 @@ def run_asserts(
         raise UnusableRowError(f"its imports or its prompt's code raised {report['unusable']}")
     if "results" not in report:
         return [Verdict(0.0, Grade.CRASH, report.get("crash", FLOODED))]
-    verdicts = []
-    for number, (result, detail) in enumerate(report["results"], 1):
-        if result == "failed":
-            verdicts.append(Verdict(0.0, Grade.WRONG, f"test {number} failed {detail}"))
-        else:
-            verdicts.append(CORRECT if result == "passed" else Verdict(0.0, Grade.CRASH, detail))
-    return verdicts
+    return [Verdict(float(grade == "correct"), Grade(grade), detail) for grade, detail in report["results"]]
 
 
 def _job(program: str, task: AssertTask) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turns JSON cases for a function, as in APPS, TACO and LiveCodeBench, into asserts."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -18,7 +19,9 @@ def case_as_assert(name: str, given: Any, expected: Any) -> str:
             arguments = [json.loads(line) for line in given.split("\n") if line.strip()]
         except ValueError:
             raise UnusableRowError(f"the input {given!r:.60} is not one JSON argument a line") from None
-        accepted = [_json_or_text(expected)]
+        with contextlib.suppress(ValueError):  # Then the result is plain text.
+            expected = json.loads(expected) if isinstance(expected, str) else expected
+        accepted = [expected]
     else:
         arguments = list(given) if isinstance(given, list | tuple) else [given]
         is_wrapped = isinstance(expected, list) and len(expected) == 1  # As most results in APPS are.
@@ -32,13 +35,6 @@ def case_as_assert(name: str, given: Any, expected: Any) -> str:
         readings.append(tuple(unquoted))
     function = f"Solution().{name} if 'Solution' in globals() else {name}"
     return f"assert _returns({function}, {', '.join(map(repr, readings))})"
-
-
-def _json_or_text(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
 
 
 def _rewritten(value: Any, rewrite: Callable[[Any], Any]) -> Any:

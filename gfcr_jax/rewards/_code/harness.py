@@ -23,14 +23,6 @@ if TYPE_CHECKING:
 _STREAMS = ("sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins.print", "builtins.open")
 
 
-def main(program_id: int, descriptors: list[int]) -> None:
-    """Runs in both processes. `program_id` is 0 in the program's, as after `fork`."""
-    if program_id:
-        _run_tests(program_id, descriptors)
-    else:
-        _serve_program(descriptors)
-
-
 def _classes_in(namespace: dict[str, Any], names: Any) -> dict[str, type]:
     return {name: namespace[name] for name in names if isinstance(namespace.get(name), type)}
 
@@ -40,7 +32,8 @@ def _run_prelude(source: str, namespace: dict[str, Any]) -> None:
     exec(compile(source, "prelude.py", "exec"), namespace)
 
 
-def _serve_program(descriptors: list[int]) -> None:
+def serve_program(descriptors: list[int]) -> None:
+    """Runs the program, and then answers the calls of the tests."""
     link = Link(descriptors, holds_tests=False, give_up=lambda reason: os._exit(1))
     prelude, program, class_names, wanted = link.receive()[1]
     # Not "__main__", so that a demonstration at the end of the program does not run.
@@ -72,7 +65,8 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}".removesuffix(": ")[:300]
 
 
-def _run_tests(program_id: int, descriptors: list[int]) -> None:
+def run_tests(program_id: int, descriptors: list[int]) -> None:
+    """Runs the tests against the process `program_id`, and prints the report."""
     job = json.load(sys.stdin)
     # A test may print what the program returned, so the report has a descriptor to itself.
     report = os.dup(1)
@@ -112,9 +106,9 @@ def _run_tests(program_id: int, descriptors: list[int]) -> None:
         give_up(_summary(error))
 
     results = []
-    for test in job["tests"]:
-        results.append(_run_test(test, vars(tests)))
-        if results[-1][0] != "passed" and job["stop_at_failure"]:
+    for number, test in enumerate(job["tests"], 1):
+        results.append(_run_test(number, test, vars(tests)))
+        if results[-1][0] != "correct" and job["stop_at_failure"]:
             break
     finish(results=results)
 
@@ -123,14 +117,15 @@ def _execute(source: str, namespace: dict[str, Any]) -> None:
     exec(compile(source, "tests.py", "exec", dont_inherit=True), namespace)
 
 
-def _run_test(source: str, namespace: dict[str, Any]) -> tuple[str, str]:
+def _run_test(number: int, source: str, namespace: dict[str, Any]) -> tuple[str, str]:
+    """Returns the status and the detail of its verdict."""
     try:
         _execute(source, namespace)
     except AssertionError as error:
-        return "failed", repr(str(error)[:200])
+        return "wrong", f"test {number} failed {str(error)[:200]!r}"
     except BaseException as error:
-        return "raised", _summary(error)
-    return "passed", ""
+        return "crash", _summary(error)
+    return "correct", ""
 
 
 def _adopt(
@@ -154,17 +149,13 @@ def _adopt(
             __import__(module)
             link.mirror(module, name)
     if job["catches_warnings"]:
-        _receive_warnings(link)
+        warnings: Any = __import__("warnings")
+        link.mirror("warnings", "warn")
+        warn = warnings.warn
+        warnings.warn = lambda message, category=None, *rest, **options: warn(message, category)
     for module in job["seeded"]:
         __import__(module)
         _seed_both(sys.modules[module], seed)
-
-
-def _receive_warnings(link: Link) -> None:
-    warnings: Any = __import__("warnings")
-    link.mirror("warnings", "warn")
-    warn = warnings.warn
-    warnings.warn = lambda message, category=None, *rest, **options: warn(message, category)
 
 
 def _seed_both(module: Any, seed_program: Any) -> None:

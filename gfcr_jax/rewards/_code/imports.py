@@ -71,13 +71,11 @@ def node_definitions(names: set[str]) -> str:
     return "".join([*_NODE_CLASSES.values(), *helpers]) if helpers else ""
 
 
+@functools.lru_cache(maxsize=256)
 def header_in(text: str) -> str:
     """Returns the text as a prelude if it is only imports and definitions, like LeetCodeDataset's prompt."""
-    return _header(text) if re.match(r"(?:\s*#.*\n)*\s*(?:import|from) ", text) else ""
-
-
-@functools.lru_cache(maxsize=64)
-def _header(text: str) -> str:
+    if not re.match(r"(?:\s*#.*\n)*\s*(?:import|from) ", text):
+        return ""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):

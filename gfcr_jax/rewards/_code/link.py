@@ -2,6 +2,10 @@
 
 Either side may call the other, since a test may pass a callback. The program can do no more with what the
 tests lend it than call it, iterate it and use its ordinary attributes.
+
+Changes in place, cycles and the identity of mutable values carry over. Tuples, strings and pandas tables are
+copied, so `f(t) is t` is false. An exception is raised again with its class and arguments. Replaced streams,
+`patch("module.name")`, `random.seed` and caught warnings apply to the program too.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from gfcr_jax.rewards._code.stand_ins import as_data, subclass
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from typing import Any, NoReturn
 
 _READABLE_DUNDERS = ("__name__", "__qualname__", "__doc__")  # For `functools.wraps`.
@@ -167,10 +171,6 @@ async def _awaited(awaitable: Any) -> Any:
     return await awaitable
 
 
-def _take(iterator: Iterator[Any], count: int) -> tuple[Any, ...]:
-    return tuple(itertools.islice(iterator, count))
-
-
 def _equals_anything(value: Any) -> bool:
     try:
         return (value == object()) is True
@@ -183,7 +183,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "setattr": setattr,
     "delattr": delattr,
     "as_data": as_data,
-    "take": _take,
+    "take": lambda iterator, count: tuple(itertools.islice(iterator, count)),
     "equals_anything": _equals_anything,
     "extend": subclass,
     "super": lambda kind, instance, name: getattr(super(kind, instance), name),

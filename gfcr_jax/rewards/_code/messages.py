@@ -194,9 +194,8 @@ class Messages:
         return self._encode_class(kind, lend=is_known)
 
     def _decode_all(self, members: list[Any]) -> list[Any]:
-        if values.SCALARS.issuperset(map(type, members)):
-            return members
-        return [self._decode(member) for member in members]
+        is_flat = values.SCALARS.issuperset(map(type, members))
+        return members if is_flat else [self._decode(member) for member in members]
 
     def _decode(self, encoded: Any) -> Any:
         if type(encoded) in values.SCALARS:

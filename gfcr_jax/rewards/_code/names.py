@@ -3,6 +3,7 @@
 import ast
 import builtins
 import sys
+from collections.abc import Iterable, Iterator
 
 _ALIASES = {"np": "numpy", "numpy": "numpy", "pd": "pandas", "pandas": "pandas", "pytest": "pytest"}
 # Tests that call these on a result, without importing them, mean the library's.
@@ -13,8 +14,7 @@ def called_names(trees: list[ast.Module]) -> list[str]:
     """Returns the functions that the tests call but do not define, outermost first."""
     nodes = [node for tree in trees for node in ast.walk(tree)]
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    calls = [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    names = [name for name in dict.fromkeys(calls) if name not in defined]
+    names = [name for name in dict.fromkeys(_called(nodes)) if name not in defined]
     # MBPP has a task whose function is called `sum`.
     return [name for name in names if not hasattr(builtins, name)] or names[-1:]
 
@@ -41,22 +41,20 @@ def implied_imports(nodes: list[ast.AST], unbound: set[str], entry_points: list[
     }
     if set(entry_points) - _CHECKERS.keys():
         # A `Counter` that is not compared is more likely a class that the task asks for.
-        own = set() if "Counter" in _compared_calls(nodes) else {"Counter"}
+        own = set() if "Counter" in _called(_compared(nodes)) else {"Counter"}
         for name in sorted(_CHECKERS.keys() & unbound - own):
             lines[name] = f"from {_CHECKERS[name]} import {name}\n"
     return lines
 
 
-def _compared_calls(nodes: list[ast.AST]) -> set[str]:
-    """Returns the functions whose results are compared directly."""
-    operands: list[ast.expr] = []
+def _called(nodes: Iterable[ast.AST]) -> list[str]:
+    return [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+
+
+def _compared(nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    """Yields the operands of each comparison, and of each call such as `assertEqual`."""
     for node in nodes:
         if isinstance(node, ast.Compare):
-            operands += [node.left, *node.comparators]
-        elif (
-            isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and "Equal" in node.func.attr
-        ):
-            operands += node.args
-    return {
-        call.func.id for call in operands if isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
-    }
+            yield from (node.left, *node.comparators)
+        elif isinstance(node, ast.Call) and "Equal" in getattr(node.func, "attr", ""):
+            yield from node.args

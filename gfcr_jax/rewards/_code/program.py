@@ -13,14 +13,15 @@ _NOT_A_DEFINITION = re.compile(r"^(?!import |from |def |class |[@#)\s]|$)", re.M
 def program_in(completion: str, task: Task) -> str:
     """Returns the program in a reply: bare, fenced, or only the body of the prompt's function."""
     text = answer_text(after_thinking(completion))
-    blocks = [block for block in fenced_blocks(text) if block.code.strip()]
+    blocks = fenced_blocks(text)
     labelled = [block.code for block in blocks if block.language.startswith("py")]
     candidates = [block.code for block in blocks if block.language.startswith("py") or not block.language]
     # A base model may write on from the prompt, and then close a fence that the prompt opened.
     unfenced = re.split(r"^```", text, maxsplit=1, flags=re.MULTILINE)[0]
+    last = (labelled or candidates or [unfenced])[-1]
     if isinstance(task, StdioTask):
         reading = [code for code in candidates if re.search(r"\binput\b.?\)|\binput\(|stdin|open\(0", code)]
-        program = textwrap.dedent((reading or labelled or candidates or [unfenced])[-1])
+        program = textwrap.dedent(reading[-1] if reading else last)
         # /dev/stdin is a link into /proc, which the sandbox leaves out.
         return re.sub(r"""\bopen\((["'])/dev/stdin\1""", "open(0", program)
 
@@ -39,21 +40,17 @@ def program_in(completion: str, task: Task) -> str:
         return "\n".join([*helpers, _dedent(candidates[defining[-1]])])
     if definition.search(unfenced):
         return _dedent(unfenced)
-    if task.starter and re.match(r"\s*?^[ \t]+\S", code := (labelled or candidates or [unfenced])[-1], re.M):
-        return f"{task.starter.rstrip()}\n{code}"
-    continues_prompt = (
-        task.stub and unfenced.strip() and unfenced.lstrip("\n")[0] in " \t" and "return" in unfenced
-    )
-    body = unfenced if continues_prompt else (labelled or candidates or [unfenced])[-1]
+    if task.starter and re.match(r"\s*?^[ \t]+\S", last, re.MULTILINE):
+        return f"{task.starter.rstrip()}\n{last}"
+    continues_prompt = task.stub and "return" in unfenced and unfenced.lstrip("\n")[0] in " \t"
+    body = unfenced if continues_prompt else last
     return _complete(task.stub, body) if task.stub and body.strip() else body
 
 
 def _dedent(code: str) -> str:
     # Only where the whole is indented, since `dedent` also changes blank lines inside strings.
-    first_line_only = code.lstrip(" ") if re.match(r" (?:def|import|from|class) ", code) else code
-    return (
-        textwrap.dedent(first_line_only) if first_line_only.lstrip("\r\n")[:1].isspace() else first_line_only
-    )
+    code = code.lstrip(" ") if re.match(r" (?:def|import|from|class) ", code) else code
+    return textwrap.dedent(code) if code.lstrip("\r\n")[:1].isspace() else code
 
 
 def _complete(stub: str, body: str) -> str:

@@ -1,5 +1,6 @@
 """The code reward: does the completion's program pass the row's tests?"""
 
+import dataclasses
 from collections.abc import Callable, Collection
 
 from gfcr_jax.errors import UserError
@@ -7,7 +8,7 @@ from gfcr_jax.rewards._code.asserts import failure, run_asserts
 from gfcr_jax.rewards._code.match import same_output
 from gfcr_jax.rewards._code.program import program_in
 from gfcr_jax.rewards._code.task import TEST_COLUMNS, AssertTask, StdioTask, Task, read_task
-from gfcr_jax.rewards._reward import CORRECT, NO_ANSWER, Grade, Row, RuleReward, Verdict
+from gfcr_jax.rewards._reward import CORRECT, NO_ANSWER, WRONG, Grade, Row, RuleReward, Verdict
 from gfcr_jax.sandbox import Outcome, choose_isolation, require_limits, run_python
 
 _OPT_IN = "rewards.code(allow_unisolated=True) (`--allow-unisolated` for `gfcr score`)"
@@ -22,8 +23,11 @@ def code(
 ) -> "Code":
     """Returns a reward that is 1 if the completion's Python program passes all of the row's tests.
 
+    A row with no tests, or whose `test_imports` fail, is unscorable. On LeetCode's rows a program gets 50,000
+    levels of recursion, and `metadata.func_name` may stand for `fn_name`.
+
     Args:
-        partial_credit: Give the fraction of tests passed.
+        partial_credit: Give the fraction of tests passed. A test script counts as one test.
         timeout: Seconds for all of a row's asserts, or for each stdin/stdout case.
         memory_mb: The program's limit on address space, in MiB.
         allow_unisolated: Run programs even where they cannot be kept from your files and network.
@@ -72,26 +76,48 @@ class Code(RuleReward):
             return Verdict(passed / total, Grade.PARTIAL, f"passed {passed} of {total} tests")
         return failures[0]
 
+    def review(self, row: Row, completion: str, shown: float) -> Verdict:
+        """Runs the completion's program against the row's first tests, a share `shown` of them.
+
+        If one fails, the verdict's `detail` says why, without giving away the other tests. If all pass, there
+        is no `detail`, and the reward says whether the others pass too. It may raise UnusableRowError.
+        """
+        task = read_task(row)
+        program = program_in(completion, task)
+        if not program.strip():
+            return Verdict(0.0, Grade.NO_ANSWER, "There is no program in your reply.")
+        total = len(task.tests)
+        count = max(1, int(total * shown))
+        first_tests = dataclasses.replace(task, tests=task.tests[:count])  # type: ignore[arg-type]
+        *passed, verdict = self.run_tests(program, first_tests)
+        if verdict == CORRECT:
+            # From the start again, because an assert may rely on what the earlier ones did.
+            return CORRECT if count == total or self.run_tests(program, task)[-1] == CORRECT else WRONG
+        is_wrong = verdict.status is Grade.WRONG
+        lines = ["The program failed a test." if is_wrong else f"The program stopped: {verdict.detail}"]
+        may_quote = count < total or shown == 1
+        if may_quote and isinstance(task, StdioTask):
+            given, expected = task.tests[len(passed)]
+            lines += ["Input:", given.strip(), "Expected output:", expected.strip()]
+            if is_wrong:
+                lines += ["Its output:", self._run(program, given).stdout.strip()]
+        # Asserts share one time limit, so which of them ran over is unknown.
+        elif may_quote and isinstance(task, AssertTask) and verdict.status is not Grade.TIMEOUT:
+            lines += ["Test:", task.tests[len(passed)].strip()]
+        return verdict._replace(detail="\n".join(lines))
+
+    def _run(self, source: str, stdin: str, paired: bool = False) -> Outcome:
+        isolation = choose_isolation(self._allow_unisolated, _OPT_IN)
+        timeout, memory_mb = self._timeout, self._memory_mb
+        return run_python(source, isolation, stdin=stdin, timeout=timeout, memory_mb=memory_mb, paired=paired)
+
     def run_tests(self, program: str, task: Task) -> list[Verdict]:
         """Returns a verdict for each test that ran, or one for the program if it did not finish."""
         if isinstance(task, AssertTask):
-            return run_asserts(program, task, not self._partial_credit, self.run)
-        return self._run_cases(program, task)
-
-    def run(self, source: str, stdin: str, paired: bool = False) -> Outcome:
-        return run_python(
-            source,
-            stdin=stdin,
-            isolation=choose_isolation(self._allow_unisolated, _OPT_IN),
-            timeout=self._timeout,
-            memory_mb=self._memory_mb,
-            paired=paired,
-        )
-
-    def _run_cases(self, program: str, task: StdioTask) -> list[Verdict]:
+            return run_asserts(program, task, not self._partial_credit, self._run)
         verdicts = []
         for number, (given, expected) in enumerate(task.tests, 1):
-            outcome = self.run(program, given)
+            outcome = self._run(program, given)
             if outcome.error:
                 verdicts.append(failure(outcome))
             elif same_output(outcome.stdout, expected):

@@ -48,10 +48,8 @@ def as_data(value: Any) -> Any:
 
 def describe(kind: type) -> tuple[str, list[str], bool, list[str] | None]:
     """Returns the last four arguments of `new_class`."""
-    compares_itself = any(
-        "__eq__" in vars(ancestor) and ancestor.__module__ in ("solution", "tests")
-        for ancestor in kind.__mro__
-    )
+    written_here = [ancestor for ancestor in kind.__mro__ if ancestor.__module__ in ("solution", "tests")]
+    compares_itself = any("__eq__" in vars(ancestor) for ancestor in written_here)
     bases = [] if compares_itself else [base for base in IMMUTABLE_BASES.values() if issubclass(kind, base)]
     is_collection = not (compares_itself or bases) and issubclass(kind, tuple(_COLLECTIONS))
     inherited = (object, *bases)
@@ -74,10 +72,8 @@ class _DataclassFields:
         self._names = names
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        empty = __import__("dataclasses").make_dataclass(
-            "Fields", self._names, init=False, repr=False, eq=False
-        )
-        return empty.__dataclass_fields__
+        make_dataclass = __import__("dataclasses").make_dataclass
+        return make_dataclass("Fields", self._names, init=False, repr=False, eq=False).__dataclass_fields__
 
 
 class StandInClass(type):
@@ -154,9 +150,8 @@ def new_class(
         namespace["__dataclass_fields__"] = _DataclassFields(fields)
     # An `except` clause looks at real bases only.
     errors = [kind for kind in ancestors if issubclass(kind, BaseException)]
-    bases: list[type] = [
-        kind for kind in errors if not any(other is not kind and kind in other.__mro__ for other in errors)
-    ]
+    inherited = {ancestor for kind in errors for ancestor in kind.__mro__[1:]}
+    bases = [kind for kind in errors if kind not in inherited]
     if not errors:
         namespace["__setattr__"] = lambda self, name, value: link.request("setattr", self, name, value)
         namespace["__delattr__"] = lambda self, name: link.request("delattr", self, name)
@@ -191,9 +186,8 @@ def _extend(name: str, bases: tuple[Any, ...], namespace: dict[str, Any]) -> typ
     own = {"__link__": link, "__ancestors__": [remote, *remote.__ancestors__], "__doc__": None}
     wanted = [method for method in inherited if method in namespace or method[:1] != "_"]
     extended_here = [base for base in bases if isinstance(base.__base__, StandInClass)]
-    parent = StandInClass(
-        name, (*extended_here, remote), own | {method: inherit(method) for method in wanted}
-    )
+    methods = {method: inherit(method) for method in wanted}
+    parent = StandInClass(name, (*extended_here, remote), own | methods)
     local = StandInClass(name, (parent,), own | namespace)
     link.messages.replace_stand_in(remote, local)
     return local
@@ -203,10 +197,8 @@ def subclass(first: type, name: str, bases: tuple[type, ...], members: Any) -> t
     """The other half of `_extend`. Returns the class, and the names of the methods that it inherits."""
     made = type(first)(name, bases, dict(members))
     kinds = (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
-    inherited = {
-        key for base in made.__mro__[1:] for key, value in vars(base).items() if type(value) in kinds
-    }
-    return made, tuple(sorted(inherited))
+    attributes = (pair for base in made.__mro__[1:] for pair in vars(base).items())
+    return made, tuple(sorted({key for key, value in attributes if type(value) in kinds}))
 
 
 def _get_attribute(link: Link, stand_in: Any, name: str, is_collection: bool = False) -> Any:

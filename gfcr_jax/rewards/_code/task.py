@@ -1,6 +1,7 @@
 """Reads a row's tests, in the layouts that public code data sets use."""
 
 import ast
+import contextlib
 import dataclasses
 import json
 import re
@@ -74,10 +75,8 @@ def _decoded(value: Any) -> Any:
     """CSV files and APPS keep lists and objects as text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for decode in (json.loads, ast.literal_eval):
-            try:
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return decode(value)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -119,11 +118,10 @@ def _from_asserts(row: Row, tests: list[str], from_json: bool = False) -> Assert
     trees = [parse_python(test, "a test") for test in tests]
     if not any(_is_assertion(node) for tree in trees for node in ast.walk(tree)):
         raise UnusableRowError("its tests assert nothing")
-    tests = [test + _missing_calls(tree, entry_point) for test, tree in zip(tests, trees, strict=True)]
     # An entry with no assert prepares the next one; by itself it would earn partial credit.
     merged, pending = [], ""
     for test, tree in zip(tests, trees, strict=True):
-        pending += test + "\n"
+        pending += test + _missing_calls(tree, entry_point) + "\n"
         if any(map(_is_assertion, ast.walk(tree))):
             merged.append(pending)
             pending = ""
@@ -135,9 +133,8 @@ def _with_surroundings(
     row: Row, tests: list[str], trees: list[ast.Module], entry_point: str, from_json: bool
 ) -> AssertTask:
     """Works out where each name that the tests use comes from: the row, a library or the program."""
-    test_imports, setup = (
-        _lines(_decoded(row.get(column))) for column in ("test_imports", "test_setup_code")
-    )
+    test_imports = _lines(_decoded(row.get("test_imports")))
+    setup = _lines(_decoded(row.get("test_setup_code")))
     setup = f"{cases.SETUP}\n{setup}" if from_json else setup
     nodes = [node for tree in (*trees, parse_python(setup, "the set-up code")) for node in ast.walk(tree)]
     used = {node.id for node in nodes if isinstance(node, ast.Name) and not node.id.startswith("__")}
@@ -149,7 +146,9 @@ def _with_surroundings(
 
     prompts = [last_text(row.get(column)) for column in ("prompt", "original_prompt")]
     stub = _stub(prompts[0], entry_point)
-    starter = starter_code(row)
+    meta = _decoded(row.get("meta"))  # As in LeetCodeDataset's first versions.
+    starter = row.get("starter_code") or (meta.get("lang_code") if isinstance(meta, Mapping) else None)
+    starter = starter if isinstance(starter, str) and starter.strip() else ""
     is_leetcode = "Solution" in entry_points or bool(re.search(r"^class Solution\b", starter, re.MULTILINE))
     usual_imports = is_leetcode or from_json or bool(starter)
     parts = [f"{stub}\n{_stub_indent(stub)}pass" if stub else ""]
@@ -167,13 +166,6 @@ def _with_surroundings(
     return AssertTask(tests, entry_points, names, prelude, setup, stub, starter, usual_imports)
 
 
-def starter_code(row: Row) -> str:
-    """Returns the class or signature that the row tells the model to fill in, or ""."""
-    meta = _decoded(row.get("meta"))  # As in LeetCodeDataset's first versions.
-    code = row.get("starter_code") or (meta.get("lang_code") if isinstance(meta, Mapping) else None)
-    return code if isinstance(code, str) and code.strip() else ""
-
-
 def parse_python(source: str, what: str) -> ast.Module:
     """Parses a row's code, or raises UnusableRowError."""
     try:
@@ -189,10 +181,9 @@ def _is_assertion(node: ast.AST) -> bool:
 
 def _missing_calls(tree: ast.Module, entry_point: str) -> str:
     """Returns the lines that run tests which are defined but never called, as HumanEval's `check` is."""
-    unguarded = [
-        node for node in tree.body if not (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test))
-    ]
-    used = {name.id for node in unguarded for name in ast.walk(node) if isinstance(name, ast.Name)}
+    guards = [node for node in tree.body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
+    unguarded = [inner for node in tree.body if node not in guards for inner in ast.walk(node)]
+    used = {node.id for node in unguarded if isinstance(node, ast.Name)}
     lines = ""
     for node in tree.body:
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or node.name in used:
@@ -213,8 +204,7 @@ def _missing_calls(tree: ast.Module, entry_point: str) -> str:
             call = f"{node.name}()"
             is_async = isinstance(node, ast.AsyncFunctionDef)
             lines += f"\n__import__('asyncio').run({call})" if is_async else f"\n{call}"
-    run_now = any(_is_assertion(inner) for node in unguarded for inner in ast.walk(node))
-    if not lines and not run_now and len(unguarded) < len(tree.body):
+    if guards and not lines and not any(map(_is_assertion, unguarded)):
         raise UnusableRowError("its asserts are all under `if __name__ == '__main__'`")
     return lines
 
@@ -225,11 +215,9 @@ def _stub(prompt: str, entry_point: str) -> str:
         return ""
     for code in [block.code for block in fenced_blocks(prompt)] + [prompt]:
         if re.search(rf"^def {re.escape(entry_point)}\(", code, re.MULTILINE):
-            try:
+            with contextlib.suppress(UnusableRowError):
                 parse_python(f"{code}\n{_stub_indent(code)}pass", "")
-            except UnusableRowError:
-                continue
-            return code
+                return code
     return ""
 
 

@@ -15,14 +15,10 @@ if TYPE_CHECKING:
 
 SCALARS = frozenset({int, float, str, bool, type(None)})
 # A subclass of these, such as a named tuple, crosses as a copy that can also reach the original.
-IMMUTABLE_BASES: dict[str, type] = {
-    kind.__name__: kind for kind in (int, float, str, bytes, tuple, frozenset)
-}
+IMMUTABLE_BASES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, bytes, tuple, frozenset)}
 # Tests check a result with these methods. Forwarding them would let the program give its own verdict.
-QUESTIONS = frozenset(
-    {"startswith", "endswith", "equals", "issubset", "issuperset", "isdisjoint", "difference"}
-    | {"symmetric_difference"}
-)
+_QUESTIONS = "startswith endswith equals issubset issuperset isdisjoint difference symmetric_difference"
+QUESTIONS = frozenset(_QUESTIONS.split())
 _CONSTANTS = (Ellipsis, NotImplemented, type(None))
 
 

@@ -38,11 +38,6 @@ class EndpointError(Exception):
         self.status = status
         self.retry_after = retry_after
 
-    @property
-    def is_final(self) -> bool:
-        """Whether the server objects to the question itself, as when it is too long."""
-        return self.status in (400, 413, 415, 422)
-
 
 class _Response(NamedTuple):
     status: int

@@ -44,14 +44,16 @@ def judge(
 
     Args:
         judge: The address of an OpenAI-compatible endpoint, or a function (plain or async) from the
-            question's text to the judge's reply.
+            question's text to the judge's reply. A login in the address is sent as basic authentication.
         mode: "pointwise" grades each completion alone. "pairwise" compares every two completions of a
             prompt, in both orders. "listwise" ranks all of a prompt's completions in one question.
         criteria: What the judge should look for.
         model: The model's name at the endpoint.
         api_key: Sent to the endpoint as a bearer token. No key is read from the environment.
         timeout: Seconds to wait for one reply.
-        retries: Further tries after an error or a timeout. Each waits for the server's `Retry-After`.
+        retries: Further tries after an error or a timeout. A 400, 413, 415 or 422 is not retried.
+            The server's `Retry-After` holds all of the batch's questions, for up to ten minutes. Without it,
+            the wait starts at 0.5 s (5 s for a 429) and doubles up to a minute.
         concurrency: How many questions may be open at once.
     """
     require_limits("rewards.judge", timeout=timeout, concurrency=concurrency)
@@ -106,15 +108,13 @@ class _Pause:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _Judge(Reward):
+    __name__ = "judge"
     ask: Callable[[str], Any]
     mode: str
     criteria: str
     timeout: float
     retries: int
     concurrency: int
-
-    def __post_init__(self) -> None:
-        self.__name__ = "judge"
 
     def grade(self, batch: Submissions) -> list[Verdict]:
         pause = _Pause()
@@ -128,9 +128,7 @@ class _Judge(Reward):
             return self._consult(text, len(members), pause)
 
         panels = self._panels(batch)
-        received: list[list[Verdict]] = [
-            [TOO_LONG] if is_too_long(text) else [] for text in batch.completions
-        ]
+        received = [[TOO_LONG] if is_too_long(text) else [] for text in batch.completions]
         try:
             answers = map_in_threads(consult, panels, threads=self.concurrency)
         finally:
@@ -138,13 +136,9 @@ class _Judge(Reward):
         for members, verdicts in zip(panels, answers, strict=True):
             for member, verdict in zip(members, verdicts, strict=True):
                 received[member].append(verdict)
-        if failed := [verdicts[0] for verdicts in answers if verdicts[0].reward is None]:
-            _log.warning(
-                "The judge gave no verdict on %d of %d questions: %s",
-                len(failed),
-                len(panels),
-                failed[0].detail,
-            )
+        if failed := [verdicts[0].detail for verdicts in answers if verdicts[0].reward is None]:
+            share = f"{len(failed)} of {len(panels)}"
+            _log.warning("The judge gave no verdict on %s questions: %s", share, failed[0])
         return [_average(verdicts) for verdicts in received]
 
     def _panels(self, batch: Submissions) -> list[Sequence[int]]:
@@ -179,7 +173,7 @@ class _Judge(Reward):
                 failure = Verdict(None, Grade.TIMEOUT, f"no reply within {self.timeout:g} s")
             except EndpointError as error:
                 failure = Verdict(None, Grade.CRASH, str(error))
-                if error.is_final:
+                if error.status in (400, 413, 415, 422):  # It objects to the question, as when too long.
                     break
                 if error.retry_after is not None:
                     pause.extend(error.retry_after)

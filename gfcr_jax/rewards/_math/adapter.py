@@ -2,11 +2,14 @@
 
 math-verify times itself with `signal.alarm`, so in a thread it raises, and many rewards turn that into 0.
 Without its limits, a power tower would stall the process. So its two slow steps go to a worker.
+A worker has 512 MiB, and the time limit that the caller passes, or 5 s if the caller switches that off.
 """
 
+import copyreg
 import functools
 import importlib
 import importlib.abc
+import io
 import pickle
 import sys
 import threading
@@ -15,7 +18,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from gfcr_jax.rewards._math.sympy_pickle import dumps
 from gfcr_jax.sandbox import TimeLimitError, WorkerPool
 
 _POOL = WorkerPool("gfcr_jax.rewards._math.adapter_worker", memory_mb=512)
@@ -87,3 +89,28 @@ def _in_worker(module: str, *args: Any, **kwargs: Any) -> Any:
         return pickle.loads(result)
     except TimeLimitError as error:
         raise sys.modules["math_verify.errors"].TimeoutException(str(error)) from None
+
+
+class _Pickler(pickle.Pickler):
+    """Copies SymPy expressions as they stand. Their own pickles evaluate them again on loading."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not (isinstance(value, sys.modules["sympy"].Basic) and value.args):
+            return NotImplemented
+        names = [*copyreg._slotnames(type(value)), *getattr(value, "__dict__", ())]  # type: ignore[attr-defined]
+        fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return _rebuild, (type(value), fields | {"_mhash": None, "_assumptions": None})
+
+
+def _rebuild(kind: Any, fields: dict[str, Any]) -> Any:
+    value = object.__new__(kind)
+    for name, field in (fields | {"_assumptions": kind.default_assumptions}).items():
+        object.__setattr__(value, name, field)
+    return value
+
+
+def dumps(value: Any) -> bytes:
+    """Pickles a value that may hold SymPy expressions, to pass it between our own processes."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()

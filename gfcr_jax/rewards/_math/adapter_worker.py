@@ -5,7 +5,7 @@ import sys
 
 import math_verify
 
-from gfcr_jax.rewards._math.sympy_pickle import dumps
+from gfcr_jax.rewards._math.adapter import dumps
 
 
 def call(module: str, function: str, arguments: bytes) -> bytes:

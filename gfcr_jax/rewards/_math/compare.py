@@ -29,7 +29,10 @@ _MAX_DEPTH = 4
 
 
 def same_answer(gold: str, answer: str, symbolic: Symbolic, depth: int = 0) -> bool:
-    """Compares two answers, calling `symbolic(gold, answer)` only when no exact rule applies."""
+    r"""Compares two answers, calling `symbolic(gold, answer)` only when no exact rule applies.
+
+    `5 cm` is not `5 m`. `y = 8, x = 5` is `(5, 8)`. `B, D` is `BD`. `0.25\%` does not match a gold of `0.25`.
+    """
     gold_number, number = parse_number(gold), parse_number(answer)
     if gold_number and number:
         return same_number(gold_number, number)
@@ -56,9 +59,8 @@ def same_answer(gold: str, answer: str, symbolic: Symbolic, depth: int = 0) -> b
             return result
     (gold, gold_unit), (answer, unit) = _split_unit(gold), _split_unit(answer)
     if gold_unit or unit:
-        return (
-            same(f"1{gold_unit}", f"1{unit}") and same(gold, answer) if _are_units(gold_unit, unit) else False
-        )
+        ones = f"1{gold_unit}", f"1{unit}"
+        return all(map(parse_number, ones)) and same(*ones) and same(gold, answer)
     # math-verify would skip the words, as in "5 \text{ (or 6)}".
     if (is_prose(answer) and not is_prose(gold)) or (_TEXT_WORD.search(answer) and r"\text" not in gold):
         return False
@@ -84,9 +86,8 @@ def _compare_words(gold: str, answer: str, same: Symbolic) -> bool | None:
     words = as_words(gold)
     if words is None:
         return None
-    if re.fullmatch("[a-zA-Z]{3,4} [a-zA-Z]{3,4}", both := f"{gold} {answer}") and re.search(
-        "[a-z][A-Z]", both
-    ):
+    both = f"{gold} {answer}"
+    if re.fullmatch("[a-zA-Z]{3,4} [a-zA-Z]{3,4}", both) and re.search("[a-z][A-Z]", both):
         return None  # Products such as "maL", in which case counts.
     text = without_text_commands(name_and_value(answer)[1])
     return words == (as_words(text) or text.casefold())
@@ -174,10 +175,8 @@ def _items(answer: str) -> tuple[str, list[str]]:
             return opening + closing, inner
     expanded = []
     for item in items:
-        if len(parts := re.split(r"\\pm(?![a-z]) ?", item)) == 2:
-            expanded += ["+".join(parts), "-".join(parts)]
-        else:
-            expanded.append(item)
+        parts = re.split(r"\\pm(?![a-z]) ?", item)
+        expanded += ["+".join(parts), "-".join(parts)] if len(parts) == 2 else [item]
     return kind, expanded
 
 
@@ -212,7 +211,3 @@ def _compare_equations(gold: str, answer: str, same: Symbolic) -> bool | None:
 def _split_unit(answer: str) -> tuple[str, str]:
     match = _TRAILING_UNIT.search(answer)
     return (answer[: match.start()], match[0]) if match else (answer, "")
-
-
-def _are_units(*units: str) -> bool:
-    return all(parse_number(f"1{unit}") for unit in units)

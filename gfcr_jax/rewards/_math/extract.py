@@ -106,9 +106,11 @@ class _Mark(NamedTuple):
 
 
 def marked_answer(completion: str) -> str | None:
-    """Returns the normalised answer that a completion marks as final.
+    r"""Returns the normalised answer that a completion marks as final.
 
     A later mark replaces an earlier one, but marks that are offered side by side come back as one list.
+    Named boxes, as in `y = \boxed{8}, x = \boxed{5}`, are read as named coordinates. The marks include
+    "the correct option is", a JSON key `"answer"`, and the Chinese `答:` (with either colon) and `故选`.
     """
     if is_too_long(completion):
         return None
@@ -128,19 +130,19 @@ def _marked(text: str) -> str | None:
     if not marks or marks[-1].answer is None:
         return None
     answers, is_hedged = [marks[-1].answer], False
-    if marks is boxes and (other := _other_guess(text, marks[-1].start, after, marks[-1].answer)):
-        answers, is_hedged = [other, *answers], True
+    if marks is boxes:
+        preceding, boxed, following = text[: marks[-1].start], answers[0], text[after : after + 120]
+        if other := second_guess(boxed, following) or first_guess(preceding, boxed, following):
+            answers, is_hedged = [other, boxed], True
     undecided = _UNDECIDED.search(text, marks[-1].end, marks[-1].end + 80)
     for later, earlier in itertools.pairwise(reversed(marks)):
         gap = text[earlier.end : later.start]
-        if earlier.answer is None or not (
-            undecided
-            or _hedges(gap)
-            or (earlier.kind == later.kind and (_only_separates(gap) or _repeats_claim(text, earlier, later)))
-        ):
+        hedges = bool(undecided) or _hedges(gap)
+        is_listed = _only_separates(gap) or _repeats_claim(text, earlier, later)
+        if earlier.answer is None or not (hedges or (earlier.kind == later.kind and is_listed)):
             break
         answers.append(earlier.answer)
-        is_hedged = is_hedged or bool(undecided) or _hedges(gap)
+        is_hedged = is_hedged or hedges
     if marks is boxes and not is_hedged:
         answers = _with_names(text, boxes[::-1], answers)
     distinct = {parse_number(answer) or answer.replace(" ", ""): answer for answer in reversed(answers)}
@@ -148,11 +150,6 @@ def _marked(text: str) -> str | None:
     if is_hedged and _EITHER.fullmatch(either := normalize(" or ".join(distinct.values()))):
         return either  # As a list, it would answer a question that has several right choices.
     return listed if len(distinct) == 1 or len(listed) <= MAX_ANSWER_CHARS else None
-
-
-def _other_guess(text: str, start: int, end: int, boxed: str) -> str | None:
-    following = text[end : end + 120]
-    return second_guess(boxed, following) or first_guess(text[:start], boxed, following)
 
 
 def _with_names(text: str, boxes: list[_Mark], answers: list[str]) -> list[str]:
@@ -182,15 +179,12 @@ def _before_new_question(completion: str) -> str:
     for match in itertools.islice(_NEW_QUESTION.finditer(completion, start), _MAX_NEW_QUESTIONS):
         text = after_thinking(completion[: match.start()]).strip()
         answer = _marked(text) or _bare(text)
+        is_marked_word = answer and answer.isalpha() and _MARKER.search(text)
         # Before any answer, "Question:" only restates the task.
-        has_answered = answer and (_is_value(answer) or _BOX.search(text) or _is_marked_word(answer, text))
+        has_answered = answer and (_is_value(answer) or _BOX.search(text) or is_marked_word)
         if has_answered or (match["turn"] and text):
             return completion[: match.start()]
     return completion
-
-
-def _is_marked_word(answer: str, text: str) -> bool:
-    return answer.isalpha() and bool(_MARKER.search(text))
 
 
 def _bare(text: str) -> str | None:
@@ -294,9 +288,8 @@ def _repeats_claim(text: str, earlier: _Mark, later: _Mark) -> bool:
     words = re.findall(r"\w+", text[earlier.end : later.start].lower())
     if not 0 < len(words) <= 5 or "answer" not in text[earlier.end : later.end].lower():
         return False
-    return (
-        re.findall(r"\w+", text[max(earlier.start - 80, 0) : earlier.start].lower())[-len(words) :] == words
-    )
+    words_before = re.findall(r"\w+", text[max(earlier.start - 80, 0) : earlier.start].lower())
+    return words_before[-len(words) :] == words
 
 
 def _is_value(answer: str) -> bool:

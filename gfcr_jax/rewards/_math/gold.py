@@ -46,9 +46,8 @@ def gold_answers(row: Row) -> list[str]:
     else:
         parts = [gold]
     if any(bare := [_without_label(part) for part in parts]):
-        return list(
-            dict.fromkeys([gold, ", ".join(new or old for new, old in zip(bare, parts, strict=True))])
-        )
+        unlabelled = ", ".join(new or old for new, old in zip(bare, parts, strict=True))
+        return list(dict.fromkeys([gold, unlabelled]))
     words = count_words(gold)
     is_prose = words > _MAX_GOLD_WORDS or (words > 1 and re.search(r"\d", gold))
     if is_prose and not all(map(parse_number, parts)):
@@ -58,11 +57,10 @@ def gold_answers(row: Row) -> list[str]:
 
 def _without_label(gold: str) -> str | None:
     """Returns the 7 of "7 (packs of 10)" or "7 (dozen)", where the brackets do not read as a plain unit."""
-    labelled = _LABELLED.fullmatch(gold)
+    if not (labelled := _LABELLED.fullmatch(gold)):
+        return None
     # Words, an abbreviation, or what is left of "($)". The "(ab)" of a product is none of these.
-    if not labelled or not (
-        count_words(label := labelled["label"]) or re.search(r"^$|[a-z]\.|^[A-Z]{2}", label)
-    ):
+    if not (count_words(labelled["label"]) or re.search(r"^$|[a-z]\.|^[A-Z]{2}", labelled["label"])):
         return None
     bare, whole = parse_number(labelled["value"]), parse_number(gold)
     if bare is None:

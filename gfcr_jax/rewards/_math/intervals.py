@@ -91,9 +91,8 @@ def _named_set(text: str) -> list[_Interval] | None:
         return _conditions(builder[2], builder[1])
     if without := _WITHOUT.fullmatch(text):
         whole = _named_set(without[1]) or []
-        return (
-            _punctured(whole[0], split_outside_brackets(without[2], ",") or []) if len(whole) == 1 else None
-        )
+        removed = split_outside_brackets(without[2], ",") or []
+        return _punctured(whole[0], removed) if len(whole) == 1 else None
     if _RELATION.search(text):
         return None
     if points := re.fullmatch(r"\\\{(.+)\\\}", text):

@@ -72,11 +72,8 @@ _NOT_A_UNIT = re.compile(
     r"sqrt|sin|cos|tan|cot|log|ln|exp|pi|mod|half|halves|third|thirds|fourths|fifths|tenths|hundredths|"
     r"[eixyz]|xyz|abc|times (?:the|as|that))\b|^(?:squared|cubed)|\b(?:of|the)$"
 )
-_HAN_WORD = re.compile(
-    "|".join(
-        [*(word for word in _SPELLINGS if len(word) > 1 and word[0] >= "\u4e00"), "平方", "立方", "[^ ]"]
-    )
-)
+_LONG_HAN_UNITS = [word for word in _SPELLINGS if len(word) > 1 and word[0] >= "\u4e00"]
+_HAN_WORD = re.compile("|".join([*_LONG_HAN_UNITS, "平方", "立方", "[^ ]"]))
 # The same in Chinese: or, to, not, more than, about, half, a remainder, powers, fractions and numerals.
 _NOT_A_HAN_UNIT = re.compile(
     "[或和至到不非没多几半余的是加减乘除负吗百十]|千(?![米克瓦])|以[上下内]|左右|分之|次方|方$|可能"

@@ -11,24 +11,14 @@ from gfcr_jax.rewards._math.extract import final_answer, marked_answer
 from gfcr_jax.rewards._math.gold import gold_answers
 from gfcr_jax.rewards._math.names import name_and_value
 from gfcr_jax.rewards._math.numbers import as_fraction, parse_number
-from gfcr_jax.rewards._reward import (
-    CORRECT,
-    NO_ANSWER,
-    WRONG,
-    Reward,
-    Row,
-    RuleReward,
-    Verdict,
-    last_text,
-    require_answers,
-)
+from gfcr_jax.rewards._reward import CORRECT, NO_ANSWER, WRONG, Row, RuleReward, Verdict, last_text
 from gfcr_jax.sandbox import WorkerPool, require_limits
 
 _POOL = WorkerPool("gfcr_jax.rewards._math.symbolic", memory_mb=512)
 _ASKS_FOR_PERCENT = re.compile(r"\b(?:what|which|the|as a|in|many) per ?cent", re.IGNORECASE)
 
 
-def math(*, timeout: float = 5.0) -> Reward:
+def math(*, timeout: float = 5.0) -> RuleReward:
     r"""Returns a reward that is 1 if the final answer equals the `answer` column, and otherwise 0.
 
     >>> math()(completions=[r"So it is \boxed{3/4}.", "Answer: 2"], answer=["0.75", "3"])
@@ -63,7 +53,7 @@ class _Math(RuleReward):
         self._timeout = timeout
 
     def check_setup(self, column_names: Collection[str]) -> None:
-        require_answers("math", "gold answers", column_names)
+        self._require_answers("gold answers", column_names)
 
     def row_check(self) -> Callable[[Row], object]:
         return gold_answers

@@ -31,9 +31,8 @@ class Databases:
 
     def of(self, row: Row) -> str:
         """Returns the path of the row's database, or raises UnusableRowError."""
-        name = next(
-            (str(row[column]) for column in _DATABASE_COLUMNS if row.get(column) not in (None, "")), ""
-        )
+        names = (str(row[column]) for column in _DATABASE_COLUMNS if row.get(column) not in (None, ""))
+        name = next(names, "")
         if path := self._find(name):
             return path
         raise UnusableRowError(
@@ -51,9 +50,8 @@ class Databases:
     def _search(self, name: str) -> str | None:
         stems = (self._location / name / name, self._location / name)
         paths = [Path(f"{stem}{suffix}") for stem in stems for suffix in (".sqlite", ".db", ".sqlite3", "")]
-        return next(
-            (str(path) for path in ([self._location] if self._is_file else paths) if _is_sqlite(path)), None
-        )
+        candidates = [self._location] if self._is_file else paths
+        return next((str(path) for path in candidates if _is_sqlite(path)), None)
 
 
 def _is_sqlite(path: Path) -> bool:

@@ -7,31 +7,18 @@ from collections.abc import Callable, Collection
 
 from gfcr_jax.reasoning import after_thinking
 from gfcr_jax.rewards._fences import answer_text
-from gfcr_jax.rewards._reward import (
-    CORRECT,
-    NO_ANSWER,
-    WRONG,
-    Grade,
-    Reward,
-    Row,
-    RuleReward,
-    UnusableRowError,
-    Verdict,
-    require_answers,
-)
+from gfcr_jax.rewards._reward import CORRECT, NO_ANSWER, WRONG, Row, RuleReward, UnusableRowError, Verdict
 from gfcr_jax.rewards._sql.databases import Databases
-from gfcr_jax.rewards._sql.text import find_query, limits_rows, orders_rows, tie_breaks, tokens
+from gfcr_jax.rewards._sql.text import find_query, limits_rows, orders_rows, tokens
 from gfcr_jax.rewards._sql.worker import Result, fingerprint, in_worker, same_rearranged
 from gfcr_jax.sandbox import TimeLimitError, WorkerCrashError, require_limits
 
-_CANNOT_TELL = Verdict(
-    None, Grade.UNSCORABLE, "the gold query finds nothing, so finding nothing does not show a query is right"
-)
+_CANNOT_TELL = "the gold query finds nothing, so finding nothing does not show a query is right"
 
 
 def sql(
     *, databases: str | os.PathLike[str] | None = None, timeout: float = 10.0, as_sets: bool = False
-) -> Reward:
+) -> RuleReward:
     """Returns a reward that is 1 if the completion's query gives the rows that the query in `answer` gives.
 
     Args:
@@ -57,7 +44,7 @@ class _Sql(RuleReward):
         self._run_gold = functools.lru_cache(maxsize=1 << 16)(self._run)
 
     def check_setup(self, column_names: Collection[str]) -> None:
-        require_answers("sql", "gold queries", column_names)
+        self._require_answers("gold queries", column_names)
         self._databases.check_columns(column_names)
 
     def row_check(self) -> Callable[[Row], object]:
@@ -78,20 +65,20 @@ class _Sql(RuleReward):
             return WRONG
         if expected.is_empty and result.is_empty:
             # `SELECT 1 WHERE 0` finds nothing too, and so do most wrong queries.
-            return CORRECT if tokens(query) == tokens(gold) else _CANNOT_TELL
+            if tokens(query) != tokens(gold):
+                raise UnusableRowError(_CANNOT_TELL)
+            return CORRECT
         reads, gold_reads = result.zeros_from, expected.zeros_from
         if gold_reads and reads is not None and not _reads_some(reads, gold_reads):
             return WRONG
         if result.digest == expected.digest:
             return CORRECT
-        is_ordered = comparison == "list"
         # A LIMIT that cuts through a tie may keep other rows than the gold's.
-        may_differ = is_ordered and limits_rows(gold)
+        may_differ = comparison == "list" and limits_rows(gold)
         if result.digest_in_any_order != expected.digest_in_any_order and not may_differ:
             return WRONG
-        ties = tie_breaks(gold, expected.width) if is_ordered else None
         # It runs the query once and the gold twice.
-        same = in_worker(same_rearranged, database, query, gold, comparison, ties, timeout=3 * self._timeout)
+        same = in_worker(same_rearranged, database, query, gold, comparison, timeout=3 * self._timeout)
         return CORRECT if same else WRONG
 
     def _database_and_gold(self, row: Row) -> tuple[str, str]:
@@ -106,7 +93,6 @@ class _Sql(RuleReward):
 
 def _reads_some(reads: list[tuple[str, str]], gold_reads: list[tuple[str, str]]) -> bool:
     """Whether a query reads one of the gold's columns, or one of its tables if the gold names no column."""
-    columns = {(table, column) for table, column in gold_reads if column}
-    if columns:
-        return any((table, column) in columns for table, column in reads)
+    if columns := {(table, column) for table, column in gold_reads if column}:
+        return not columns.isdisjoint(reads)
     return bool({table for table, _ in reads} & {table for table, _ in gold_reads})

@@ -6,15 +6,14 @@ from gfcr_jax.rewards._fences import fenced_blocks
 
 _QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _COMMON_TABLE = r"with\s+(?:recursive\s+)?\S{1,100}\s*(?:\([^()]{0,200}\)\s*)?as\b"
-_STATEMENT = (
-    rf"(?:select|{_COMMON_TABLE}|values|insert|update|delete|drop|create|alter|attach|pragma|vacuum)\b"
-)
+_OTHER_VERBS = "values|insert|update|delete|drop|create|alter|attach|pragma|vacuum"
+_STATEMENT = rf"(?:select|{_COMMON_TABLE}|{_OTHER_VERBS})\b"
 _LIMIT = re.compile(r"limit\s+(?:(\d+)\s*,\s*-?\d+|-?\d+(?:\s+offset\s+(\d+))?)\s*", re.IGNORECASE)
 
 
 def find_query(text: str) -> str:
     """Returns the query in a reply: the last fenced one, or else the first statement among the prose."""
-    blocks = [block for block in fenced_blocks(text) if block.code.strip()]
+    blocks = fenced_blocks(text)
     labelled = [block.code for block in blocks if "sql" in block.language]
     unlabelled = [block.code for block in blocks if re.match(rf"\s*{_STATEMENT}", block.code, re.IGNORECASE)]
     if labelled or unlabelled:

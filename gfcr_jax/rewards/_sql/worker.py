@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gfcr_jax.rewards._sql.rows import Table, matches, tie_groups
+from gfcr_jax.rewards._sql.text import tie_breaks
 from gfcr_jax.sandbox import TimeLimitError, WorkerCrashError, WorkerPool
 
 _POOL = WorkerPool(__name__, memory_mb=1024)
@@ -26,10 +27,10 @@ class Result(NamedTuple):
     zeros_from: list[tuple[str, str]] | None  # If it is one row of zeros, the tables and columns read.
 
 
-def in_worker(function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
-    """Calls a function of this module in a worker. Raises TimeLimitError or WorkerCrashError if it fails."""
+def in_worker(read: Callable[..., Any], database: str, query: str, *arguments: Any, timeout: float) -> Any:
+    """Calls `run_query` in a worker. Raises TimeLimitError or WorkerCrashError if it fails."""
     # SQLite stops itself between steps. Killing the worker is for a single step that never ends.
-    return _POOL.call(function.__name__, *arguments, timeout, timeout=timeout + 0.5)
+    return _POOL.call("run_query", read, database, query, arguments, timeout, timeout=timeout + 0.5)
 
 
 def preview_query(database: str, query: str, count: int, timeout: float) -> list[list[str]]:
@@ -37,123 +38,94 @@ def preview_query(database: str, query: str, count: int, timeout: float) -> list
     return in_worker(_first_rows, database, query, count, timeout=timeout)
 
 
-@contextlib.contextmanager
-def read_only(
-    database: str, on_read: Callable[[str, str], object] = lambda *_: None
-) -> Iterator[sqlite3.Connection]:
-    """Opens a database so that no statement can write to it, or to any other file.
+class _Connection(sqlite3.Connection):
+    reads: set[tuple[str, str]]  # Each table and column that was read. The column of `count(*)` is "".
 
-    `on_read` gets each table and column that a statement reads. The column of `count(*)` is "".
-    """
-
-    def authorize(action: int, table: Any, column: Any, *_: Any) -> int:
+    def authorize(self, action: int, table: Any, column: Any, *_: Any) -> int:
         if action == sqlite3.SQLITE_READ:
-            on_read(table.lower(), column)
+            self.reads.add((table.lower(), column))
         # mode=ro still allows ATTACH and VACUUM INTO to create files.
         refused = action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
         return sqlite3.SQLITE_DENY if refused else sqlite3.SQLITE_OK
 
-    with contextlib.closing(
-        sqlite3.connect(f"{Path(database).resolve().as_uri()}?mode=ro", uri=True)
-    ) as connection:
+
+@contextlib.contextmanager
+def read_only(database: str) -> Iterator[_Connection]:
+    """Opens a database so that no statement can write to it, or to any other file."""
+    address = f"{Path(database).resolve().as_uri()}?mode=ro"
+    with contextlib.closing(sqlite3.connect(address, uri=True, factory=_Connection)) as connection:
+        connection.reads = set()
         connection.text_factory = lambda data: data.decode(errors="replace")  # Spider has invalid UTF-8.
         connection.execute("PRAGMA query_only = ON")
         connection.execute("PRAGMA temp_store = MEMORY")  # So that the memory limit covers big sorts.
-        connection.set_authorizer(authorize)
+        connection.set_authorizer(connection.authorize)
         yield connection
 
 
-def fingerprint(database: str, query: str, comparison: str, timeout: float) -> Result | Exception:
-    """Hashes the rows as they arrive, so that results of any size can be compared.
+def run_query(read: Callable[..., Any], database: str, query: str, arguments: Any, timeout: float) -> Any:
+    """Returns `read(cursor, *arguments)` for the query's cursor.
 
-    `comparison` says whether they count as a "list", a "bag" or a "set".
+    A failure is returned and not raised, so that a wrong query does not cost a worker.
     """
-    reads: set[tuple[str, str]] = set()
-
-    def summarize(cursor: sqlite3.Cursor) -> Result:
-        digest = any_order = count = 0
-        seen: set[int] = set()
-        has_value = has_nonzero = False
-        for row in _rows(cursor):
-            hashed = _hash((count if comparison == "list" else 0, row))
-            if comparison == "set":
-                if hashed in seen:
-                    continue
-                seen.add(hashed)
-            count += 1
-            digest += hashed
-            any_order += _hash(sorted(map(repr, row)))
-            has_value = has_value or any(value is not None for value in row)
-            has_nonzero = has_nonzero or any(row)
-        is_empty = count <= 1 and not has_value
-        zeros_from = sorted(reads) if count == 1 and not has_nonzero else None
-        return Result(len(cursor.description), count, digest, any_order, is_empty, zeros_from)
-
-    return _run(database, query, timeout, summarize, lambda table, column: reads.add((table, column)))
-
-
-def same_rearranged(
-    database: str,
-    query: str,
-    gold: str,
-    comparison: str,
-    ties: tuple[str, str, int] | None,
-    timeout: float,
-) -> bool | Exception:
-    """Whether some order of the query's columns gives the gold's rows.
-
-    Args:
-        database: The file's path.
-        query: The completion's query. It returns as many rows and columns as the gold.
-        gold: The gold query.
-        comparison: "list", "bag" or "set".
-        ties: From `tie_breaks`, to let rows that the gold's ORDER BY ties fall either way.
-        timeout: Seconds for all of it.
-    """
-
-    def compare(cursor: sqlite3.Cursor) -> bool:
-        def table(rows: sqlite3.Cursor) -> Table:
-            return list(set(_rows(rows)) if comparison == "set" else _rows(rows))
-
-        execute, rows = cursor.connection.execute, table(cursor)
-        if ties:
-            rising, falling, offset = ties
-            groups = tie_groups(_rows(execute(rising)), _rows(execute(falling)), offset, len(rows))
-        elif comparison == "list":
-            groups = [(1, [row]) for row in table(execute(gold))]
-        else:
-            groups = [(len(rows), table(execute(gold)))]
-        return matches(rows, groups)
-
-    return _run(database, query, timeout, compare)
-
-
-def _first_rows(database: str, query: str, count: int, timeout: float) -> list[list[str]] | Exception:
-    def as_text(cursor: sqlite3.Cursor) -> list[list[str]]:
-        rows = [[column[0] for column in cursor.description], *cursor.fetchmany(count)]
-        return [[_cell(value) for value in row] for row in rows]
-
-    return _run(database, query, timeout, as_text)
-
-
-def _run(
-    database: str,
-    query: str,
-    timeout: float,
-    read: Callable[[sqlite3.Cursor], Any],
-    on_read: Callable[[str, str], object] = lambda *_: None,
-) -> Any:
-    """Returns a failure instead of raising it, so that a wrong query does not cost a worker."""
     deadline = time.monotonic() + timeout
     try:
-        with read_only(database, on_read) as connection:
+        with read_only(database) as connection:
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
             cursor = connection.execute(query)
             if cursor.description is None:
                 return WorkerCrashError("the statement is not a query")
-            return read(cursor)
+            return read(cursor, *arguments)
     except (sqlite3.Error, ValueError) as error:
         return TimeLimitError(timeout) if time.monotonic() > deadline else WorkerCrashError(str(error))
+
+
+def fingerprint(cursor: Any, comparison: str) -> Result:
+    """Hashes the rows as they arrive, so that results of any size can be compared.
+
+    `comparison` says whether they count as a "list", a "bag" or a "set".
+    """
+    digest = any_order = count = 0
+    seen: set[int] = set()
+    has_value = has_nonzero = False
+    for row in _rows(cursor):
+        hashed = _hash((count if comparison == "list" else 0, row))
+        if comparison == "set":
+            if hashed in seen:
+                continue
+            seen.add(hashed)
+        count += 1
+        digest += hashed
+        any_order += _hash(sorted(map(repr, row)))
+        has_value = has_value or any(value is not None for value in row)
+        has_nonzero = has_nonzero or any(row)
+    is_empty = count <= 1 and not has_value
+    zeros_from = sorted(cursor.connection.reads) if count == 1 and not has_nonzero else None
+    return Result(len(cursor.description), count, digest, any_order, is_empty, zeros_from)
+
+
+def same_rearranged(cursor: sqlite3.Cursor, gold: str, comparison: str) -> bool:
+    """Whether some order of the cursor's columns gives the gold query's rows, which are as many and as wide.
+
+    In a "list", rows that the gold's ORDER BY ties may fall either way.
+    """
+
+    def table(rows: sqlite3.Cursor) -> Table:
+        return list(set(_rows(rows)) if comparison == "set" else _rows(rows))
+
+    execute, rows = cursor.connection.execute, table(cursor)
+    if comparison != "list":
+        groups = [(len(rows), table(execute(gold)))]
+    elif ties := tie_breaks(gold, len(cursor.description)):
+        rising, falling, offset = ties
+        groups = tie_groups(_rows(execute(rising)), _rows(execute(falling)), offset, len(rows))
+    else:
+        groups = [(1, [row]) for row in table(execute(gold))]
+    return matches(rows, groups)
+
+
+def _first_rows(cursor: sqlite3.Cursor, count: int) -> list[list[str]]:
+    rows = [[column[0] for column in cursor.description], *cursor.fetchmany(count)]
+    return [[_cell(value) for value in row] for row in rows]
 
 
 def _rows(cursor: sqlite3.Cursor) -> Iterator[tuple[Any, ...]]:
