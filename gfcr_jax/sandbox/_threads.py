@@ -9,6 +9,7 @@ Python cannot stop a thread. So a late call is left behind on a daemon thread, w
 import asyncio
 import contextlib
 import contextvars
+import gc
 import inspect
 import queue
 import sys
@@ -33,6 +34,7 @@ _DEPTH = contextvars.ContextVar("depth", default=0)
 # By depth. Calls share a loop, because an async client stays bound to one.
 _loops: dict[int, "_EventLoop"] = {}
 _loops_lock = threading.Lock()
+_collector_lock = threading.Lock()
 
 
 class Clock:
@@ -179,8 +181,13 @@ async def _contained(awaitable: Awaitable[_T]) -> _T:
 
 
 def _stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return list(traceback.extract_stack(frame)) if frame else []
+    # Python 3.11 can hang or crash if the garbage collector runs while another thread's frames are read.
+    with _collector_lock, contextlib.ExitStack() as afterwards:
+        if gc.isenabled():
+            gc.disable()
+            afterwards.callback(gc.enable)
+        frame = sys._current_frames().get(thread.ident or 0)
+        return list(traceback.extract_stack(frame)) if frame else []
 
 
 def _suspended_stack(awaitable: Any) -> list[traceback.FrameSummary]:
