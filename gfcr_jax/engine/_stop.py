@@ -77,8 +77,8 @@ def stop_strings(strings: Sequence[str] | str | None, tokenizer: Any, vocab_size
     """The automaton for `sampling.stop` over a model's `vocab_size` ids, or None if there are no strings.
 
     Strings are matched in the text that rewards read. That has no control tokens, so one of those counts only
-    for a string that spells it out whole. Text that a transform forces into the turn can begin a string, but only
-    a token of the model's completes one.
+    for a string that spells it out whole. Text that a transform forces into the turn can begin a string,
+    but only a token of the model's completes one.
     """
     checked = checked_stop(strings)
     return _build(checked, tokenizer, vocab_size) if checked else None
