@@ -18,12 +18,16 @@ class StepFailed(UserError):
 
     Attributes:
         cause: What it raised.
-        state: The state to continue from, since the step used up the one it was given. No weight has changed.
+        state: The state to continue from, since the step used up the one it was given. No weight has changed,
+            unless it was `on_rollouts` that raised, after a whole step.
     """
 
     def __init__(self, cause: Exception, state: Any):
         super().__init__(str(cause) if isinstance(cause, UserError) else f"Host code raised {cause!r}.")
         self.cause, self.state = cause, state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.state)
 
 
 class Interrupted(Exception):

@@ -22,6 +22,8 @@ class Edits:
     """Whether it wrote tokens to train on, and gave no behaviour log-probs for them."""
     lacks_score: bool = False
     """Whether it appended rollouts, and gave no score for them."""
+    gives_weights: bool = False
+    """Whether it appended rollouts with a `weight` or a `valid` of their own."""
 
 
 _current: contextvars.ContextVar[Edits] = contextvars.ContextVar("edits")
@@ -37,11 +39,11 @@ def recording(part: str) -> Iterator[Edits]:
         _current.reset(token)
 
 
-def note(method: str, *, lacks_logprobs: bool = False, lacks_score: bool = False) -> None:
+def note(method: str, **flags: bool) -> None:
+    """Records the call, and raises those flags of `Edits` that are true."""
     edits = _current.get(Edits(""))
     edits.methods.add(method)
-    edits.lacks_logprobs |= lacks_logprobs
-    edits.lacks_score |= lacks_score
+    vars(edits).update({name: True for name, is_raised in flags.items() if is_raised})
 
 
 def misuse(method: str, problem: str) -> UserError:

@@ -82,6 +82,9 @@ def _check_append(placed: Placed, index: int, edits: Edits, changed: set[str], s
     finds_groups = phase != "select" or "recall" in edits.methods or "select" in earlier
     gets_advantage = phase != "advantage" or "advantage" in changed or "advantage" in later
     require(finds_groups and gets_advantage, _misplaced(part, "calls pool.append", phase, "reuse"))
+    # When a group finishes, its members' weights and validity are reset.
+    is_reset = edits.gives_weights and phase in _BEFORE_ANY_FINISH
+    require(not is_reset, _misplaced(part, "appends rollouts with weight= or valid=", phase, "reuse"))
 
     may_be_small = "wanted" in changed or "select" in earlier or "prepare" in earlier
     require(

@@ -50,3 +50,8 @@ def newcomers_defaults(pool: "Pool", given: dict[str, jax.Array], members: jax.A
         defaults |= {"score": score, "reward": jnp.where(jnp.isfinite(score), score, 0), "scored": True}
         defaults |= {"outcome": outcome, "correct": outcome >= 1, "reuses": 1}
     return defaults | {"valid": valid, "weight": valid}
+
+
+def is_one(value: ArrayLike) -> bool:
+    """Whether it is 1 or True, as far as can be told before the step runs."""
+    return not isinstance(value, jax.Array) and bool(np.all(np.equal(value, 1)))

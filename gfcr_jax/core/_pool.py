@@ -10,7 +10,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from gfcr_jax.core._edits import broadcast, misuse, note
-from gfcr_jax.core._newcomers import newcomers_defaults, newcomers_field
+from gfcr_jax.core._newcomers import is_one, newcomers_defaults, newcomers_field
 from gfcr_jax.core._prompts import OwnPrompts, PromptTable, RowPrompts, Tasks
 from gfcr_jax.core._spec import Spec
 from gfcr_jax.core._status import GroupStatus, Origin, Status, is_written
@@ -279,6 +279,7 @@ class Pool(struct.PyTreeNode):
             "append",
             lacks_logprobs="length" in given and "behaviour_logprobs" not in given,
             lacks_score="score" not in values and "advantage" not in values,
+            gives_weights=not all(is_one(fields.get(name, 1)) for name in ("weight", "valid")),
         )
 
         free = self.status == Status.EMPTY

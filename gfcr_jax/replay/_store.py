@@ -41,6 +41,11 @@ class Store(struct.PyTreeNode):
 
     Paper: This library's own design.
 
+    Attributes:
+        entries: `[N, K]` arrays for every prompt at once, by the pool's names: "score", "source_step" (0 for
+            an unused place), "length", "correct" and so on.
+        live: `[N, K]` Whether an entry's tokens are all still there.
+
     This method adds a prompt's latest correct answer to its group. The prompt is solved in step 1 only:
 
     >>> import gfcr_jax as gfcr
@@ -175,14 +180,20 @@ class Store(struct.PyTreeNode):
     ) -> tuple["Store", Pool, jax.Array]:
         """Appends the entries that `chosen[R, K]` marks in `view` to their finished or just admitted groups.
 
-        They keep their reward and their behaviour log-probs. `Needs.spare_members` asks for places.
+        They keep their score and their behaviour log-probs. In a finished group they keep their reward too.
+        In an admitted one, that starts again from the score. `Needs.spare_members` asks for places.
+
+        Args:
+            weight: In the loss, for finished groups only. At 0 they only join the baseline, and so may be
+                entries whose tokens are gone.
 
         Returns:
             The store, the pool, and the `[R, G]` mask of the new members.
         """
         _require_mask("replay", "chosen", chosen, (len(pool.length), self.live.shape[1]), "the view's")
         chosen &= (pool.finished | pool.admitted)[:, None]
-        chosen &= self.entries["source_step"][self._as_viewed(pool)] > 0
+        at = self._as_viewed(pool)
+        chosen &= (self.entries["source_step"][at] > 0) & (self.live[at] | (weight == 0))
         free_places = (pool.status == Status.EMPTY).sum(axis=1, keepdims=True)
         chosen &= jnp.cumsum(chosen, axis=1) <= free_places
         store = self.count_reuse(pool, chosen)

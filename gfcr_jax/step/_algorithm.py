@@ -73,7 +73,7 @@ class Algorithm:
         chain: The rollout strategy, from `gfcr.chain` or a recipe's `.chain`.
         objective: The loss, such as `gfcr.objectives.grpo()`.
         optimizer: Any optax optimiser.
-        **settings: Config keys by their last name, such as `groups`, `group_size`, `max_new_tokens`,
+        **settings: Config keys without their section, such as `groups`, `group_size`, `max_new_tokens`,
             `temperature`, `minibatches`, `kl_weight` and `seed`. `gfcr.step.Settings` lists them all.
 
     Attributes:
@@ -118,16 +118,17 @@ class Algorithm:
         """Collects a batch and learns from it. It reuses the memory of `state`, so keep only the new one.
 
         Args:
-            on_rollouts: Gets the rollouts of the batch's first group, as `rollouts.jsonl` has them.
+            on_rollouts: Gets the rollouts of the batch's first `log.groups` groups (one by default),
+                as `rollouts.jsonl` has them.
 
         Returns:
             The next state, and the step's line of `metrics.jsonl` without timings, totals or evaluation.
 
         Raises:
-            StepFailed: If host code, such as a reward function, raised. It holds the state to go on from.
+            StepFailed: If host code, such as a reward or `on_rollouts`, raised. Go on from its `state`.
         """
         host = self.program.sampler.host
-        if state is not self._latest():
+        if state is None or state is not self._latest():
             state = self._adopt(state)
         self._latest = lambda: None
         host.errors.clear()
@@ -140,7 +141,11 @@ class Algorithm:
             raise StepFailed(cause, state) from cause
         sample = metrics.pop("sample", None)
         if on_rollouts and sample:
-            on_rollouts([{"step": int(step)} | each for each in describe_sample(sample, host)])
+            rollouts = [{"step": int(step)} | each for each in describe_sample(sample, host)]
+            try:
+                on_rollouts(rollouts)
+            except Exception as error:
+                raise StepFailed(error, state) from error
         metrics = {"step": step} | metrics | {name: np.mean(values) for name, values in host.logged.items()}
         return state, {name: value.item() for name, value in metrics.items() if math.isfinite(value)}
 
@@ -209,6 +214,11 @@ class Algorithm:
 def learnable_chain(transform: Transform) -> Transform:
     """The transform as a chain, once it is certain that something could learn from it."""
     chain = core.chain(transform)
+    require(
+        chain.verifier,
+        "The pipeline needs one gfcr.filter.reward(...), which decides what is correct, and has 0. "
+        "A reward of your own is a function to pass to it; see gfcr.filter.jax_reward.",
+    )
     phases = {part.phase for part in chain.parts or () if part.rank is None}
     for phase, example in _ESSENTIAL_PHASES.items():
         require(phase in phases, f"The pipeline has no {phase} phase, so nothing could learn. Add {example}.")

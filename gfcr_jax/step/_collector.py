@@ -24,6 +24,7 @@ from gfcr_jax.core import (
     select_phases,
     start_members,
 )
+from gfcr_jax.errors import require
 from gfcr_jax.step._admission import Cursor, admit, offer
 from gfcr_jax.step._closed_groups import describe_closed, describe_sources
 from gfcr_jax.step._mix import Mix
@@ -99,6 +100,14 @@ class Collector:
 
     def collect(self, rollouts: Rollouts, context: Context) -> tuple[Rollouts, Pool, Metrics]:
         """One step's rounds. Returns the new state, the batch (`batch_groups` rows) and metrics."""
+        decode, is_decoding = context.decode, False
+
+        def noted_decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+            nonlocal is_decoding
+            is_decoding = True
+            return decode(pool, until_groups=until_groups)
+
+        context = dataclasses.replace(context, decode=noted_decode)
 
         @jax.jit  # so that asking for the metrics' shapes and running the loop share one trace
         def run_round(progress: Progress) -> tuple[Rollouts, Metrics]:
@@ -108,6 +117,11 @@ class Collector:
             return self.advance(progress, *run_round(progress.replace(metrics={})))
 
         first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
+        require(
+            is_decoding,
+            "No transform of the pipeline calls context.decode, so nothing would be sampled. Add "
+            "gfcr.generate.sync() or gfcr.generate.april().",
+        )
         return self.end(jax.lax.while_loop(self.unfilled, next_round, first), context)
 
     def begin(self, rollouts: Rollouts, metrics: Metrics) -> Progress:

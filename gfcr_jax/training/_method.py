@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from gfcr_jax import generate, objectives, recipes
 from gfcr_jax.configuration import DEFAULT_LEARNING_RATE
-from gfcr_jax.core import Transform, chain
+from gfcr_jax.core import Transform
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.recipes import Recipe
 from gfcr_jax.step import learnable_chain, with_extra_arguments
@@ -34,11 +34,6 @@ def resolve_recipe(config: ConfigDict) -> Recipe:
     )
     if config.environment is not None:
         recipe = recipe.add(generate.interact(config.environment))
-    require(
-        chain(recipe.chain).verifier,
-        "The pipeline needs one gfcr.filter.reward(config.reward), which decides what is correct, and has 0. "
-        "A reward of your own is a function to pass to it; see gfcr.filter.jax_reward.",
-    )
     rollouts = learnable_chain(recipe.chain)
 
     objective = recipe.objective if config.objective is None else config.objective

@@ -84,6 +84,8 @@ def test_extend_writes_no_more_than_it_is_given_and_trained_tokens_count_as_the_
         (appending(**ANSWER, score=1.0), "select", "phase='reuse'"),
         (appending(**ANSWER, score=1.0), "generate", "phase='reuse'"),
         (appending(**ANSWER, score=1.0), "advantage", "phase='reuse'"),
+        (appending(**ANSWER, score=1.0, weight=0), "prepare", "weight= or valid=.*phase='reuse'"),
+        (appending(**ANSWER, score=1.0, valid=False), "prepare", "weight= or valid=.*phase='reuse'"),
         (appending(**ANSWER, scores=1.0), "reuse", "scores=..., which is no field"),
         (appending(**ANSWER, score=np.ones(3)), "reuse", r"score of the shape \(3, 1\)"),
         (appending(tokens=np.ones(9, int), length=9), "reuse", r"tokens of the shape \(3, 1, 8\)"),

@@ -120,3 +120,24 @@ def test_the_store_does_not_grow_as_prompts_times_length():
     spec = make_spec(prompts=100_000, tokens=16_384)
     state = jax.eval_shape(lambda: gfcr.replay.reuse_correct(capacity=10**6).init(spec))
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) < 30e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weight", "rewards"), [(1.0, [0, 0]), (0.0, [0, 0, 1])])
+def test_an_entry_whose_tokens_are_gone_joins_only_a_baseline(weight, rewards):
+    def apply(store, pool, context):
+        store, pool, _ = store.replay(pool, store.view(pool, context.spec).correct, context, weight)
+        store = store.add(pool, pool.finished[:, None] & pool.fresh & pool.correct, context.step)
+        return store.replace(live=jnp.zeros_like(store.live)), pool, {}
+
+    forgetful = gfcr.Transform(
+        name="forgetful",
+        phase="reuse",
+        needs=lambda spec: gfcr.Needs(spare_members=1),
+        init=lambda spec: Store.empty(spec, per_prompt=1),
+        apply=apply,
+    )
+    run = ScriptedRun(forgetful, outcomes=lambda pool, step: step == 1, prompts=1, group_size=2)
+    run.step()
+    batch, _ = run.step()
+    assert gfcr.testing.by_prompt(batch, batch.reward) == {0: rewards}

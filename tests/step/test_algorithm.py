@@ -1,6 +1,7 @@
 """The step as users call it: built from a config, and from parts."""
 
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +112,17 @@ def test_a_used_or_a_traced_state_is_refused_with_the_way_forward(rig):
         jax.jit(algorithm.step)(new)
     with pytest.raises(gfcr.UserError, match="takes a state from init or step"):
         algorithm.step((new, {}))
+    with pytest.raises(gfcr.UserError, match="takes a state from init or step"):
+        algorithm.step(None)
+
+
+@pytest.mark.slow
+def test_a_failing_callback_hands_back_the_state_after_the_step(rig):
+    algorithm = rig[0]
+    expected = steps(algorithm, algorithm.init(), 2)[1][1]
+    with pytest.raises(gfcr.StepFailed, match="ZeroDivisionError") as failed:
+        algorithm.step(algorithm.init(), on_rollouts=lambda rollouts: 1 / 0)
+    assert algorithm.step(pickle.loads(pickle.dumps(failed.value)).state)[1] == expected
 
 
 @pytest.mark.slow
@@ -137,7 +149,8 @@ def test_only_a_models_adapters_learn_and_neither_weights_nor_prompts_are_consta
         ({"prompts": ["1 + 1?"]}, "load_prompts"),
         ({"objective": gfcr.objectives.grpo}, r"gfcr\.objectives\.grpo\(\)"),
         ({"optimizer": optax.adam}, r"optax\.adam\(1e-6\)"),
-        ({"chain": gfcr.generate.sync()}, "no advantage phase"),
+        ({"chain": gfcr.chain(gfcr.generate.sync(), gfcr.filter.reward("math"))}, "no advantage phase"),
+        ({"chain": gfcr.chain(gfcr.generate.sync(), gfcr.filter.group_advantage())}, r"filter\.reward"),
         ({"max_tokens": 8}, "Did you mean max_new_tokens"),
         ({"groups": 2.5}, "whole number"),
         ({"groups": 25}, "only 24 prompts"),

@@ -148,13 +148,22 @@ def test_a_filtered_batch_is_refilled_with_whole_informative_groups(generator):
         assert (batch.advantage[..., 0] != 0).all()
 
 
+def decode_nothing(state, pool, context):
+    return state, context.decode(pool, until_groups=0), {}
+
+
+def test_a_chain_that_never_decodes_is_refused():
+    with pytest.raises(gfcr.UserError, match=r"Add gfcr\.generate\.sync"):
+        ScriptedRun(gfcr.Transform(name="idle", phase="generate"), outcomes=1).step()
+
+
 @pytest.mark.parametrize(
     ("parts", "admitted"),
     [
         ([SYNC, REWARD, DROP], 7),
         ([APRIL, REWARD, DROP], 7),
         ([selecting("none", allowed=lambda c: c.allowed & False), SYNC, REWARD], 0),
-        ([gfcr.Transform(name="idle", phase="generate"), REWARD], 2),
+        ([gfcr.Transform(name="idle", phase="generate", apply=decode_nothing), REWARD], 2),
     ],
 )
 @pytest.mark.slow
