@@ -110,7 +110,7 @@ class Algorithm:
         if self._app.warm_start is not None:
             state = self.program.warm(state, self.policy, self.prompts, self._app.warm_start)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-        return state
+        return self._committed(state)
 
     def step(
         self, state: State, on_rollouts: Callable[[list[dict[str, Any]]], Any] | None = None
@@ -206,7 +206,10 @@ class Algorithm:
         )
         if self._runner:
             self._runner.forget()
-        # Arrays that are not committed to their devices would make the second step compile again.
+        return self._committed(state)
+
+    def _committed(self, state: State) -> State:
+        """A step's result is committed to its devices. If its input were not, it would compile again."""
         state = jax.device_put(state, self._shardings)
         return jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), state)
 
