@@ -22,6 +22,7 @@ def get_config():
     return config
 
 
+@pytest.mark.slow
 def test_the_replay_method_gives_a_flat_group_the_shortest_rollout_of_the_other_kind():
     def outcomes(pool, step):
         """Both groups are right, right, wrong. Then prompt 0 is all right, and prompt 1 all wrong."""
@@ -36,6 +37,7 @@ def test_the_replay_method_gives_a_flat_group_the_shortest_rollout_of_the_other_
     assert (metrics["contrast/right"], metrics["contrast/wrong"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_the_selector_tries_every_prompt_and_then_keeps_to_the_one_that_varies():
     outcomes = [[1, 1], [0, 0], [1, 0], [1, 1]]
     run = ScriptedRun(SELECTOR["variance_ucb"](), outcomes=outcomes, groups=1)
@@ -45,7 +47,7 @@ def test_the_selector_tries_every_prompt_and_then_keeps_to_the_one_that_varies()
     assert run.state.transforms["ucb"]["total"].tolist() == [0, 0, 4 * 0.25, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_they_train_resume_and_are_listed(tmp_path, capsys):
     def train(folder, steps):
         config = get_config()
