@@ -1,7 +1,7 @@
 """The pure library: `Algorithm`, and the pieces of its step. It knows no config, file or signal."""
 
 from gfcr_jax.step._algorithm import Algorithm, Application, learnable_chain, with_extra_arguments
-from gfcr_jax.step._collector import Collector, Progress, Rollouts, Round, finish_groups
+from gfcr_jax.step._collector import Collector, Progress, Rollouts, Round, finish_groups, must_decode
 from gfcr_jax.step._learner import AppliedRate
 from gfcr_jax.step._mix import checked_weights
 from gfcr_jax.step._policy import Lora, Params, Policy, load_policy, split_model

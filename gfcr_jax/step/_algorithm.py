@@ -99,6 +99,7 @@ class Algorithm:
         self._runner = app.runner(self.program) if app.runner else None
         self._policy: Policy | None = None
         self._shardings: Any = None
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._latest: Callable[[], State | None] = lambda: None
 
     def init(self, seed: int | None = None) -> State:
@@ -109,7 +110,7 @@ class Algorithm:
         state = self.program.init(params, seed)
         if self._app.warm_start is not None:
             state = self.program.warm(state, self.policy, self.prompts, self._app.warm_start)
-        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+        self._shardings, self._shapes = jax.tree.map(lambda leaf: leaf.sharding, state), _shapes(state)
         return self._committed(state)
 
     def step(
@@ -204,6 +205,15 @@ class Algorithm:
             "An earlier step has reused this state's memory. Go on with the state that step returned. To "
             "keep one for later, copy it first: jax.device_get(state).",
         )
+        self._shapes = self._shapes or _shapes(jax.eval_shape(self.program.first_state, state.params, 0))
+        shapes = _shapes(state)
+        for name in self._shapes | shapes:
+            require(
+                shapes.get(name) == self._shapes.get(name),
+                f"state{name} has shape {shapes.get(name)}, where this algorithm's has "
+                f"{self._shapes.get(name)}. Make the algorithm with the parts and settings that the state "
+                "came from, or start from init.",
+            )
         if self._runner:
             self._runner.forget()
         return self._committed(state)
@@ -237,6 +247,10 @@ def with_extra_arguments(optimizer: Any) -> optax.GradientTransformationExtraArg
         f"The optimiser must be one from optax, such as optax.adam(1e-6), not {optimizer!r}.",
     )
     return optax.with_extra_args_support(optimizer)
+
+
+def _shapes(state: State) -> dict[str, tuple[int, ...]]:
+    return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(state)}
 
 
 def _from_parts(

@@ -1,7 +1,9 @@
 """The round loop: runs the chain until a batch of groups is ready. It knows nothing of the model."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -100,14 +102,6 @@ class Collector:
 
     def collect(self, rollouts: Rollouts, context: Context) -> tuple[Rollouts, Pool, Metrics]:
         """One step's rounds. Returns the new state, the batch (`batch_groups` rows) and metrics."""
-        decode, is_decoding = context.decode, False
-
-        def noted_decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
-            nonlocal is_decoding
-            is_decoding = True
-            return decode(pool, until_groups=until_groups)
-
-        context = dataclasses.replace(context, decode=noted_decode)
 
         @jax.jit  # so that asking for the metrics' shapes and running the loop share one trace
         def run_round(progress: Progress) -> tuple[Rollouts, Metrics]:
@@ -116,12 +110,8 @@ class Collector:
         def next_round(progress: Progress) -> Progress:
             return self.advance(progress, *run_round(progress.replace(metrics={})))
 
-        first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
-        require(
-            is_decoding,
-            "No transform of the pipeline calls context.decode, so nothing would be sampled. Add "
-            "gfcr.generate.sync() or gfcr.generate.april().",
-        )
+        with must_decode(context) as context:  # `run_round` reads this one
+            first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
         return self.end(jax.lax.while_loop(self.unfilled, next_round, first), context)
 
     def begin(self, rollouts: Rollouts, metrics: Metrics) -> Progress:
@@ -274,6 +264,24 @@ class Collector:
             "groups/dropped": (rows & ~self.spec.is_probe).sum(),
             "tokens/dropped": tokens,
         }
+
+
+@contextlib.contextmanager
+def must_decode(context: Context) -> Iterator[Context]:
+    """A context to trace a round with. Raises `UserError` afterwards if nothing called its `decode`."""
+    is_called = False
+
+    def decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+        nonlocal is_called
+        is_called = True
+        return context.decode(pool, until_groups=until_groups)
+
+    yield dataclasses.replace(context, decode=decode)
+    require(
+        is_called,
+        "No transform of the pipeline calls context.decode, so nothing would be sampled. Add "
+        "gfcr.generate.sync() or gfcr.generate.april().",
+    )
 
 
 def sampled_tokens(pool: Pool) -> jax.Array:

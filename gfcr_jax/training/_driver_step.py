@@ -20,6 +20,7 @@ from gfcr_jax.step import (
     Rollouts,
     Round,
     State,
+    must_decode,
 )
 
 _Inputs = tuple[State, Policy, PromptTable]  # of `Program.context`
@@ -169,7 +170,8 @@ class DriverStep:
         def run_round(progress: Progress) -> Any:
             return collector.close_round(collector.generate(collector.open_round(progress, idle), idle), idle)
 
-        first = collector.begin(rollouts, jax.eval_shape(run_round, collector.begin(rollouts, {}))[1])
+        with must_decode(idle) as idle:
+            first = collector.begin(rollouts, jax.eval_shape(run_round, collector.begin(rollouts, {}))[1])
         return first, collector.unfilled(first), (context.key, context.decode.key, context.step)
 
     def _open(self, inputs: _Inputs, progress: Progress) -> Round:

@@ -138,6 +138,13 @@ def test_what_cannot_work_is_refused_by_name(run, monkeypatch):
         run.driver_trainer()
 
 
+@pytest.mark.slow
+def test_a_chain_that_never_decodes_is_refused():
+    run = Run(gfcr.Transform(name="idle", phase="generate"))
+    with pytest.raises(UserError, match=r"Add gfcr\.generate\.sync"):
+        next(run.steps(run.driver_trainer(), 1))
+
+
 @pytest.mark.full
 def test_a_generator_may_score_and_no_other_phase_may_decode():
     def rescore(state, pool, context):
