@@ -119,9 +119,9 @@ def test_a_used_or_a_traced_state_is_refused_with_the_way_forward(rig):
 @pytest.mark.slow
 def test_the_state_of_an_algorithm_with_other_sizes_is_refused(rig):
     other = from_parts(groups=2)
-    with pytest.raises(gfcr.UserError, match=r"state\.rollouts\.pool\.\w+ has shape \(4,.*has \(2,"):
+    with pytest.raises(gfcr.UserError, match=r"state\.rollouts\.pool\.\w+ has shape \(7,.*has \(3,"):
         other.step(rig[0].init())
-    with pytest.raises(gfcr.UserError, match=r"has shape \(2,.*has \(4,"):
+    with pytest.raises(gfcr.UserError, match=r"has shape \(3,.*has \(7,"):
         rig[0].step(other.init())
 
 
