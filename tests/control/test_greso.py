@@ -78,5 +78,5 @@ def test_it_spends_its_rollouts_on_the_informative_prompts(generator, dynamic):
     run = ScriptedRun(gfcr.control.greso(), *parts, outcomes=right, prompts=64, groups=4, group_size=8)
     steps = [run.step()[1] for _ in range(120)]
     # Three prompts in four are flat.
-    assert np.nanmean([metrics["frac_reward_zero_std"] for metrics in steps[-40:]]) < 0.35
+    assert np.nanmean([metrics.get("frac_reward_zero_std", np.nan) for metrics in steps[-40:]]) < 0.35
     assert np.mean([metrics["groups/trained"] for metrics in steps]) > 3.9

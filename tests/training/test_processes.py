@@ -141,7 +141,7 @@ def test_a_process_whose_peer_is_killed_exits_with_a_restartable_status(start, t
 
 @pytest.mark.full
 def test_a_sigterm_to_one_process_stops_both_while_they_compile(start, tmp_path):
-    config = ROOT / "tests" / "resume" / "examples" / "slow_compiler.py"
+    config = ROOT / "tests" / "checkpoint" / "examples" / "slow_compiler.py"
     statuses, errors = start(
         tmp_path / "run", tmp_path / "run", command=[*GFCR, "train", config, "--workdir"]
     )
