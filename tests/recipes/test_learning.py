@@ -40,9 +40,9 @@ MECHANISMS = {
 # These differ only in their arithmetic, which test_mechanisms.py checks.
 BASELINES = ("grpo", "dr_grpo", "rloo")
 SHORTENING = ("shorterbetter", "gfpo")
-# These fall back to guessing (docs/benchmarks.md). On which seed depends on the processor's rounding, so
+# These lose what they have learnt (docs/benchmarks.md). On which seed depends on the processor's rounding, so
 # they must get through several to pass.
-COLLAPSING = ("gfpo", "star")
+COLLAPSING = ("gfpo", "star", "exgrpo")
 SEEDS = (100, 200, 300, 400, 500, 0)
 
 
