@@ -1,7 +1,7 @@
 """One Flax NNX decoder for the Llama, Mistral, Qwen and Gemma families, with LoRA and Hugging Face I/O."""
 
 from gfcr_jax.models._config import DecoderConfig
-from gfcr_jax.models._decoder import Attend, Decoder
+from gfcr_jax.models._decoder import Attend, Decoder, for_cpu_decoding
 from gfcr_jax.models._files import HUB_NAME, fetch
 from gfcr_jax.models._layers import attention
 from gfcr_jax.models._load import StoredModel, load, read_config

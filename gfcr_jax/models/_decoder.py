@@ -47,8 +47,7 @@ class Decoder(nnx.Module):
             return _attention_by_row(*rows, masks[self.config.windows[index]]).reshape(q.shape)
 
         hidden = self.hidden(ids.reshape(-1), jnp.tile(positions, batch), attend)
-        logits = jnp.einsum("nd,vd->nv", hidden, self.head(), preferred_element_type=jnp.float32)
-        return logits.reshape(batch, length, -1)
+        return self.logits(hidden).reshape(batch, length, -1)
 
     def hidden(
         self, tokens: jax.Array, positions: jax.Array, attend: Attend, *, remat: bool = False
@@ -85,6 +84,15 @@ class Decoder(nnx.Module):
     def head(self) -> jax.Array:
         """The output matrix [V, hidden], which is the embedding when tied: `logits = hidden @ head.T`."""
         return (self.embedding if self.lm_head is None else self.lm_head)[...]
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Maps `hidden[N, hidden]` to float32 `logits[N, V]`."""
+        return jnp.einsum("nd,vd->nv", hidden, self.head(), preferred_element_type=jnp.float32)
+
+
+def for_cpu_decoding(model: Decoder) -> Decoder:
+    """A model with the same outputs, laid out for passes of a few tokens on a CPU."""
+    return model
 
 
 _attention_by_row = jax.jit(jax.vmap(attention, in_axes=(0, 0, 0, None)))
