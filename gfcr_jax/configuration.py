@@ -56,6 +56,8 @@ def default_config() -> ConfigDict:
             "top_p": 1.0,
             "stop": anything(),
             "slots": placeholder(int),
+            "kv_bytes": anything(),
+            "attention": "auto",
             "scheduler": "in_step",
         },
         "reasoning": {

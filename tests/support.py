@@ -23,8 +23,7 @@ from gfcr_jax.core import (
     Status,
 )
 from gfcr_jax.core._pool import start_members
-from gfcr_jax.engine._core import DecodeCore
-from gfcr_jax.engine._in_step import InStepScheduler, initial_state
+from gfcr_jax.engine import DecodeCore, InStepScheduler, Sizes, Tuning
 from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.engine._sampling import Truncation
 from gfcr_jax.step._collector import finish_groups
@@ -32,6 +31,7 @@ from gfcr_jax.step._logprobs import PackedForward
 from gfcr_jax.testing import RIGHT, ScriptedRun
 from gfcr_jax.testing._stand_ins import NUMERALS, ListRows
 
+NO_NEEDS = gfcr.Needs()
 NO_TRUNCATION = Truncation()
 
 
@@ -141,26 +141,48 @@ def tiny_model(seed=0, vocab_size=11, **options):
 
 
 class Sampling:
-    """The real engine and scheduler over some prompts. Small blocks make every sequence span several."""
+    """The real engine and scheduler over some prompts. Small pages make every sequence span several."""
 
     def __init__(
-        self, prompts, *, model=None, size=4, tokens=16, slots=4, eos=(0,), truncation=NO_TRUNCATION, **engine
+        self,
+        prompts,
+        *,
+        model=None,
+        size=4,
+        tokens=16,
+        slots=4,
+        eos=(0,),
+        truncation=NO_TRUNCATION,
+        draft=None,
+        burst=2,
+        needs=NO_NEEDS,
+        page_limit=None,
+        rows=None,
     ):
         self.model, self.prompts, self.table = model or tiny_model(), prompts, table(prompts)
         longest = max(map(len, prompts))
-        self.spec = make_spec(
+        spec = make_spec(
             prompts=len(prompts), groups=len(prompts), size=size, tokens=tokens, prompt_tokens=longest
+        )
+        self.spec = dataclasses.replace(spec, needs=needs)
+        sizes = Sizes(
+            groups=rows or self.spec.rows,
+            members=self.spec.members,
+            max_prompt_tokens=longest,
+            max_length=longest + tokens,
+            slots=slots,
+            tuning=Tuning(page_size=4, burst=burst, chunk_tokens=7, free_tokens=16),
+            page_limit=page_limit,
+            reuse_kv=needs.reuse_kv,
         )
         core = DecodeCore(
             config=self.model.config,
             dtype=self.model.head().dtype,
-            num_slots=slots,
-            max_length=longest + tokens,
-            block_size=4,
+            sizes=sizes,
             eos_ids=eos,
             truncation=truncation,
         )
-        self.engine = Engine(core, "tiny", **engine)
+        self.engine = Engine(core, "tiny", draft=draft)
         self.forward = PackedForward(microbatch_tokens=48, logits_chunk=8, truncation=truncation)
         self._decode = jax.jit(
             lambda model, pool, until, seed, version: InStepScheduler(
@@ -170,7 +192,7 @@ class Sampling:
 
     def start(self, temperature=1.0):
         pool = running_pool(self.spec, range(len(self.prompts)), temperature)
-        return pool.replace(decode_state=initial_state(self.engine))
+        return pool.replace(decode_state=self.engine.core.empty())
 
     def decode(self, pool=None, *, until=2**20, seed=0, version=0, model=None):
         return self._decode(model or self.model, self.start() if pool is None else pool, until, seed, version)

@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import signal
 from typing import TYPE_CHECKING
@@ -73,7 +74,7 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     from gfcr_jax import data, models
     from gfcr_jax.checkpoint import RunFolder, load_trained
     from gfcr_jax.data import checked_stop
-    from gfcr_jax.engine import DecodeCore, Truncation, stop_strings
+    from gfcr_jax.engine import DecodeCore, Sizes, Truncation, stop_strings
     from gfcr_jax.serving import DriverEngine, Servicer
     from gfcr_jax.step import Target
 
@@ -84,24 +85,33 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     config, arguments = models.read_config(name), identity.chat_template_kwargs if identity else None
     tokenizer = data.load_tokenizer(name, chat_template_kwargs=arguments)
     max_prompt_tokens, max_new_tokens = _lengths(args, config.max_positions)
-    defaults = Target.local().defaults
+    target = Target.local()
+    defaults = target.defaults
+    sizes = Sizes(
+        groups=args.slots,
+        members=1,
+        max_prompt_tokens=max_prompt_tokens,
+        max_length=max_prompt_tokens + max_new_tokens,
+        slots=args.slots,
+        tuning=dataclasses.replace(defaults.decoding, burst=1),  # so that each token is sent at once
+    )
     core = DecodeCore(
         config=config,
         dtype=jnp.dtype(args.dtype or defaults.dtype),
-        num_slots=args.slots,
-        max_length=max_prompt_tokens + max_new_tokens,
-        block_size=defaults.kv_block,
+        sizes=sizes,
+        platform=target.platform,
         eos_ids=tokenizer.eos_ids,
         truncation=Truncation(args.top_k, args.top_p),
         stop=stop_strings(stop, tokenizer, config.vocab_size),
     )
+    core = core.within(target.kv_bytes(config.weight_count * jnp.dtype(core.dtype).itemsize))
     if identity:
         policy, params, _ = load_trained(args.model, dtype=core.dtype, base_model=name)
         model = policy.model(params)
     else:
         model = jax.tree.map(lambda weight: weight.astype(core.dtype), models.load(name))
     engine = DriverEngine(core, name, jax.local_devices()[0])
-    engine.weights.set(jax.device_put(model, engine.device))
+    engine.set_weights(jax.device_put(model, engine.device))
     return Servicer(
         engine,
         tokenizer,

@@ -1,10 +1,17 @@
-"""The sampling distribution. Sampler and learner both get their log-probs from here."""
+"""The sampling distribution. Sampler and learner both get their log-probs from here.
+
+Inside a `shard_map`, `axes` names the mesh axes over which the vocabulary is cut. The shards then exchange
+only a few numbers a row, and never their logits.
+"""
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+
+MeshAxes = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,53 +21,85 @@ class Truncation:
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
 
-    def apply(self, logits: jax.Array, always_keep: jax.Array | None = None) -> jax.Array:
+    def apply(
+        self, logits: jax.Array, always_keep: jax.Array | None = None, axes: MeshAxes = ()
+    ) -> jax.Array:
         """Sets the `[N, V]` logits that fall outside to -inf.
 
         The learner passes the `[N]` sampled tokens as `always_keep`: newer weights may have pushed one
         out of the kept set, and its log-prob must stay finite.
         """
-        vocab = logits.shape[-1]
-        if not 0 < self.top_k < vocab and self.top_p >= 1:
+        here = logits.shape[-1]
+        limits_count = 0 < self.top_k < here * _shards(axes)
+        if not limits_count and self.top_p >= 1:
             return logits
         values = jax.lax.stop_gradient(logits)
         keep = jnp.ones(logits.shape, bool)
-        if 0 < self.top_k < vocab:
-            keep = values >= jax.lax.top_k(values, self.top_k)[0].min(axis=-1, keepdims=True)
+        if limits_count:
+            best = jax.lax.top_k(values, min(self.top_k, here))[0]
+            if axes:
+                best = jax.lax.top_k(jax.lax.all_gather(best, axes, axis=1, tiled=True), self.top_k)[0]
+            keep = values >= best.min(axis=-1, keepdims=True)
         if self.top_p < 1:
-            keep &= _nucleus(jax.nn.softmax(values, where=keep), self.top_p)
+            weights = jnp.where(keep, jnp.exp(values - jax.lax.pmax(values.max(-1, keepdims=True), axes)), 0)
+            keep &= _nucleus(weights / jax.lax.psum(weights.sum(-1, keepdims=True), axes), self.top_p, axes)
         if always_keep is not None:
-            keep |= jnp.arange(vocab) == always_keep[:, None]
+            keep |= jnp.arange(here) == always_keep[:, None]
         return jnp.where(keep, logits, -jnp.inf)
 
 
-def tempered_logits(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
-    """Float32 `[N, V]` logits over each row's temperature. A temperature of 0 (greedy) counts as 1."""
-    logits = jnp.einsum("nd,vd->nv", hidden, head, preferred_element_type=jnp.float32)
+def tempered(logits: jax.Array, temperature: jax.Array) -> jax.Array:
+    """`[N, V]` logits over each row's temperature. A temperature of 0 (greedy) counts as 1."""
     return logits / jnp.where(temperature > 0, temperature, 1)[:, None]
 
 
-def draw(keys: jax.Array, logits: jax.Array, greedy: jax.Array) -> tuple[jax.Array, jax.Array]:
+def tempered_logits(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
+    """The same in float32, from `[N, D]` states and the `[V, D]` head."""
+    return tempered(jnp.einsum("nd,vd->nv", hidden, head, preferred_element_type=jnp.float32), temperature)
+
+
+def draw(
+    keys: jax.Array, logits: jax.Array, greedy: jax.Array, axes: MeshAxes = ()
+) -> tuple[jax.Array, jax.Array]:
     """Samples a token from each row of `[N, V]` logits with its own key. Returns tokens and log-probs.
 
     It picks a block of the vocabulary by its mass and then a token inside, which is exact and takes
     2 sqrt(V) random numbers a row in place of V.
     """
-    rows, vocab = logits.shape
+    rows, here = logits.shape
+    vocab = here * _shards(axes)
     width = 2 ** math.ceil(math.log2(vocab) / 2)
-    blocks = jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf).reshape(rows, -1, width)
-    block_peak = blocks.max(axis=-1)
-    peak = block_peak.max(axis=-1)
-    mass = jnp.exp(blocks - peak[:, None, None]).sum(axis=-1)
+    count = -(-vocab // width)
+    # A shard may begin and end inside a block, which it then shares with its neighbour.
+    first, lead = jnp.divmod(jax.lax.axis_index(axes) * here, width) if axes else (0, 0)
+    padded = jnp.full((rows, (here // width + 2 if axes else count) * width), -jnp.inf, logits.dtype)
+    blocks = jax.lax.dynamic_update_slice(padded, logits, (0, lead)).reshape(rows, -1, width)
 
-    noise = jax.vmap(lambda key: jax.random.gumbel(key, (mass.shape[1] + width,)))(keys)
+    def of_all_shards(by_block: jax.Array, nothing: float, combine: Callable[..., jax.Array]) -> jax.Array:
+        whole = jnp.full((rows, count + by_block.shape[1]), nothing, by_block.dtype)
+        return (
+            combine(jax.lax.dynamic_update_slice(whole, by_block, (0, first))[:, :count], axes)
+            if axes
+            else by_block
+        )
+
+    block_peak = of_all_shards(blocks.max(axis=-1), -jnp.inf, jax.lax.pmax)
+    peak = block_peak.max(axis=-1)
+    mass = of_all_shards(jnp.exp(blocks - peak[:, None, None]).sum(axis=-1), 0, jax.lax.psum)
+
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (count + width,)))(keys)
     block = jnp.where(greedy[:, None], block_peak, jnp.log(mass) + noise[:, width:]).argmax(axis=-1)
-    inside = blocks[jnp.arange(rows), block]
+    own = blocks.at[jnp.arange(rows), block - first]
+    inside = jax.lax.pmax(own.get(mode="fill", fill_value=-jnp.inf, wrap_negative_indices=False), axes)
     offset = jnp.where(greedy[:, None], inside, inside + noise[:, :width]).argmax(axis=-1)
     return block * width + offset, inside[jnp.arange(rows), offset] - peak - jnp.log(mass.sum(axis=-1))
 
 
-def _nucleus(probabilities: jax.Array, top_p: float) -> jax.Array:
+def _shards(axes: MeshAxes) -> int:
+    return math.prod(jax.lax.axis_size(axis) for axis in axes)
+
+
+def _nucleus(probabilities: jax.Array, top_p: float, axes: MeshAxes) -> jax.Array:
     """The smallest set of most likely tokens whose mass reaches `top_p`.
 
     Non-negative floats are ordered like their bits, so the exact threshold can be built a bit at a time,
@@ -70,7 +109,7 @@ def _nucleus(probabilities: jax.Array, top_p: float) -> jax.Array:
 
     def raise_if_enough(index: jax.Array, threshold: jax.Array) -> jax.Array:
         higher = threshold | (1 << (29 - index))  # bit 29 is the highest that a number up to 1.0 sets
-        mass = jnp.where(bits >= higher, probabilities, 0).sum(axis=-1, keepdims=True)
+        mass = jax.lax.psum(jnp.where(bits >= higher, probabilities, 0).sum(axis=-1, keepdims=True), axes)
         return jnp.where(mass >= top_p, higher, threshold)
 
     return bits >= jax.lax.fori_loop(0, 30, raise_if_enough, jnp.zeros_like(bits[:, :1]))

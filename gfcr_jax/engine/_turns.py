@@ -20,15 +20,13 @@ def turn_start(origin: Any, length: Any) -> Any:
     return (by_others * (places + 1)).max(axis=-1)
 
 
-def matched_so_far(stop: StopStrings, pool: Pool, rollouts: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """[S, N] `Request.matched` for the rollouts at these `[S]` rows and members."""
-    length = pool.length[rollouts]
-    return stop.read(pool.tokens[rollouts], turn_start(pool.origin[rollouts], length), length)[0]
+def read_turns(stop: StopStrings, pool: Pool) -> tuple[Pool, jax.Array]:
+    """Ends the rollouts that a transform gave the model's own stop string, as a fork at its very end does.
 
-
-def end_at_stop_strings(stop: StopStrings, pool: Pool) -> Pool:
-    """Ends the rollouts that a transform gave the model's own stop string, as a fork at its very end does."""
-    completed = stop.read(pool.tokens, turn_start(pool.origin, pool.length), pool.length)[1]
+    Also returns the `[R, G, N]` state of each string. The pool's tokens are all that this comes from, so no
+    checkpoint depends on the stop strings.
+    """
+    matched, completed = stop.read(pool.tokens, turn_start(pool.origin, pool.length), pool.length)
     last = jnp.take_along_axis(pool.origin, pool.length[..., None] - 1, axis=-1, mode="clip")[..., 0]
     ends = pool.running[:, None] & (pool.status == Status.RUNNING) & completed & is_written_or_shared(last)
-    return pool.replace(status=jnp.where(ends, Status.STOPPED, pool.status))
+    return pool.replace(status=jnp.where(ends, Status.STOPPED, pool.status)), matched

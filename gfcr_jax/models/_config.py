@@ -95,6 +95,13 @@ class DecoderConfig:
     def family(self) -> Family:
         return FAMILIES[self.model_type]
 
+    @property
+    def weight_count(self) -> int:
+        """The numbers in its matrices, which are nearly all of its weights."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+        embeddings = self.vocab_size * (1 if self.tie_embeddings else 2)
+        return self.hidden_size * (self.num_layers * (attention + 3 * self.mlp_size) + embeddings)
+
     def differences(self, other: "DecoderConfig") -> list[str]:
         """The names of the fields in which `other` differs."""
         return [name for name, value in vars(self).items() if value != getattr(other, name)]

@@ -20,7 +20,7 @@ DEFAULT_RULES: dict[str, tuple[str, ...]] = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
-    "slots": ("data", "fsdp"),  # the KV cache's sequences
+    "slots": ("data", "fsdp"),  # the KV cache's pages, and the sequences that decode
     "tokens": ("data", "fsdp"),  # the learner's microbatches, one on each shard
     "groups": (),  # the pool's rows; replicated, as it is small and every decode step writes to it
 }
@@ -89,6 +89,10 @@ class Layout:
         """Inside `per_shard`, which shard of a logical axis this device holds."""
         return jax.lax.axis_index(self._mesh_axes(axis)) if self.ways(axis) > 1 else 0
 
+    def cut_over(self, axis: str | None) -> tuple[str, ...]:
+        """Inside `per_shard`, the mesh axes for a collective over a logical axis. None if it is whole."""
+        return self._mesh_axes(axis) if self.ways(axis) > 1 else ()
+
     def _mesh_axes(self, axis: str | None) -> tuple[str, ...]:
         return dict(self.rules)[axis] if axis else ()
 
@@ -121,7 +125,7 @@ def make_layout(
     left = len(devices) // math.prod(shape.values())
     if "tensor" not in shape:
         useful = [ways for ways in range(1, left + 1) if left % ways == model.num_kv_heads % ways == 0]
-        enough = (ways for ways in useful if _bfloat16_bytes(model) / ways <= _COMPUTE_BYTES)
+        enough = (ways for ways in useful if 2 * model.weight_count / ways <= _COMPUTE_BYTES)
         shape["tensor"] = left if len(shape) == 2 else next(enough, useful[-1])
         left //= shape["tensor"]
     if "fsdp" not in shape:
@@ -157,12 +161,6 @@ def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     except (AssertionError, NotImplementedError, ValueError):
         # JAX arranges only rectangular sets of TPU chips, and `driver.devices` can leave another shape.
         return np.array(devices).reshape(shape)
-
-
-def _bfloat16_bytes(model: DecoderConfig) -> int:
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    embeddings = model.vocab_size * (1 if model.tie_embeddings else 2)
-    return 2 * model.hidden_size * (model.num_layers * (attention + 3 * model.mlp_size) + embeddings)
 
 
 def _checked_rules(changes: Mapping[str, Any]) -> tuple[tuple[str, tuple[str, ...]], ...]:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gfcr_jax.engine import Engine, Prefix, Request, import_jetstream, unpack_sample
+from gfcr_jax.engine import Engine, Request, import_jetstream, unpack
 
 orchestrator = import_jetstream("core.orchestrator")
 
-# The original calls `jax.tree_map`, which JAX has removed, to delete a prefix that a group still shares.
+# The original calls `jax.tree_map`, which JAX has removed, to delete a prefix. Ours holds no KV.
 orchestrator.delete_pytree = lambda prefix: None
 # The original kills the process on any exception, and one of its threads can keep Python from exiting.
 orchestrator.JetThread = functools.partial(threading.Thread, daemon=True)
@@ -25,21 +25,32 @@ _DRAINED = "At this point we must have some requests inserted into the slots."
 _NO_CHANNEL = types.SimpleNamespace(close=lambda: None)
 
 
-class Token(NamedTuple):
-    id: int
-    logprob: float
+class Tokens(NamedTuple):
+    """What one step gave a sequence. While it waits for a slot or for pages, that is nothing."""
+
+    ids: list[int]
+    logprobs: list[float]
+    kv_version: int = 0  # the oldest policy version in the KV that they were drawn over
 
 
 def host_request(
-    seed: np.ndarray, temperature: float, generated: int, budget: int, matched: np.ndarray | None = None
+    seed: np.ndarray,
+    temperature: float,
+    *,
+    generated: int,
+    budget: int,
+    serial: int,
+    parent: int = -1,
+    matched: np.ndarray | None = None,
 ) -> Request:
     """A `Request` of NumPy values, which go to the device with the call that uses them."""
-    fields: Any = seed, np.float32(temperature), np.int32(generated), np.int32(budget), matched
-    return Request(*fields)
+    return Request(
+        seed, np.float32(temperature), *np.array([generated, budget, serial, parent], np.int32), matched
+    )
 
 
-Listener = Callable[["Sequence", Token | None, bool], None]
-"""Called in a Driver thread with each token, and whether the sequence ended. An abort ends it with None."""
+Listener = Callable[["Sequence", Tokens, bool], None]
+"""Called in a Driver thread after each step, with whether the sequence ended or was aborted."""
 
 
 class Sequence(orchestrator.ActiveRequest):  # type: ignore[name-defined]
@@ -49,16 +60,15 @@ class Sequence(orchestrator.ActiveRequest):  # type: ignore[name-defined]
         tokens: The prompt, and the response so far.
         request: Its seed, temperature and budget, from `host_request`.
         listener: Receives the tokens.
-        shared: How many leading tokens it has in common with the sequence submitted just before.
-            Their KV is used again.
+        place: Which of the engine's sequences it is, so that it finds its group's pages and its own earlier
+            ones. By default it is the slot that the Driver chooses.
     """
 
-    def __init__(self, tokens: np.ndarray, request: Request, listener: Listener, shared: int = 0):
+    def __init__(self, tokens: np.ndarray, request: Request, listener: Listener, place: int | None = None):
         # The engine decides where a sequence ends, so the Driver's own limit only serves to abort.
         super().__init__(np.iinfo(np.int32).max, _NO_CHANNEL, is_client_side_tokenization=True)
-        self.tokens, self.request, self.listener, self.shared = tokens, request, listener, shared
+        self.tokens, self.request, self.listener, self.place = tokens, request, listener, place
         self.budget = int(request.budget)  # read before every step, so it may be changed while decoding
-        self.prefix: Prefix | None = None  # its KV, held from its prefill until it gets a slot
 
     def abort(self) -> None:
         """Ends it at the Driver's next step, which frees its slot."""
@@ -66,8 +76,13 @@ class Sequence(orchestrator.ActiveRequest):  # type: ignore[name-defined]
 
     def enqueue_samples(self, generated_samples: list[Any]) -> None:
         columns, ended = generated_samples[0].token_ids, bool(self.complete[0])
-        if columns or ended:
-            self.listener(self, Token(*unpack_sample(columns)) if columns else None, ended)
+        if columns:
+            drawn = unpack(np.array(columns, np.int32))
+            kept = drawn.tokens >= 0
+            tokens = Tokens(drawn.tokens[kept].tolist(), drawn.logprobs[kept].tolist(), int(drawn.kv_version))
+            self.listener(self, tokens, ended)
+        elif ended:
+            self.listener(self, Tokens([], []), ended)
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # the base is a dataclass, which compares arrays
 
@@ -116,7 +131,7 @@ class Driver(orchestrator.Driver):  # type: ignore[name-defined]
     def _generate_through_drains(self, idx: int) -> None:
         """Restarts JetStream's loop, which fails an assertion if the last slot frees as it looks for work.
 
-        No slot is in use then, so a restart with a new decode state loses nothing.
+        No slot is in use then, and the engine keeps its pages, so a restart loses nothing.
         """
         while self.live:
             try:

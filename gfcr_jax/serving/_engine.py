@@ -7,77 +7,82 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax.engine import DecodeCore, Engine, Prefix, Slots, engine_api
+from gfcr_jax.engine import DecodeCore, DecodeState, Engine, Prefix, Usage, engine_api
 from gfcr_jax.models import Decoder
 from gfcr_jax.serving._driver import Sequence
 
 
-class Weights:
-    """The Driver's `params`. Its threads read `params` only once, so new weights are set in place.
-
-    They are held flat, because flattening a model for every token is slow.
-    """
-
-    def __init__(self) -> None:
-        self.leaves: list[jax.Array] = []
-        self.structure: Any = None
-
-    def set(self, model: Decoder) -> None:
-        self.leaves, self.structure = jax.tree.flatten(model)
-
-
 class DriverEngine(Engine):
-    """A `Sequence` stands for both the tokens and the prefix of JetStream's interface."""
+    """A `Sequence` stands for both the tokens and the prefix of JetStream's interface.
+
+    The Driver reads its weights and makes its decode state only once, so both are held here. Other threads
+    may change them, and `options`, only while the Driver rests.
+    """
 
     def __init__(self, core: DecodeCore, model_name: str, device: jax.Device):
         super().__init__(core, model_name)
-        self.device, self.weights = device, Weights()
+        self.device, self.inserts = device, 0
         self.may_generate: Callable[[], bool] = lambda: True
         """Asked before each step, and may block. After False the step is empty: the model does not run."""
-        self.prefills = self.inserts = 0
+        self.options: dict[str, Any] = {}
+        """For `Engine.generate`, as NumPy values."""
 
-        here = jax.sharding.SingleDeviceSharding(device)
-        self._empty_slots = jax.jit(self._idle_slots, out_shardings=here)
-        self._prefill = jax.jit(self._extend)  # no donation: prefixes that wait for a slot share its input
-        self._insert = jax.jit(core.insert, donate_argnums=1)
+        # Flat, because flattening a model for every step is slow.
+        self._weights: list[jax.Array] = []
+        self._structure: Any = None
+        self._prepare = jax.jit(core.prepared)
+        self._insert = jax.jit(super().insert, donate_argnums=1)
         self._generate = jax.jit(self._step, donate_argnums=1)
-        self._latest: Prefix = jax.jit(core.empty_prefix, out_shardings=here)()
-        self._occupants: list[Sequence | None] = [None] * core.num_slots
-        lengths = np.zeros((core.num_slots, 1), np.int32)
+        here = jax.sharding.SingleDeviceSharding(device)
+        self._state: DecodeState = jax.jit(super().init_decode_state, out_shardings=here)()
+        self._occupants: list[Sequence | None] = [None] * self.max_concurrent_decodes  # by place
+        self._places = np.zeros(self.max_concurrent_decodes, np.int32)  # by slot
+        lengths = np.zeros((self.max_concurrent_decodes, 1), np.int32)
         self._empty_step = engine_api.ResultTokens(lengths, (0, 0), (0, 0), (0, 1), samples_per_slot=1)
+
+    def set_weights(self, model: Decoder | None) -> None:
+        """Samples every later token with `model`, which is on the device. None lets go of the last one."""
+        self._weights, self._structure = jax.tree.flatten(model and self._prepare(model))
+
+    def drop_kv(self) -> None:
+        """Makes every sequence that is inserted from now on start from no KV."""
+        self._edit(serial=np.full(self.max_concurrent_decodes, -1, np.int32))
+
+    def take_usage(self) -> Usage:
+        """The work done since the last time."""
+        usage = jax.tree.map(np.array, self._state.usage)
+        self._edit(usage=jax.tree.map(np.zeros_like, usage))
+        return usage
 
     def prefill(
         self, *, params: Any, existing_prefix: Prefix | None = None, padded_tokens: Any, true_length: Any
     ) -> Any:
-        sequence: Sequence = padded_tokens
-        prefix = self._latest.replace(length=np.int32(sequence.shared), request=sequence.request)
-        if missing := true_length - sequence.shared:
-            tokens = np.zeros(self.max_prefill_length, np.int32)
-            tokens[:missing] = sequence.tokens[sequence.shared :]
-            self._latest = prefix = self._prefill(params.leaves, prefix, tokens, np.int32(missing))
-            self.prefills += 1
-        sequence.prefix = prefix.replace(length=np.int32(true_length), request=sequence.request)
-        return sequence
+        return padded_tokens
 
-    def insert(self, prefix: Any, decode_state: Slots, slot: Any) -> Slots:
+    def insert(self, prefix: Any, decode_state: Any, slot: Any) -> Any:
         sequence: Sequence = prefix
-        slots = self._insert(sequence.prefix, decode_state, np.int32(slot))
-        sequence.prefix = None  # the Driver keeps the request, and would keep a second copy of its KV
-        self._occupants[slot] = sequence
+        place, length = slot if sequence.place is None else sequence.place, len(sequence.tokens)
+        tokens = np.pad(sequence.tokens, (0, self.max_prefill_length - length)).astype(np.int32)
+        self._state = self._insert(
+            Prefix(tokens, np.int32(length), sequence.request), self._state, np.int32(place)
+        )
+        self._occupants[place], self._places[slot] = sequence, place
         self.inserts += 1
-        return slots
 
-    def generate(self, params: Any, decode_state: Slots) -> tuple[Slots, Any]:
+    def generate(self, params: Any, decode_state: Any, **options: Any) -> tuple[Any, Any]:
         if not self.may_generate():
-            return decode_state, self._empty_step
+            return None, self._empty_step
         budgets = np.array([0 if each is None else each.budget for each in self._occupants], np.int32)
-        return self._generate(params.leaves, decode_state, budgets)
+        self._state, result = self._generate(
+            self._weights, self._state, budgets, self._places.copy(), self.options
+        )
+        return None, result
 
-    def init_decode_state(self) -> Slots:
-        return self._empty_slots()
+    def init_decode_state(self) -> Any:
+        return None
 
     def load_params(self) -> Any:
-        return self.weights
+        return None
 
     def build_tokenizer(self, metadata: Any) -> Any:
         # The Driver reads only `stop_tokens`, and drops those from its output. EOS must be trained, so none.
@@ -87,18 +92,21 @@ class DriverEngine(Engine):
     def mesh(self) -> jax.sharding.Mesh:
         return jax.sharding.Mesh(np.array([self.device]), ("data",))
 
-    def _idle_slots(self) -> Slots:
-        slots, stop = self.core.empty_slots(), self.core.stop
-        matched = None if stop is None else np.tile(stop.blank, (self.core.num_slots, 1))
-        return slots.replace(request=slots.request.replace(matched=matched))
+    def _edit(self, **fields: Any) -> None:
+        self._state = self._state.replace(**jax.device_put(fields, self.device))
 
-    def _extend(self, leaves: list[jax.Array], prefix: Prefix, tokens: jax.Array, count: jax.Array) -> Prefix:
-        return self.core.prefill(self.weights.structure.unflatten(leaves), prefix, tokens, count)
-
-    def _step(self, leaves: list[jax.Array], slots: Slots, budgets: jax.Array) -> tuple[Slots, Any]:
-        # An aborted sequence has a budget of 0. Left active, it would lengthen attention for the others.
-        slots = slots.replace(
-            active=slots.active & (slots.request.generated < budgets),
-            request=slots.request.replace(budget=budgets),
-        )
-        return super().generate(self.weights.structure.unflatten(leaves), slots)
+    def _step(
+        self,
+        weights: list[jax.Array],
+        state: DecodeState,
+        budgets: jax.Array,
+        places: jax.Array,
+        options: Any,
+    ) -> tuple[DecodeState, Any]:
+        requests = state.requests
+        assert requests is not None
+        end = requests.prompt_length + budgets  # an aborted sequence has a budget of 0
+        requests = requests.replace(end=end, running=requests.running & (requests.length < end))
+        model = self._structure.unflatten(weights)
+        state, result = super().generate(model, state.replace(requests=requests), **options)
+        return state, result.replace(data=result.data[places])

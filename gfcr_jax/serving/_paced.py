@@ -11,7 +11,7 @@ from collections.abc import Collection
 import numpy as np
 
 from gfcr_jax.engine import Request
-from gfcr_jax.serving._driver import Driver, Sequence, Token
+from gfcr_jax.serving._driver import Driver, Sequence, Tokens
 from gfcr_jax.serving._engine import DriverEngine
 
 
@@ -25,30 +25,26 @@ class PacedDriver(Driver):
         self._changed = threading.Condition()  # guards the four fields below
         self._step_wanted = self._empty_step_wanted = False
         self._awaited: set[Sequence] = set()
-        self._received: list[tuple[Sequence, Token | None, bool]] = []
+        self._received: list[tuple[Sequence, Tokens, bool]] = []
         engine.may_generate = self._wait_for_turn
         super().__init__(engine, on_error=self._wake)
 
-    @property
-    def free_slots(self) -> int:
-        return self.engine.max_concurrent_decodes - len(self._in_slots)
-
-    def start(self, tokens: np.ndarray, request: Request, shared: int) -> Sequence:
-        """Gives a free slot to a new `Sequence`, which takes part in the next step."""
-        sequence = Sequence(tokens, request, self._receive, shared)
+    def start(self, tokens: np.ndarray, request: Request, place: int) -> Sequence:
+        """Hands over a new `Sequence`, which takes part in the next step. Its `place` must be free."""
+        sequence = Sequence(tokens, request, self._receive, place)
         self._in_slots.add(sequence)
         self._started += 1
         self.place_request_on_prefill_queue(sequence)
         return sequence
 
     def begin_step(self) -> None:
-        """Lets every sequence grow by a token. It returns at once, so that several devices work together."""
+        """Lets the engine run a burst. It returns at once, so that several devices work together."""
         with self._changed:
             self._awaited, self._step_wanted = set(self._in_slots), bool(self._in_slots)
             self._changed.notify_all()
 
-    def finish_step(self) -> list[tuple[Sequence, Token | None, bool]]:
-        """Waits for each sequence's token, and whether it ended."""
+    def finish_step(self) -> list[tuple[Sequence, Tokens, bool]]:
+        """Waits for each sequence's tokens, and whether it ended."""
         with self._changed:
             self._changed.wait_for(lambda: not self._awaited or self.error is not None)
             received, self._received = self._received, []
@@ -75,9 +71,9 @@ class PacedDriver(Driver):
         with self._changed:
             self._changed.notify_all()
 
-    def _receive(self, sequence: Sequence, token: Token | None, ended: bool) -> None:
+    def _receive(self, sequence: Sequence, tokens: Tokens, ended: bool) -> None:
         with self._changed:
-            self._received.append((sequence, token, ended))
+            self._received.append((sequence, tokens, ended))
             self._awaited.discard(sequence)
             if not self._awaited:
                 self._changed.notify_all()

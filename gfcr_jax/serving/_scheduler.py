@@ -1,13 +1,12 @@
-"""The scheduler that runs on the host: it keeps the slots of one Driver a device filled from the pool.
+"""The scheduler that runs on the host: it hands a pool's rollouts to one Driver a device.
 
-It makes the choices that `InStepScheduler` makes, so both sample the same tokens.
+The engine chooses which of them decode, as it does for `InStepScheduler`, so both sample the same tokens.
 """
 
 import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,14 +15,15 @@ import jax
 import numpy as np
 
 from gfcr_jax.core import Origin, Pool, PromptTable, Status, is_written_or_shared
-from gfcr_jax.engine import Engine, Usage, turn_start
-from gfcr_jax.models import ONE_DEVICE, Decoder
-from gfcr_jax.serving._driver import Sequence, Token, host_request
+from gfcr_jax.engine import Engine, Usage, rollout_seeds, turn_start
+from gfcr_jax.models import Decoder
+from gfcr_jax.serving._driver import Sequence, Tokens, host_request
 from gfcr_jax.serving._engine import DriverEngine
 from gfcr_jax.serving._paced import PacedDriver
 
 _WRITTEN = ("tokens", "behaviour_logprobs", "version", "origin", "length", "status", "budget", "kv_version")
-_READ = ("group_status", "prompt_id", "serial", "temperature", "id", "own_prompt", "failed")
+_READ = ("group_status", "prompt_id", "serial", "temperature", "id", "parent", "own_prompt", "failed")
+_NEVER = 2**30
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -32,30 +32,33 @@ class _Running:
 
     id: int
     row: int
+    place: int  # among the engine's sequences
     serial: int
+    parent: int
     prompt: np.ndarray  # [prompt length]
     seed: np.ndarray  # [2]
     temperature: float
     budget: int
-    version: int  # of its newest sampled token in the pool, or -1
+    version: int  # of its newest sampled token, or -1
     kv_version: int
     in_pool: np.ndarray  # [length] the response as the pool has it
     turn_start: int  # where the model's open turn starts in it
-    fresh: list[tuple[Token, int]] = dataclasses.field(default_factory=list)  # since then, with versions
+    # The tokens since then, each with its log-prob and version.
+    fresh: list[tuple[int, float, int]] = dataclasses.field(default_factory=list)
     status: int = Status.RUNNING
-    sequence: Sequence | None = None  # while it has a slot
+    sequence: Sequence | None = None  # once a Driver has it
 
     @property
     def response(self) -> np.ndarray:
-        return np.concatenate([self.in_pool, np.array([token.id for token, _ in self.fresh], np.int32)])
+        return np.concatenate([self.in_pool, np.array([token for token, _, _ in self.fresh], np.int32)])
 
 
 class DriverScheduler:
     """`Context.decode` through JetStream's Driver. Call `swap` and `set_stream` first, and `close` last.
 
-    The engine's slots are divided among `devices`, which all take each step together. No prompts are admitted
-    during an update. Tokens decoded ahead enter the pool in the next round, so a resumed run samples them
-    again. A rollout that a transform edits resumes by prefill.
+    The groups and the engine's slots are divided among `devices`, which all run each burst together. No
+    prompts are admitted during an update. Tokens decoded ahead enter the pool in the next round, so a resumed
+    run samples them again.
     """
 
     def __init__(
@@ -70,13 +73,10 @@ class DriverScheduler:
         self._eos_ids, self._stop = engine.core.eos_ids, engine.core.stop
         self._rollouts: dict[tuple[int, int], _Running] = {}  # by row and member, oldest first
         self._decoding: dict[Sequence, _Running] = {}
-        # For each Driver, a rollout with the prompt that it prefilled last, and the version of that KV.
-        self._latest_prompt: dict[PacedDriver, tuple[_Running, int]] = {}
-        self._steps = self._prefilled_tokens = 0
-        core = dataclasses.replace(engine.core, layout=ONE_DEVICE)
-        shares = map(len, np.array_split(np.arange(core.num_slots), len(devices)))
+        self._steps = 0
+        shares = map(len, np.array_split(np.arange(engine.core.sizes.slots), len(devices)))
         engines = [
-            DriverEngine(dataclasses.replace(core, num_slots=slots), engine.model_name, device)
+            DriverEngine(engine.core.on_one_device(slots), engine.model_name, device)
             for slots, device in zip(shares, devices, strict=True)
         ]
         self.drivers = [PacedDriver(each) for each in engines]
@@ -90,14 +90,15 @@ class DriverScheduler:
     def swap(self, model_on: Callable[[jax.Device], Decoder], version: int) -> None:
         """Samples every later token with `model_on(device)`, whose arrays nobody else may donate."""
         for driver in self.drivers:
-            driver.engine.weights.leaves = []  # or the device would hold the model twice
-            driver.engine.weights.set(model_on(driver.engine.device))
+            driver.engine.set_weights(None)  # or the device would hold the model twice
+            driver.engine.set_weights(model_on(driver.engine.device))
         self.version = version
 
     def drop_kv(self) -> None:
-        """Takes every slot back. The rollouts keep their tokens, and resume by prefill."""
+        """Lets go of every page. The rollouts keep their tokens, and resume by prefill."""
         self._abort(self._decoding.values())
-        self._latest_prompt = {}
+        for driver in self.drivers:
+            driver.engine.drop_kv()
 
     def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
         # A transform may call this under `disable_jit`, which makes its loops run in Python.
@@ -105,10 +106,12 @@ class DriverScheduler:
             table = self._take_in(pool)
             running = int(table.running.sum())
             enough = running if until_groups is None else int(until_groups)
-            pause_at = self._steps + (self._pause_every or math.inf)
+            pause_at = self._steps + (self._pause_every or _NEVER)
             stopped = self._is_interrupted
             if not table.failed:
-                self._decode(lambda left: running - left >= enough or self._steps >= pause_at or stopped())
+                self._decode(
+                    lambda left: running - left >= enough or stopped(), pause_at, until_groups is None
+                )
             self._write_out(table)
             columns = {name: getattr(table, name) for name in _WRITTEN}
             if stopped():
@@ -122,7 +125,9 @@ class DriverScheduler:
         self._take_in(pool)
         halt, steps = threading.Event(), self._steps
         with concurrent.futures.ThreadPoolExecutor(1, "run-ahead") as executor:
-            work = executor.submit(self._decode, lambda _: halt.is_set() and self._steps > steps)
+            work = executor.submit(
+                self._decode, lambda _: halt.is_set() and self._steps > steps, _NEVER, False
+            )
             try:
                 yield
             finally:
@@ -131,15 +136,11 @@ class DriverScheduler:
 
     def take_usage(self) -> Usage:
         """The work done since the last time."""
-        usage = Usage.zeros().replace(
-            steps=np.int32(self._steps),
-            prefills=np.int32(sum(driver.engine.prefills for driver in self.drivers)),
-            prefilled_tokens=np.int32(self._prefilled_tokens),
+        usage = jax.tree.map(
+            lambda *counts: sum(counts), *(each.engine.take_usage() for each in self.drivers)
         )
-        self._steps = self._prefilled_tokens = 0
-        for driver in self.drivers:
-            driver.engine.prefills = 0
-        return usage
+        steps, self._steps = self._steps, 0
+        return usage.replace(steps=np.int32(steps))
 
     def close(self) -> None:
         """Ends every thread."""
@@ -149,7 +150,10 @@ class DriverScheduler:
     def _take_in(self, pool: Pool) -> Pool:
         """Follows what transforms did since the last call. Returns the pool with its columns on the host."""
         columns, seeds = jax.device_get(
-            ({name: getattr(pool, name) for name in _READ + _WRITTEN}, _seeds(self._key, pool.id))
+            (
+                {name: getattr(pool, name) for name in _READ + _WRITTEN},
+                rollout_seeds(self._key, pool.id.ravel()),
+            )
         )
         table: Any = pool.replace(**jax.tree.map(np.array, columns))
         np.minimum(table.budget, table.tokens.shape[-1], out=table.budget)
@@ -174,9 +178,11 @@ class DriverScheduler:
                 rollout = _Running(
                     id=int(table.id[place]),
                     row=row,
+                    place=(index := row * table.id.shape[1] + member),
                     serial=int(table.serial[row]),
+                    parent=int(table.parent[place]),
                     prompt=self._prompt(table, row),
-                    seed=seeds[place],
+                    seed=seeds[index],
                     temperature=float(table.temperature[row]),
                     budget=int(table.budget[place]),
                     version=int(table.version[place][written][sampled].max(initial=-1)),
@@ -189,7 +195,7 @@ class DriverScheduler:
         return table
 
     def _end_at_stop_strings(self, table: Any) -> None:
-        """Does what `end_at_stop_strings` does in the step."""
+        """Does what `read_turns` does in the step."""
         if self._stop is None:
             return
         for row, member in np.argwhere(table.running[:, None] & (table.status == Status.RUNNING)):
@@ -217,59 +223,64 @@ class DriverScheduler:
                 continue
             length = len(rollout.in_pool) + len(rollout.fresh)
             new = *place, slice(len(rollout.in_pool), length)
-            tokens, columns["version"][new] = zip(*rollout.fresh, strict=True)
-            columns["tokens"][new], columns["behaviour_logprobs"][new] = zip(*tokens, strict=True)
+            fresh = zip(*rollout.fresh, strict=True)
+            columns["tokens"][new], columns["behaviour_logprobs"][new], columns["version"][new] = fresh
             columns["origin"][new] = Origin.SAMPLED
             columns["length"][place], columns["status"][place] = length, rollout.status
             columns["kv_version"][place] = rollout.kv_version
-            rollout.version = rollout.fresh[-1][1]
             rollout.in_pool, rollout.fresh = columns["tokens"][place][:length].copy(), []
         self._rollouts = {at: each for at, each in self._rollouts.items() if each.status == Status.RUNNING}
 
-    def _decode(self, is_enough: Callable[[int], bool]) -> None:
-        """Steps until no work is left, or until `is_enough(groups with work left)`."""
+    def _decode(self, is_enough: Callable[[int], bool], pause_at: int, longest_first: bool) -> None:
+        """Runs bursts until no work is left, pass `pause_at` is reached, or `is_enough(groups with work)`."""
         running = [each for each in self._rollouts.values() if each.status == Status.RUNNING]
-        waiting = collections.deque(each for each in running if each.sequence is None)
         unfinished = collections.Counter(each.row for each in running)
-        while unfinished and not is_enough(len(unfinished)):
+        while unfinished and self._steps < pause_at and not is_enough(len(unfinished)):
+            for rollout in running:
+                if rollout.sequence is None and rollout.status == Status.RUNNING:
+                    self._start(rollout)
             for driver in self.drivers:
-                while waiting and driver.free_slots:
-                    self._start(waiting.popleft(), driver)
+                driver.engine.options = {
+                    "version": np.int32(self.version),
+                    "max_passes": np.int32(pause_at - self._steps),
+                    "longest_first": np.bool_(longest_first),
+                }
                 driver.begin_step()
-            ended = [rollout.row for driver in self.drivers for rollout in self._finish_step(driver)]
-            if ended:
-                unfinished -= collections.Counter(ended)
-            self._steps += 1
+            received = [each for driver in self.drivers for each in driver.finish_step()]
+            self._steps += max(len(tokens.ids) for _, tokens, _ in received)
+            for sequence, tokens, ended in received:
+                self._record(self._decoding[sequence], tokens, ended)
+            unfinished -= collections.Counter(
+                self._decoding.pop(each).row for each, _, ended in received if ended
+            )
 
-    def _start(self, rollout: _Running, driver: PacedDriver) -> None:
-        # Members start in order, so remembering the latest prompt is enough for one prefill a group.
-        latest, version = self._latest_prompt.get(driver, (None, -1))
-        same = latest and latest.serial == rollout.serial and np.array_equal(latest.prompt, rollout.prompt)
-        shared = len(rollout.prompt) if same else 0
-        version = version if shared else self.version
-        self._latest_prompt[driver] = rollout, version
-        # A rollout that starts again may already have tokens of these weights, sampled over older KV.
-        restarts = rollout.version == self.version
-        rollout.kv_version = min(version, rollout.kv_version) if restarts else version
-        tokens = np.concatenate([rollout.prompt, rollout.response])
-        generated = len(tokens) - len(rollout.prompt)
-        self._prefilled_tokens += generated
-        matched, _ = self._read_turn(rollout)
-        request = host_request(rollout.seed, rollout.temperature, generated, rollout.budget, matched)
-        rollout.sequence = driver.start(tokens, request, shared)
+    def _start(self, rollout: _Running) -> None:
+        request = host_request(
+            rollout.seed,
+            rollout.temperature,
+            generated=len(rollout.response),
+            budget=rollout.budget,
+            serial=rollout.serial,
+            parent=rollout.parent,
+            matched=self._read_turn(rollout)[0],
+        )
+        driver = self.drivers[rollout.serial % len(self.drivers)]
+        rollout.sequence = driver.start(
+            np.concatenate([rollout.prompt, rollout.response]), request, rollout.place
+        )
         self._decoding[rollout.sequence] = rollout
 
-    def _finish_step(self, driver: PacedDriver) -> Iterator[_Running]:
-        """Records the step's tokens, and yields the rollouts that ended."""
-        for sequence, token, ended in driver.finish_step():
-            assert token is not None
-            rollout = self._decoding[sequence]
-            rollout.fresh.append((token, self.version))
-            if ended:
-                stopped = token.id in self._eos_ids or self._read_turn(rollout)[1]
-                rollout.status = Status.STOPPED if stopped else Status.TRUNCATED
-                rollout.sequence = None
-                yield self._decoding.pop(sequence)
+    def _record(self, rollout: _Running, tokens: Tokens, ended: bool) -> None:
+        if not tokens.ids:
+            return
+        # A rollout that was prefilled again may already have tokens of these weights, sampled over older KV.
+        has_current = rollout.version == self.version
+        rollout.kv_version = min(tokens.kv_version, rollout.kv_version) if has_current else tokens.kv_version
+        rollout.version = self.version
+        rollout.fresh += [(*each, self.version) for each in zip(tokens.ids, tokens.logprobs, strict=True)]
+        if ended:
+            stopped = tokens.ids[-1] in self._eos_ids or self._read_turn(rollout)[1]
+            rollout.status, rollout.sequence = Status.STOPPED if stopped else Status.TRUNCATED, None
 
     def _abort(self, rollouts: Iterable[_Running]) -> None:
         sequences = [each.sequence for each in rollouts if each.sequence is not None]
@@ -286,9 +297,3 @@ def _is_unedited(rollout: _Running, table: Pool, place: tuple[int, int]) -> bool
         and np.array_equal(rollout.in_pool, table.tokens[place][: table.length[place]])
         and not (rollout.fresh and rollout.budget != table.budget[place])
     )
-
-
-@jax.jit
-def _seeds(key: jax.Array, ids: jax.Array) -> jax.Array:
-    """[R, G, 2] The key data of each rollout."""
-    return jax.random.key_data(jax.vmap(jax.vmap(lambda id_: jax.random.fold_in(key, id_)))(ids))

@@ -14,7 +14,7 @@ import numpy as np
 from gfcr_jax.data import Tokenizer
 from gfcr_jax.engine import import_jetstream
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.serving._driver import Driver, Sequence, Token, host_request
+from gfcr_jax.serving._driver import Driver, Sequence, Tokens, host_request
 from gfcr_jax.serving._engine import DriverEngine
 
 messages = import_jetstream("core.proto.jetstream_pb2")
@@ -52,7 +52,7 @@ class Servicer:
         self.capacity = _REQUESTS_PER_SLOT * engine.max_concurrent_decodes
         self.failed = threading.Event()
         self._places = threading.Semaphore(self.capacity)
-        self._arrivals = itertools.count()
+        self._arrivals, self._serials = itertools.count(), itertools.count()
         self._encoding = threading.Lock()  # a fast tokenizer refuses two threads at once
         self._inboxes: set[queue.SimpleQueue[int | None]] = set()
         self.driver = Driver(engine, on_error=self._end_all_requests)
@@ -101,7 +101,7 @@ class Servicer:
                     [[{"role": "user", "content": text}] if wrap else text]
                 )
         require(prompt, "The prompt is empty. Set text_content.text or token_content.token_ids.")
-        longest, vocab = self.core.max_length - self.max_new_tokens, self.core.config.vocab_size
+        longest, vocab = self.core.sizes.max_length - self.max_new_tokens, self.core.config.vocab_size
         require(
             len(prompt) <= longest,
             f"The prompt has {len(prompt)} tokens, and this server takes {longest}. Shorten it, or start the "
@@ -117,15 +117,23 @@ class Servicer:
         """The completion's ids, without its EOS. They end early if the Driver fails."""
         inbox: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
-        def receive(sequence: Sequence, token: Token | None, ended: bool) -> None:
-            if token is not None and token.id not in self.core.eos_ids:
-                inbox.put(token.id)
+        def receive(sequence: Sequence, tokens: Tokens, ended: bool) -> None:
+            for token in tokens.ids:
+                if token not in self.core.eos_ids:
+                    inbox.put(token)
             if ended:
                 inbox.put(None)
 
         seed = np.array([self.seed, arrival % 2**32], np.uint32)
         matched = self.core.stop.blank if self.core.stop else None
-        request = host_request(seed, self.temperature, generated=0, budget=budget, matched=matched)
+        request = host_request(
+            seed,
+            self.temperature,
+            generated=0,
+            budget=budget,
+            serial=next(self._serials) % 2**31,
+            matched=matched,
+        )
         sequence = Sequence(np.array(prompt, np.int32), request, receive)
 
         def cancel() -> None:

@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 from gfcr_jax import core
 from gfcr_jax.core import History, Host, PromptTable, Transform
@@ -268,7 +269,8 @@ def _from_parts(
     for name in given.keys() - known:
         nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
         raise UserError(f"Algorithm has no setting {name!r}.{nearest} It has {', '.join(known)}.")
-    setup = Setup(Settings(**given), model.config, Target.local())
+    has_adapters = isinstance(model, Decoder) and bool(nnx.state(model, nnx.LoRAParam))
+    setup = Setup(Settings(**given), model.config, Target.local(), frozen=has_adapters)
     require(
         len(prompts) >= setup.settings.groups,
         f"groups is {setup.settings.groups}, but there are only {len(prompts)} prompts. Lower it.",

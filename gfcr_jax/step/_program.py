@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from gfcr_jax.core import Context, History, Host, Mean, Metrics, Pool, PromptTable, Spec, map_rows
-from gfcr_jax.engine import DecodeState, Engine, InStepScheduler, Usage, initial_state, place_state
+from gfcr_jax.engine import DecodeState, Engine, InStepScheduler, Usage
 from gfcr_jax.errors import Interrupted
 from gfcr_jax.models import Decoder
 from gfcr_jax.step._collector import Collector, Rollouts
@@ -79,7 +79,7 @@ class Sampler:
             host=self.host,
             decode=InStepScheduler(
                 engine=self.engine,
-                model=self.forward.layout.constrain_weights(model, compute=True),
+                model=self.engine.core.prepared(model),
                 prompts=prompts,
                 key=sampling_key,
                 version=version,
@@ -126,7 +126,7 @@ class Program:
             params=params,
             opt_state=self.learner.optimizer.init(params),
             rollouts=self.collector.init(jax.random.fold_in(key, _DATA_ORDER)),
-            kv=initial_state(self.sampler.engine) if self.keeps_kv else None,
+            kv=self.sampler.engine.core.empty() if self.keeps_kv else None,
             key=jax.random.key_data(key),
             step=jnp.zeros((), jnp.int32),
             version=jnp.zeros((), jnp.int32),
@@ -146,8 +146,8 @@ class Program:
         return jax.jit(warmed, donate_argnums=0)(state, policy, prompts, history)
 
     def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
-        kv = initial_state(self.sampler.engine) if state.kv is None else state.kv
-        kv = kv.replace(usage=jax.tree.map(jnp.zeros_like, kv.usage))
+        kv = self.sampler.engine.core.empty(scratch=True) if state.kv is None else state.kv
+        kv = kv.replace(usage=Usage.zeros())
         rollouts = state.rollouts.replace(pool=state.rollouts.pool.replace(decode_state=kv))
         rollouts, batch, metrics = self.collector.collect(rollouts, self.context(state, policy, prompts))
         kv = rollouts.pool.decode_state
@@ -169,25 +169,17 @@ class Program:
         params, opt_state, learned = self.learner.learn(
             state.params, state.opt_state, policy, batch, prompts, state.version
         )
-        slots = self.sampler.engine.max_concurrent_decodes
-        drafted, accepted = (0, 0) if usage.drafts is None else usage.drafts
+        engine = self.sampler.engine
         metrics = (
             metrics
             | learned
-            | {
-                "decode/steps": usage.steps,
-                "decode/prefills": usage.prefills,
-                "decode/slots": slots,
-                "decode/occupancy": (metrics["tokens/generated"] - accepted) / usage.steps / slots,
-            }
+            | usage.metrics(
+                metrics["tokens/generated"],
+                slots=engine.core.sizes.slots,
+                drafts=engine.draft is not None,
+                reuse_kv=self.sampler.spec.needs.reuse_kv,
+            )
         )
-        if usage.drafts is not None:
-            metrics |= {"decode/drafted_tokens": drafted, "decode/acceptance": accepted / drafted}
-        if self.sampler.spec.needs.reuse_kv:
-            metrics |= {
-                "decode/copied_tokens": usage.copied_tokens,
-                "decode/prefilled_tokens": usage.prefilled_tokens,
-            }
         state = state.replace(
             params=params,
             opt_state=opt_state,
@@ -212,5 +204,5 @@ class Program:
             params=layout.constrain_weights(state.params),
             opt_state=layout.constrain_weights(state.opt_state),
             rollouts=rest.rollouts.replace(pool=pool),
-            kv=None if state.kv is None else place_state(self.sampler.engine, state.kv),
+            kv=None if state.kv is None else self.sampler.engine.core.place(state.kv),
         )

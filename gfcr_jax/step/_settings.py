@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gfcr_jax.attention import PAGED_KERNELS
 from gfcr_jax.data import checked_stop
 from gfcr_jax.errors import require
 from gfcr_jax.objectives import Correction
@@ -65,6 +66,8 @@ class Settings:
     top_p: float = _setting("sampling.top_p", 1.0, _TOP_P)
     stop: Sequence[str] | None = _setting("sampling.stop", None, _STOP)
     slots: int | None = _setting("sampling.slots", None, at_least(1))
+    kv_bytes: float | None = _setting("sampling.kv_bytes", None, above(0))
+    sampling_attention: str = _setting("sampling.attention", "auto", one_of("auto", *PAGED_KERNELS))
     minibatches: int | None = _setting("learner.minibatches", None, at_least(1))
     microbatch_tokens: int | None = _setting("learner.microbatch_tokens", None, at_least(1))
     kl_weight: float = _setting("learner.kl_weight", 0.0, at_least(0, numbers.Real))

@@ -11,7 +11,7 @@ import numpy as np
 from gfcr_jax.attention import choose_implementation
 from gfcr_jax.core import Drafter, Host, Needs, PromptTable, Spec
 from gfcr_jax.data import PromptSet, RolloutText
-from gfcr_jax.engine import DecodeCore, Engine, Truncation, stop_strings
+from gfcr_jax.engine import DecodeCore, Engine, Sizes, Truncation, stop_strings
 from gfcr_jax.errors import require
 from gfcr_jax.models import ONE_DEVICE, DecoderConfig, make_layout, place
 from gfcr_jax.step._logprobs import PackedForward, round_up
@@ -28,14 +28,24 @@ class Setup:
 
     Args:
         poll_every: Forward passes of decoding between checks of `interrupt`; 0 for none.
+        frozen: Whether only adapters learn, which leaves more room for KV.
 
     Attributes:
         interrupt: While it is set, decoding stops at its next check and the step fails.
     """
 
-    def __init__(self, settings: Settings, model: DecoderConfig, target: Target, poll_every: int = 0):
+    def __init__(
+        self,
+        settings: Settings,
+        model: DecoderConfig,
+        target: Target,
+        poll_every: int = 0,
+        *,
+        frozen: bool = False,
+    ):
         self.settings, self.model, self.target = settings, model, target
         self.poll_every, self.interrupt = poll_every, threading.Event()
+        self._frozen = frozen
         self.dtype = jnp.dtype(target.defaults.dtype if settings.dtype == "auto" else settings.dtype)
         self._require_room(settings.max_prompt_tokens or 1, "sampling.max_prompt_tokens")
         sizes = {"data": settings.mesh_data, "fsdp": settings.mesh_fsdp, "tensor": settings.mesh_tensor}
@@ -96,27 +106,59 @@ class Setup:
     def sampler(
         self, host: Host, spec: Spec, *, draft: Drafter | None = None, greedy: bool = False
     ) -> Sampler:
-        settings, longest = self.settings, spec.max_prompt_tokens + spec.max_new_tokens
-        truncation = Truncation() if greedy else Truncation(settings.top_k, settings.top_p)
-        core = DecodeCore(
-            config=self.model,
-            dtype=self.dtype,
-            num_slots=min(self.slots, round_up(spec.rows * spec.members, self.layout.ways("slots"))),
-            max_length=longest,
-            block_size=min(self.target.defaults.kv_block, round_up(longest, 8)),
-            eos_ids=host.tokenizer.eos_ids,
-            stop=stop_strings(host.text.stop, host.tokenizer, self.model.vocab_size),
-            truncation=truncation,
-            layout=self.layout,
-        )
+        truncation = Truncation() if greedy else Truncation(self.settings.top_k, self.settings.top_p)
         return Sampler(
             spec=spec,
             host=host,
-            engine=Engine(core, reuse_kv=spec.needs.reuse_kv, draft=draft),
+            engine=Engine(self._core(host, spec, truncation), draft=draft),
             forward=self._forward(spec, truncation),
             interrupt=self.interrupt,
             poll_every=self.poll_every,
         )
+
+    def _core(self, host: Host, spec: Spec, truncation: Truncation) -> DecodeCore:
+        settings, shards, platform = self.settings, self.layout.ways("slots"), self.target.platform
+        require(
+            settings.sampling_attention != "ragged" or platform == "tpu",
+            f"sampling.attention='ragged' needs tpu, not {platform}. Use 'auto'.",
+        )
+        sizes = Sizes(
+            groups=spec.rows,
+            members=spec.members,
+            max_prompt_tokens=spec.max_prompt_tokens,
+            max_length=spec.max_prompt_tokens + spec.max_new_tokens,
+            slots=min(self.slots, round_up(spec.rows * spec.members, shards)),
+            tuning=self.target.defaults.decoding,
+            shards=shards,
+            reuse_kv=spec.needs.reuse_kv,
+        )
+        core = DecodeCore(
+            config=self.model,
+            dtype=self.dtype,
+            sizes=sizes,
+            eos_ids=host.tokenizer.eos_ids,
+            stop=stop_strings(host.text.stop, host.tokenizer, self.model.vocab_size),
+            truncation=truncation,
+            platform=platform,
+            attention=settings.sampling_attention,
+            layout=self.layout,
+        )
+        if settings.kv_bytes is None:
+            return core.within(self.target.kv_bytes(self._resident_bytes()))
+        least = sizes.least_pages * core.page_bytes
+        require(
+            settings.kv_bytes >= least,
+            f"sampling.kv_bytes is {settings.kv_bytes:,.0f}, but one sequence of {sizes.max_length:,} tokens "
+            f"needs {least:,}. Raise it to that, or leave it unset.",
+        )
+        return core.within(int(settings.kv_bytes))
+
+    def _resident_bytes(self) -> int:
+        """Roughly what a device holds beside KV and activations, under Adam."""
+        layout, weights = self.layout, self.model.weight_count // self.layout.ways("mlp")
+        computing = weights * self.dtype.itemsize // layout.ways("compute_embed")
+        stored = self.dtype.itemsize if self._frozen else 16  # or weights, gradients and two moments
+        return computing + weights * stored // layout.ways("embed")
 
     def _forward(self, spec: Spec, truncation: Truncation) -> PackedForward:
         defaults, platform = self.target.defaults, self.target.platform

@@ -1,23 +1,39 @@
 """The devices that a step is built for, and the defaults that suit them."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from gfcr_jax.engine import Tuning
+
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
     dtype: str
-    kv_block: int
+    decoding: Tuning
     microbatch_tokens: int
     logits_at_once: int
 
 
-_CPU = Defaults(dtype="float32", kv_block=32, microbatch_tokens=512, logits_at_once=2**23)
+_CPU = Defaults(
+    dtype="float32",
+    decoding=Tuning(page_size=32, burst=4, chunk_tokens=64, free_tokens=8),
+    microbatch_tokens=512,
+    logits_at_once=2**23,
+)
 # These have not been timed.
-_ACCELERATOR = Defaults(dtype="bfloat16", kv_block=256, microbatch_tokens=2048, logits_at_once=2**27)
+_ACCELERATOR = Defaults(
+    dtype="bfloat16",
+    decoding=Tuning(page_size=64, burst=32, chunk_tokens=1024, free_tokens=64),
+    microbatch_tokens=2048,
+    logits_at_once=2**27,
+)
+# Of what the weights leave free. Evaluation may hold as much again, and activations need the rest.
+_KV_SHARE = 0.4
+_LEAST_KV_SHARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +80,14 @@ class Target:
         # A device of another process may not tell.
         capabilities = (getattr(device, "compute_capability", None) for device in self.devices)
         return self.platform == "cuda" and any(float(each) < 8 for each in capabilities if each)
+
+    def kv_bytes(self, resident: int) -> int:
+        """The default room for KV on a device that holds `resident` bytes of weights and the like.
+
+        It never depends on what is free at the moment, so that a resumed run gets the same pool.
+        """
+        memory = self.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return int(max(_KV_SHARE * (memory - resident), _LEAST_KV_SHARE * memory))
 
     @property
     def defaults(self) -> Defaults:

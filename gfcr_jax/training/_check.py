@@ -18,7 +18,6 @@ from ml_collections import ConfigDict
 from gfcr_jax import models
 from gfcr_jax.cluster import Hardware, TpuSlice
 from gfcr_jax.core import PromptTable
-from gfcr_jax.engine import initial_state
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.step import Policy, Program, State, Target, split_model
 from gfcr_jax.training._check_config import check_config
@@ -31,7 +30,7 @@ _TPU_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}  # what a pro
 _ADVICE = {
     "weights": "use more devices or a larger mesh.fsdp",
     "optimiser": "set lora.rank, or use more devices or optimizer.algorithm='adafactor'",
-    "KV": "lower sampling.slots or sampling.max_new_tokens",
+    "KV": "lower sampling.kv_bytes or sampling.max_new_tokens",
     "pool": "lower batch.groups, or set mesh.rules={'groups': ('data', 'fsdp')}",
     "temporaries": "set learner.remat=True, raise mesh.tensor, or lower learner.microbatch_tokens",
 }
@@ -73,7 +72,7 @@ def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
     """Raises `UserError` if the run cannot start, or does not fit on `target` (by default, this machine)."""
     job, program, inputs, notes = abstract_step(config, target)
     state, policy, prompts = inputs
-    kv = state.kv or _shapes_of(lambda: initial_state(program.sampler.engine))
+    kv = state.kv or _shapes_of(program.sampler.engine.core.empty)
     if config.sampling.scheduler == "driver":
         notes.append(_check_driver(job, (state.params, policy.frozen), kv))
     parts = {

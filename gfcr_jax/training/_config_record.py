@@ -26,6 +26,7 @@ _HARMLESS = (
     *("checkpoint", "log", "eval", "evaluation_sets", "data.eval", "check", "max_idle_steps"),
     *("platform", "devices", "mesh", "driver.devices", "sampling.slots", "model", "data.train"),
     *("learner.microbatch_tokens", "learner.remat", "learner.attention", "learner.skip_zero_advantage"),
+    *("sampling.kv_bytes", "sampling.attention"),
 )
 _LIMITS = ("steps", "token_budget")
 

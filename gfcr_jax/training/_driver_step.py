@@ -50,10 +50,10 @@ class DriverStep:
         )
         require(
             sampler.engine.draft is None,
-            "JetStream's Driver takes one token a pass, so it cannot speculate. Leave out replay.speculate, "
-            "or use sampling.scheduler='in_step'.",
+            "JetStream's Driver does not see the pool between passes, so it cannot speculate. Leave out "
+            "replay.speculate, or use sampling.scheduler='in_step'.",
         )
-        slots = sampler.engine.max_concurrent_decodes
+        slots = sampler.engine.core.sizes.slots
         require(
             len(devices) <= slots,
             f"driver.devices is {len(devices)}, but they have only {slots} slot(s) to divide. Lower it, or "

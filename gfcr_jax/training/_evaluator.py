@@ -21,7 +21,6 @@ from gfcr_jax.core import (
     start_members,
 )
 from gfcr_jax.data import PromptSet
-from gfcr_jax.engine import initial_state
 from gfcr_jax.step import Collector, Params, Policy, Round, finish_groups
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._problems import first_rows, problem_numbers
@@ -105,7 +104,7 @@ class Evaluator:
             serial=ids,
             wanted=pool.wanted + spec.group_size,
             next_id=(first * spec.group_size).astype(jnp.uint32),
-            decode_state=initial_state(self.sampler.engine),
+            decode_state=self.sampler.engine.core.empty(scratch=True),
         )
         context = self.sampler.context(
             policy.model(params), table, jax.random.key(self.seed), step, jnp.int32(0)

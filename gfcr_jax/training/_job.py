@@ -79,7 +79,9 @@ class Job:
         # A stand-in has no tokenizer to spell stop strings with.
         stop = None if stand_in else settings.stop
         settings = dataclasses.replace(settings, minibatches=self.recipe.minibatches, stop=stop)
-        self.setup = Setup(settings, self.model.config, own, config.checkpoint.poll_every)
+        self.setup = Setup(
+            settings, self.model.config, own, config.checkpoint.poll_every, frozen=bool(config.lora.rank)
+        )
         self.tokenizer: Any = _NO_TOKENIZER
         if not stand_in:
             arguments = self.chat_template_kwargs

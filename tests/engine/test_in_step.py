@@ -5,7 +5,6 @@ import pytest
 
 from gfcr_jax import models
 from gfcr_jax.core import Origin, Status
-from gfcr_jax.engine._in_step import initial_state
 from gfcr_jax.engine._sampling import Truncation
 from tests.support import Sampling, dense_logprobs, tiny_model
 
@@ -116,14 +115,14 @@ def test_a_paused_rollout_resumes_token_for_token_with_no_second_prefill(rig):
 
 def test_lost_kv_is_rebuilt_by_prefill(rig):
     assert_same_rollouts(
-        rig.decode(paused(rig).replace(decode_state=initial_state(rig.engine))), rig.decode()
+        rig.decode(paused(rig).replace(decode_state=rig.engine.core.empty())), rig.decode()
     )
 
 
 def test_after_an_update_kept_kv_is_stale_and_refreshed_kv_is_not(rig):
     before, newer = paused(rig), tiny_model(seed=1)
     kept = rig.decode(before, model=newer, version=1)
-    refreshed = rig.decode(before.replace(decode_state=initial_state(rig.engine)), model=newer, version=1)
+    refreshed = rig.decode(before.replace(decode_state=rig.engine.core.empty()), model=newer, version=1)
     for pool in (kept, refreshed):
         np.testing.assert_array_equal(
             pool.behaviour_logprobs[before.token_mask], before.behaviour_logprobs[before.token_mask]
@@ -141,7 +140,7 @@ def test_a_second_prefill_does_not_hide_that_earlier_tokens_had_stale_kv():
     pool = rig.start().replace(budget=jnp.broadcast_to(jnp.array([[4], [8], [16]]), (3, 2)))
     pool = rig.decode(rig.decode(pool, until=1), until=2, model=newer, version=1)
     assert ((pool.status == Status.RUNNING) & (pool.version == 1).any(axis=-1) & (pool.kv_version == 0)).any()
-    pool = rig.decode(pool.replace(decode_state=initial_state(rig.engine)), model=newer, version=1)
+    pool = rig.decode(pool.replace(decode_state=rig.engine.core.empty()), model=newer, version=1)
     gap = abs(pool.behaviour_logprobs - dense_logprobs(newer, rig.prompts, pool))
     assert gap[2, :, 4:8].max() > 0.01 > gap[2, :, 8:].max()
     np.testing.assert_array_equal(pool.kv_version[2], 0)

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from gfcr_jax.core import Status
-from gfcr_jax.engine._in_step import initial_state
 from gfcr_jax.serving._scheduler import DriverScheduler
 from tests.support import Sampling, dense_logprobs, tiny_model
 
@@ -67,7 +66,7 @@ def test_a_pause_and_a_weight_swap_give_true_versions(decode, rig, keep_kv):
     swap(decode, newer, 1)
     if not keep_kv:
         decode.drop_kv()
-        expected = expected.replace(decode_state=initial_state(rig.engine))
+        expected = expected.replace(decode_state=rig.engine.core.empty())
     assert_same(decode(found), rig.decode(expected, model=newer, version=1))
     assert (decode.take_usage().prefills == len(PROMPTS)) == keep_kv
 

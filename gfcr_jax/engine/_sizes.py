@@ -1,0 +1,91 @@
+"""The engine's static sizes: its page pool, and the shapes of its passes."""
+
+import dataclasses
+from typing import NamedTuple
+
+from gfcr_jax.attention import PassShape
+
+_TAIL_RATIO = 4  # a round's last rollouts get a pass this many times narrower
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What suits a kind of device."""
+
+    page_size: int
+    """Tokens in a page."""
+    burst: int
+    """Passes between two plans. A slot that frees up during a burst idles until its end."""
+    chunk_tokens: int
+    """The width of a pass that prefills, unless a shard has more slots than that."""
+    free_tokens: int
+    """A pass of so many tokens is bound by reading the weights, and costs little more than one of a few."""
+
+
+class Pass(NamedTuple):
+    """One compiled form of a pass, for one shard."""
+
+    seats: int
+    shape: PassShape
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes:
+    groups: int
+    members: int
+    max_prompt_tokens: int
+    max_length: int
+    """The longest prompt plus the longest response."""
+    slots: int
+    """The most sequences that decode at once, on all shards together."""
+    tuning: Tuning
+    shards: int = 1
+    page_limit: int | None = None
+    """The most pages that a shard has room for."""
+    reuse_kv: bool = False
+    """Whether ended sequences keep their pages, for forks and later turns."""
+
+    @property
+    def sequences(self) -> int:
+        return self.groups * self.members
+
+    @property
+    def seats(self) -> int:
+        """A shard's slots."""
+        return self.slots // self.shards
+
+    @property
+    def table_width(self) -> int:
+        """Pages in a sequence of full length, whose last token is never an input."""
+        return -(-(self.max_length - 1) // self.tuning.page_size)
+
+    @property
+    def least_pages(self) -> int:
+        """With these the oldest sequence always advances. One is for copying a page that it shares."""
+        return self.table_width + 1
+
+    @property
+    def pages(self) -> int:
+        """A shard's pages: the most that it could use, or as many as it has room for."""
+        holders = -(-self.sequences // self.shards) if self.reuse_kv else 0
+        prompts = self.groups * -(-self.max_prompt_tokens // self.tuning.page_size)
+        useful = max(holders, self.seats) * self.table_width + prompts
+        return useful if self.page_limit is None else min(useful, self.page_limit)
+
+    def passes(self, tile: int) -> list[Pass]:
+        """From the narrowest to the widest. Only the last takes prompts, one for each `tile` tokens."""
+        longest_prompts = self.groups * self.max_prompt_tokens
+        widest = max(self.seats, min(self.tuning.chunk_tokens, max(longest_prompts, self.max_length)))
+        tail = self.seats // _TAIL_RATIO
+        widths = [tail] * (2 * tail >= self.tuning.free_tokens) + [self.seats] * (2 * self.seats <= widest)
+        narrow = [Pass(tokens, PassShape(tokens=tokens, width=1, chunks=0)) for tokens in widths]
+        return [*narrow, Pass(self.seats, PassShape(tokens=widest, width=1, chunks=max(widest // tile, 1)))]
+
+    def drafting_pass(self, drafts: int) -> Pass:
+        """The pass that checks drafts. It is no wider than one that would run anyway, so it seats only a few.
+
+        This is TLT's rule: https://arxiv.org/abs/2511.16665
+        """
+        tokens = max(self.tuning.free_tokens, self.seats // _TAIL_RATIO)
+        seats = min(max(tokens // (drafts + 1), 1), self.seats)
+        return Pass(seats, PassShape(tokens=seats * (drafts + 1), width=drafts + 1, chunks=0))
