@@ -52,7 +52,7 @@ class PagedKernel(abc.ABC):
 
     @abc.abstractmethod
     def write(self, pages: Any, page: jax.Array, offset: jax.Array, k: jax.Array, v: jax.Array) -> Any:
-        """Stores `k` and `v[N, Hkv, D]` at `page[N]` and `offset[N]`, except where the pool has no such page."""
+        """Stores `k` and `v[N, Hkv, D]` at `page[N]` and `offset[N]`, unless there is no such page."""
 
     @abc.abstractmethod
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Any:

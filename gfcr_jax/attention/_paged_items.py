@@ -1,10 +1,19 @@
 """A pass as a flat list of items, each a few queries of one sequence against a few of its pages."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.attention._paged import FlatBatch, PassShape
+
+MASKED = -1e30  # finite, so that an item with nothing visible gives no NaN
+
+
+def take(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """`x[indices]`, clamped to the ends. Plain indexing spends several operations on negative indices."""
+    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
 class QueryTiles(struct.PyTreeNode):
@@ -14,6 +23,7 @@ class QueryTiles(struct.PyTreeNode):
     row: jax.Array  # [T] the first query's row in the flat batch
     position: jax.Array  # [T] the first query's position in its sequence
     count: jax.Array  # [T] queries; 0 for an unused tile
+    most_used: int = struct.field(pytree_node=False)
 
     def pages(self, page_size: int, window: int | None) -> tuple[jax.Array, jax.Array]:
         """The first column of the table that each tile sees, and how many columns it sees."""
@@ -23,6 +33,11 @@ class QueryTiles(struct.PyTreeNode):
         first = jax.lax.div(oldest, page_size)
         last = jax.lax.div(self.position + self.count - 1, page_size)
         return first, jnp.where(self.count > 0, last - first + 1, 0)
+
+    def places(self, index: jax.Array, queries: int, tokens: int) -> jax.Array:
+        """[tokens], for each row its tile's `index[T]` x `queries` + its rank there; -1 if it is in none."""
+        rank = jnp.arange(tokens)[:, None] - self.row
+        return jnp.where((rank >= 0) & (rank < self.count), index * queries + rank, -1).max(axis=1)
 
 
 class PageItems(struct.PyTreeNode):
@@ -51,7 +66,8 @@ class PageItems(struct.PyTreeNode):
 def short_tiles(batch: FlatBatch, shape: PassShape) -> QueryTiles:
     """One tile a sequence, unused unless the sequence is short."""
     count = jnp.where(batch.count <= shape.width, batch.count, 0)
-    return QueryTiles(jnp.arange(len(count)), jnp.cumsum(batch.count) - batch.count, batch.start, count)
+    row = jnp.cumsum(batch.count) - batch.count
+    return QueryTiles(jnp.arange(len(count)), row, batch.start, count, min(len(count), shape.tokens))
 
 
 def chunk_tiles(batch: FlatBatch, shape: PassShape, size: int) -> QueryTiles:
@@ -59,17 +75,22 @@ def chunk_tiles(batch: FlatBatch, shape: PassShape, size: int) -> QueryTiles:
     chunks = min(shape.chunks, len(batch.count))
     most = max((shape.tokens + chunks * (size - 1)) // size, 1)
     tiles = jnp.where(batch.count > shape.width, jax.lax.div(batch.count + size - 1, size), 0)
-    sequence, rank, used = locate(jnp.arange(most), tiles, jnp.cumsum(tiles))
+    sequence, rank, used = _locate(jnp.arange(most), tiles, jnp.cumsum(tiles))
     skipped = rank * size
-    row = (jnp.cumsum(batch.count) - batch.count)[sequence] + skipped
-    count = jnp.where(used, jnp.minimum(batch.count[sequence] - skipped, size), 0)
-    return QueryTiles(sequence, row, batch.start[sequence] + skipped, count)
+    row = take(jnp.cumsum(batch.count) - batch.count, sequence) + skipped
+    count = jnp.where(used, jnp.minimum(take(batch.count, sequence) - skipped, size), 0)
+    return QueryTiles(sequence, row, take(batch.start, sequence) + skipped, count, most)
 
 
-def locate(index: jax.Array, sizes: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _locate(index: jax.Array, sizes: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For runs of `sizes` laid end to end: each index's run, its rank in that, and whether it is in any."""
-    run = (index[:, None] >= ends[:-1]).sum(axis=1, dtype=jnp.int32)
-    return run, index - (ends - sizes)[run], index < ends[-1]
+    # A search in two steps, since a binary one needs a loop, and comparing with every end is slow.
+    width = math.isqrt(len(ends) - 1) + 1
+    blocks = jnp.pad(ends, (0, -len(ends) % width), mode="edge").reshape(-1, width)
+    block = (index[:, None] >= blocks[:-1, -1]).sum(axis=1, dtype=jnp.int32)
+    inside = (index[:, None] >= take(blocks, block)).sum(axis=1, dtype=jnp.int32)
+    run = jnp.minimum(block * width + inside, len(ends) - 1)
+    return run, index - take(ends - sizes, run), index < ends[-1]
 
 
 class ItemList(struct.PyTreeNode):
@@ -77,13 +98,12 @@ class ItemList(struct.PyTreeNode):
 
     table: jax.Array  # [S, M]
     tiles: QueryTiles
-    first: jax.Array  # [T] the first column of the table that the tile sees
-    columns: jax.Array  # [T] how many columns it sees
     sizes: jax.Array  # [T] its items
     ends: jax.Array  # [T] the running sum of `sizes`
     page_size: int = struct.field(pytree_node=False)
     span: int = struct.field(pytree_node=False)  # pages an item
-    capacity: int = struct.field(pytree_node=False)  # the most items that there can be
+    window: int | None = struct.field(pytree_node=False)
+    widest: int = struct.field(pytree_node=False)  # the most items that a tile can have
 
     @classmethod
     def of(
@@ -91,30 +111,34 @@ class ItemList(struct.PyTreeNode):
         table: jax.Array,
         tiles: QueryTiles,
         queries: int,
-        tokens: int,
         page_size: int,
         span: int,
         window: int | None,
     ) -> "ItemList":
-        """`queries` is the most that a tile has, and `tokens` the most that all have together."""
-        first, columns = tiles.pages(page_size, window)
+        """`queries` is the most that a tile has."""
+        _, columns = tiles.pages(page_size, window)
         sizes = jax.lax.div(columns + span - 1, span)
         widest = table.shape[1]
         if window is not None:
             widest = min(widest, -(-(window + queries - 2) // page_size) + 1)
-        capacity = min(len(sizes), tokens) * -(-widest // span)
-        return cls(table, tiles, first, columns, sizes, jnp.cumsum(sizes), page_size, span, capacity)
+        return cls(table, tiles, sizes, jnp.cumsum(sizes), page_size, span, window, -(-widest // span))
 
-    def take(self, index: jax.Array) -> PageItems:
+    @property
+    def capacity(self) -> int:
+        """The most items that there can be."""
+        return self.tiles.most_used * self.widest
+
+    def at(self, index: jax.Array) -> PageItems:
         """The items at `index[N]`. Those past the list's end are unused, and name page 0."""
-        tile, rank, used = locate(index, self.sizes, self.ends)
-        first = self.first[tile] + rank * self.span
-        last = (self.first + self.columns - 1)[tile]
-        columns = jnp.minimum(first[:, None] + jnp.arange(self.span), last[:, None])
-        pages = self.table.at[self.tiles.sequence[tile, None], columns].get(mode="clip")
+        tile, rank, used = _locate(index, self.sizes, self.ends)
+        tiles = jax.tree.map(lambda column: take(column, tile), self.tiles)
+        oldest, seen = tiles.pages(self.page_size, self.window)
+        first = oldest + rank * self.span
+        columns = jnp.minimum(first[:, None] + jnp.arange(self.span), (oldest + seen - 1)[:, None])
+        pages = take(self.table.reshape(-1), tiles.sequence[:, None] * self.table.shape[1] + columns)
         return PageItems(
             pages=jnp.where(used[:, None], pages, 0),
-            row=self.tiles.row[tile],
-            count=jnp.where(used, self.tiles.count[tile], 0),
-            lead=self.tiles.position[tile] - first * self.page_size,
+            row=tiles.row,
+            count=jnp.where(used, tiles.count, 0),
+            lead=tiles.position - first * self.page_size,
         )
