@@ -10,11 +10,13 @@ from flax import nnx
 
 from gfcr_jax.errors import UserError
 from gfcr_jax.models._config import DecoderConfig
-from gfcr_jax.models._layers import Layer, RMSNorm, attention, random_matrix
+from gfcr_jax.models._layers import FusedLayer, Layer, RMSNorm, attention, random_matrix, weights_on_the_left
 from gfcr_jax.models._rope import rope_table
 
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
 """`attend(layer_index, q[N, H, Dh], k[N, Hkv, Dh], v[N, Hkv, Dh]) -> [N, H, Dh]`; see `Decoder.hidden`."""
+
+_LEAST_WIDTH_TO_FUSE = 256
 
 
 class Decoder(nnx.Module):
@@ -90,9 +92,27 @@ class Decoder(nnx.Module):
         return jnp.einsum("nd,vd->nv", hidden, self.head(), preferred_element_type=jnp.float32)
 
 
+class _CpuDecoder(Decoder):
+    def __init__(self, model: Decoder):
+        self.config = model.config
+        self.embedding = model.embedding
+        self.layers = nnx.List([FusedLayer(layer) for layer in model.layers])
+        self.final_norm = model.final_norm
+        self.lm_head = model.lm_head
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return weights_on_the_left(hidden, self.head())
+
+
 def for_cpu_decoding(model: Decoder) -> Decoder:
-    """A model with the same outputs, laid out for passes of a few tokens on a CPU."""
-    return model
+    """A model with the same outputs, up to rounding, that is faster on a CPU for passes of a few tokens.
+
+    It holds a float32 copy of the layers' weights, so make it once for many passes. It cannot be trained or
+    saved. A model that is too small to gain is returned as it is.
+    """
+    if model.config.hidden_size < _LEAST_WIDTH_TO_FUSE or isinstance(model, _CpuDecoder):
+        return model
+    return _CpuDecoder(model)
 
 
 _attention_by_row = jax.jit(jax.vmap(attention, in_axes=(0, 0, 0, None)))

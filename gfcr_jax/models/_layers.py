@@ -1,7 +1,8 @@
 """The parts of a decoder layer."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -141,10 +142,8 @@ class Layer(nnx.Module):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Maps the residual stream `x[N, hidden]` to `q[N, H, Dh]`, `k[N, Hkv, Dh]` and `v[N, Hkv, Dh]`."""
         config = self.config
-        normed = self.attention_norm(x)
-        q = self.q_proj(normed).reshape(-1, config.num_heads, config.head_size)
-        k = self.k_proj(normed).reshape(-1, config.num_kv_heads, config.head_size)
-        v = self.v_proj(normed).reshape(k.shape)
+        projected = self.project(self.attention_norm(x), "q_proj", "k_proj", "v_proj")
+        q, k, v = (y.reshape(len(x), -1, config.head_size) for y in projected)
         if config.family.qk_norm:
             q, k = self.q_norm(q.astype(jnp.float32)), self.k_norm(k.astype(jnp.float32))
         q = rotate(q, rope) * (config.query_scalar or config.head_size) ** -0.5
@@ -154,9 +153,65 @@ class Layer(nnx.Module):
     def after_attention(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         """Adds `attended[N, H, Dh]`, then the MLP's output, to the residual stream `x[N, hidden]`."""
         family = self.config.family
-        update = self.o_proj(attended.reshape(len(x), -1).astype(x.dtype))
+        (update,) = self.project(attended.reshape(len(x), -1).astype(x.dtype), "o_proj")
         x += self.attention_output_norm(update) if family.output_norms else update
-        normed = self.mlp_norm(x)
-        gate = _ACTIVATIONS[family.activation](self.gate_proj(normed))
-        update = self.down_proj(gate * self.up_proj(normed))
+        gate, up = self.project(self.mlp_norm(x), "gate_proj", "up_proj")
+        (update,) = self.project(_ACTIVATIONS[family.activation](gate) * up, "down_proj")
         return x + (self.mlp_output_norm(update) if family.output_norms else update)
+
+    def project(self, x: jax.Array, *names: str) -> list[jax.Array]:
+        """The outputs of the named linear layers, which all read `x`."""
+        return [getattr(self, name)(x) for name in names]
+
+
+def weights_on_the_left(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x[N, in] @ matrix[out, in].T` in float32.
+
+    A CPU's matmul first repacks its right operand, which for a few tokens takes longer than the product. The
+    barrier keeps XLA from swapping the operands back.
+    """
+    product = jnp.einsum("oi,ni->on", matrix, x, preferred_element_type=jnp.float32)
+    return jax.lax.optimization_barrier(product).T
+
+
+class FusedLinear(nnx.Module):
+    """Linear layers with one input, as one transposed float32 matrix with their adapters added in."""
+
+    def __init__(self, linears: Sequence[Linear]):
+        matrix = jnp.concatenate([_merged_kernel(linear).T for linear in linears])
+        # Without the barrier, XLA would fold the transpose into each product.
+        self.matrix = nnx.Param(jax.lax.optimization_barrier(matrix))  # [all outputs, in]
+        self.biases = nnx.List([linear.bias for linear in linears if linear.bias is not None])  # all or none
+        self.ends = tuple(itertools.accumulate(linear.kernel.shape[1] for linear in linears))
+
+    def __call__(self, x: jax.Array) -> list[jax.Array]:
+        y = weights_on_the_left(x.astype(jnp.float32), self.matrix[...]).astype(x.dtype)
+        outputs = jnp.split(y, self.ends[:-1], axis=1)
+        if not self.biases:
+            return outputs
+        return [output + bias[...] for output, bias in zip(outputs, self.biases, strict=True)]
+
+
+def _merged_kernel(linear: Linear) -> jax.Array:
+    kernel, adapter = linear.kernel[...].astype(jnp.float32), linear.adapter
+    if adapter is None:
+        return kernel
+    a, b = adapter.a[...].astype(jnp.float32), adapter.b[...].astype(jnp.float32)
+    return kernel + (a * (adapter.alpha / adapter.rank)) @ b
+
+
+class FusedLayer(Layer):
+    """A layer's norms, with four `FusedLinear` in the place of its seven linear layers."""
+
+    def __init__(self, layer: Layer):
+        self.config = layer.config
+        for name, part in vars(layer).items():
+            if isinstance(part, RMSNorm):
+                setattr(self, name, part)
+        groups = ("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",)
+        self.fused = nnx.Dict(
+            {names[0]: FusedLinear([getattr(layer, name) for name in names]) for names in groups}
+        )
+
+    def project(self, x: jax.Array, *names: str) -> list[jax.Array]:
+        return self.fused[names[0]](x)
