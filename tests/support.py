@@ -31,6 +31,7 @@ from gfcr_jax.step._logprobs import PackedForward
 from gfcr_jax.testing import RIGHT, ScriptedRun
 from gfcr_jax.testing._stand_ins import NUMERALS, ListRows
 
+SMALL_PAGES = Tuning(page_size=4, burst=2, chunk_tokens=7, free_tokens=16)
 NO_NEEDS = gfcr.Needs()
 NO_TRUNCATION = Truncation()
 
@@ -154,7 +155,7 @@ class Sampling:
         eos=(0,),
         truncation=NO_TRUNCATION,
         draft=None,
-        burst=2,
+        tuning=SMALL_PAGES,
         needs=NO_NEEDS,
         page_limit=None,
         rows=None,
@@ -171,7 +172,7 @@ class Sampling:
             max_prompt_tokens=longest,
             max_length=longest + tokens,
             slots=slots,
-            tuning=Tuning(page_size=4, burst=burst, chunk_tokens=7, free_tokens=16),
+            tuning=tuning,
             page_limit=page_limit,
             reuse_kv=needs.reuse_kv,
         )
@@ -185,17 +186,18 @@ class Sampling:
         self.engine = Engine(core, "tiny", draft=draft)
         self.forward = PackedForward(microbatch_tokens=48, logits_chunk=8, truncation=truncation)
         self._decode = jax.jit(
-            lambda model, pool, until, seed, version: InStepScheduler(
+            lambda model, pool, until, refill_at, seed, version: InStepScheduler(
                 engine=self.engine, model=model, prompts=self.table, key=jax.random.key(seed), version=version
-            )(pool, until_groups=until)
+            )(pool, until_groups=until, refill_at=refill_at)
         )
 
     def start(self, temperature=1.0):
         pool = running_pool(self.spec, range(len(self.prompts)), temperature)
         return pool.replace(decode_state=self.engine.core.empty())
 
-    def decode(self, pool=None, *, until=2**20, seed=0, version=0, model=None):
-        return self._decode(model or self.model, self.start() if pool is None else pool, until, seed, version)
+    def decode(self, pool=None, *, until=None, refill_at=None, seed=0, version=0, model=None):
+        pool = self.start() if pool is None else pool
+        return self._decode(model or self.model, pool, until, refill_at, seed, version)
 
 
 _forward = jax.jit(lambda model, tokens: model(tokens))

@@ -13,10 +13,13 @@ from gfcr_jax.core._spec import Spec
 
 
 class Decode(Protocol):
-    def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+    def __call__(
+        self, pool: Pool, *, until_groups: jax.Array | int | None = None, refill_at: int | None = None
+    ) -> Pool:
         """Extends the running rollouts until all end, or `until_groups` running groups have no work left.
 
-        Under `Needs.pause_every` it may return sooner.
+        With `refill_at`, so many such groups are enough once slots stand idle, so that the next round can
+        admit others in their place. Under `Needs.pause_every` it may return sooner still.
         """
 
 

@@ -32,13 +32,20 @@ class InStepScheduler:
     """Asked every `poll_every` forward passes whether to give up, which sets `Pool.failed`."""
     poll_every: int = 0
 
-    def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+    def __call__(
+        self, pool: Pool, *, until_groups: jax.Array | int | None = None, refill_at: int | None = None
+    ) -> Pool:
         pause_at = pool.decode_state.usage.steps + (self.pause_every or _NEVER)
 
         def more_to_do(carry: tuple[Pool, jax.Array]) -> jax.Array:
             pool, _ = carry
             unfinished = _decodable(pool).any(axis=1)
-            short = until_groups is None or (pool.running & ~unfinished).sum() < until_groups
+            finished = (pool.running & ~unfinished).sum()
+            short = until_groups is None or finished < until_groups
+            if refill_at is not None:
+                short &= (finished < refill_at) | ~self.engine.core.sizes.has_idle_slots(
+                    _decodable(pool).sum()
+                )
             return unfinished.any() & short & (pool.decode_state.usage.steps < pause_at) & ~pool.failed
 
         def next_burst(carry: tuple[Pool, jax.Array]) -> tuple[Pool, jax.Array]:

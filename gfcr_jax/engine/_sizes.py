@@ -1,11 +1,12 @@
 """The engine's static sizes: its page pool, and the shapes of its passes."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gfcr_jax.attention import PassShape
 
 _TAIL_RATIO = 4  # a round's last rollouts get a pass this many times narrower
+_FULL = 7 / 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,10 @@ class Sizes:
         prompts = self.groups * -(-self.max_prompt_tokens // self.tuning.page_size)
         useful = max(holders, self.seats) * self.table_width + prompts
         return useful if self.page_limit is None else min(useful, self.page_limit)
+
+    def has_idle_slots(self, running: Any) -> Any:
+        """Whether so many running sequences leave enough slots idle to be worth a new round."""
+        return running < _FULL * self.slots
 
     def passes(self, tile: int) -> list[Pass]:
         """From the narrowest to the widest. Only the last takes prompts, one for each `tile` tokens."""

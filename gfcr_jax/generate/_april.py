@@ -5,13 +5,16 @@ import math
 from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform, recorded
 from gfcr_jax.errors import require
 
+_MOST_ROUNDS = 4  # that refilling cuts a step into; each one calls the rewards and the selectors
+
 
 @recorded
 def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | None = None) -> Transform:
     """Launches more groups than the batch needs, and stops decoding as soon as the batch is full.
 
     Unfinished and surplus groups stay in the pool, and the next step continues them. Each token keeps its
-    behaviour log-prob and policy version, from which the learner corrects for staleness.
+    behaviour log-prob and policy version, from which the learner corrects for staleness. When slots
+    stand idle before the batch is full, new groups take the places of the finished ones.
 
         groups in flight = ceil(oversample x batch.groups)
 
@@ -38,14 +41,18 @@ def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | N
     """
     require(oversample >= 1, f"generate.april: oversample must be at least 1, not {oversample}.")
     require(max_age is None or max_age >= 0, f"generate.april: max_age must be 0 or more, not {max_age}.")
+    refills = oversample > 1
 
     def needs(spec: Spec) -> Needs:
         launch = math.ceil(oversample * spec.batch_groups)
-        return Needs(launch=launch, carry_over=True, keep_kv=not refresh_kv)
+        waiting = spec.batch_groups - 1 if refills else 0  # finished groups, while the batch fills
+        return Needs(launch=launch, rows=launch + waiting, carry_over=True, keep_kv=not refresh_kv)
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         if max_age is not None:
             pool = pool.abandon(pool.running & (pool.age > max_age))
-        return state, context.decode(pool, until_groups=context.spec.batch_groups - pool.ready.sum()), {}
+        groups = context.spec.batch_groups
+        refill_at = math.ceil(groups / _MOST_ROUNDS) if refills else None
+        return state, context.decode(pool, until_groups=groups - pool.ready.sum(), refill_at=refill_at), {}
 
     return Transform(name="april", phase="generate", needs=needs, apply=apply)

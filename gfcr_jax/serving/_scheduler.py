@@ -24,6 +24,7 @@ from gfcr_jax.serving._paced import PacedDriver
 _WRITTEN = ("tokens", "behaviour_logprobs", "version", "origin", "length", "status", "budget", "kv_version")
 _READ = ("group_status", "prompt_id", "serial", "temperature", "id", "parent", "own_prompt", "failed")
 _NEVER = 2**30
+_Work = collections.Counter[int]  # running rollouts, by row
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -70,7 +71,7 @@ class DriverScheduler:
     ):
         self._is_interrupted = is_interrupted
         self.devices, self.version, self._pause_every = devices, -1, pause_every
-        self._eos_ids, self._stop = engine.core.eos_ids, engine.core.stop
+        self._eos_ids, self._stop, self._sizes = engine.core.eos_ids, engine.core.stop, engine.core.sizes
         self._rollouts: dict[tuple[int, int], _Running] = {}  # by row and member, oldest first
         self._decoding: dict[Sequence, _Running] = {}
         self._steps = 0
@@ -100,7 +101,9 @@ class DriverScheduler:
         for driver in self.drivers:
             driver.engine.drop_kv()
 
-    def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+    def __call__(
+        self, pool: Pool, *, until_groups: jax.Array | int | None = None, refill_at: int | None = None
+    ) -> Pool:
         # A transform may call this under `disable_jit`, which makes its loops run in Python.
         with jax.disable_jit(False):
             table = self._take_in(pool)
@@ -108,10 +111,17 @@ class DriverScheduler:
             enough = running if until_groups is None else int(until_groups)
             pause_at = self._steps + (self._pause_every or _NEVER)
             stopped = self._is_interrupted
-            if not table.failed:
-                self._decode(
-                    lambda left: running - left >= enough or stopped(), pause_at, until_groups is None
+
+            def is_enough(left: _Work) -> bool:
+                finished, idle = running - len(left), self._sizes.has_idle_slots(left.total())
+                return (
+                    finished >= enough
+                    or (refill_at is not None and finished >= refill_at and idle)
+                    or stopped()
                 )
+
+            if not table.failed:
+                self._decode(is_enough, pause_at, longest_first=until_groups is None)
             self._write_out(table)
             columns = {name: getattr(table, name) for name in _WRITTEN}
             if stopped():
@@ -231,11 +241,11 @@ class DriverScheduler:
             rollout.in_pool, rollout.fresh = columns["tokens"][place][:length].copy(), []
         self._rollouts = {at: each for at, each in self._rollouts.items() if each.status == Status.RUNNING}
 
-    def _decode(self, is_enough: Callable[[int], bool], pause_at: int, longest_first: bool) -> None:
-        """Runs bursts until no work is left, pass `pause_at` is reached, or `is_enough(groups with work)`."""
+    def _decode(self, is_enough: Callable[[_Work], bool], pause_at: int, longest_first: bool) -> None:
+        """Runs bursts until no work is left, pass `pause_at` is reached, or `is_enough(the work left)`."""
         running = [each for each in self._rollouts.values() if each.status == Status.RUNNING]
         unfinished = collections.Counter(each.row for each in running)
-        while unfinished and self._steps < pause_at and not is_enough(len(unfinished)):
+        while unfinished and self._steps < pause_at and not is_enough(unfinished):
             for rollout in running:
                 if rollout.sequence is None and rollout.status == Status.RUNNING:
                     self._start(rollout)

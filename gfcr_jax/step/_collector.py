@@ -271,10 +271,10 @@ def must_decode(context: Context) -> Iterator[Context]:
     """A context to trace a round with. Raises `UserError` afterwards if nothing called its `decode`."""
     is_called = False
 
-    def decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+    def decode(pool: Pool, **limits: Any) -> Pool:
         nonlocal is_called
         is_called = True
-        return context.decode(pool, until_groups=until_groups)
+        return context.decode(pool, **limits)
 
     yield dataclasses.replace(context, decode=decode)
     require(

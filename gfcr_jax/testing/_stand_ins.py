@@ -83,14 +83,16 @@ def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Ticker:
-    """`Context.decode` with no limit on slots: every running rollout gains one token a tick."""
+    """`Context.decode` with no limit on slots: none stands idle, and every rollout gains a token a tick."""
 
     outcomes: Script
     lengths: Script
     step: jax.Array
     pause_every: int
 
-    def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+    def __call__(
+        self, pool: Pool, *, until_groups: jax.Array | int | None = None, refill_at: int | None = None
+    ) -> Pool:
         def more_to_do(carry: tuple[Pool, jax.Array]) -> jax.Array:
             pool, ticks = carry
             done = (pool.running & ~_active(pool).any(axis=1)).sum()

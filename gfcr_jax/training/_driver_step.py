@@ -165,7 +165,7 @@ class DriverStep:
     ) -> tuple[Progress, jax.Array, tuple[jax.Array, ...]]:
         collector, context = self.collector, self.program.context(*inputs)
         assert isinstance(context.decode, InStepScheduler)
-        idle = dataclasses.replace(context, decode=lambda pool, until_groups=None: pool)
+        idle = dataclasses.replace(context, decode=lambda pool, **limits: pool)
 
         def run_round(progress: Progress) -> Any:
             return collector.close_round(collector.generate(collector.open_round(progress, idle), idle), idle)
@@ -196,7 +196,7 @@ class DriverStep:
         return dataclasses.replace(self.program.context(state, policy, prompts), decode=_refuse_to_decode)
 
 
-def _refuse_to_decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
+def _refuse_to_decode(pool: Pool, **limits: Any) -> Pool:
     raise UserError(
         "Under sampling.scheduler='driver', only the apply function of a transform with phase='generate' "
         "may call context.decode. Move the call there, or use sampling.scheduler='in_step'."

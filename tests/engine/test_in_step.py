@@ -5,6 +5,7 @@ import pytest
 
 from gfcr_jax import models
 from gfcr_jax.core import Origin, Status
+from gfcr_jax.engine import NO_PAGE
 from gfcr_jax.engine._sampling import Truncation
 from tests.support import Sampling, dense_logprobs, tiny_model
 
@@ -90,33 +91,22 @@ def test_a_rollout_does_not_depend_on_slots_padding_or_neighbours(rig):
     assert_same_rollouts(rig.decode(), first_rows)
 
 
-def test_slots_are_refilled_and_each_group_is_prefilled_once(rig):
-    pool = rig.decode()
-    free_at = [0] * 6
-    for length in np.ravel(pool.length):  # the oldest waiting rollout takes the first slot to free up
-        free_at[np.argmin(free_at)] += length
-    assert (pool.decode_state.usage.steps, pool.decode_state.usage.prefills) == (max(free_at), 4)
-
-
 def paused(rig):
     pool = rig.decode(until=1)
-    slots = pool.decode_state.slots
-    assert (slots.active & (slots.request.generated > 0)).sum() >= 2
+    assert ((pool.status == Status.RUNNING) & (pool.length > 0)).sum() >= 2
     return pool
 
 
 def test_a_paused_rollout_resumes_token_for_token_with_no_second_prefill(rig):
-    whole, resumed = rig.decode(), rig.decode(rig.decode(paused(rig), until=2))
+    whole, resumed = rig.decode(until=4), rig.decode(rig.decode(paused(rig), until=2), until=4)
     np.testing.assert_array_equal(resumed.tokens, whole.tokens)
     np.testing.assert_array_equal(resumed.behaviour_logprobs, whole.behaviour_logprobs)
-    assert resumed.decode_state.usage == whole.decode_state.usage
-    assert resumed.decode_state.usage.prefills == len(PROMPTS)
+    usage = resumed.decode_state.usage
+    assert (usage.prompt_tokens, usage.prefilled_tokens) == (sum(len(prompt) - 1 for prompt in PROMPTS), 0)
 
 
 def test_lost_kv_is_rebuilt_by_prefill(rig):
-    assert_same_rollouts(
-        rig.decode(paused(rig).replace(decode_state=rig.engine.core.empty())), rig.decode()
-    )
+    assert_same_rollouts(rig.decode(paused(rig).replace(decode_state=rig.engine.core.empty())), rig.decode())
 
 
 def test_after_an_update_kept_kv_is_stale_and_refreshed_kv_is_not(rig):
@@ -146,11 +136,9 @@ def test_a_second_prefill_does_not_hide_that_earlier_tokens_had_stale_kv():
     np.testing.assert_array_equal(pool.kv_version[2], 0)
 
 
-def test_an_edited_rollout_loses_its_slot_and_continues_from_the_edit(rig):
+def test_an_edited_rollout_loses_its_kv_and_continues_from_the_edit(rig):
     pool = paused(rig)
-    state = pool.decode_state
-    slot = np.argmax(state.slots.active * state.slots.request.generated)
-    first = state.row[slot], state.member[slot], 0
+    first = *np.unravel_index(np.argmax((pool.status == Status.RUNNING) * pool.length), pool.length.shape), 0
     edited = pool.replace(tokens=pool.tokens.at[first].set(pool.tokens[first] % 10 + 1))
     done = rig.decode(edited)
     new = done.token_mask & ~pool.token_mask
@@ -159,12 +147,12 @@ def test_an_edited_rollout_loses_its_slot_and_continues_from_the_edit(rig):
     )
 
 
-def test_a_dropped_group_gives_up_its_slots(rig):
+def test_a_dropped_group_gives_up_its_pages(rig):
     pool = paused(rig)
     done = rig.decode(pool.abandon(jnp.arange(4) == 1))
     np.testing.assert_array_equal(done.length[1], pool.length[1])
     np.testing.assert_array_equal(done.tokens[2:], rig.decode().tokens[2:])
-    assert not done.decode_state.slots.active.any()
+    assert (done.decode_state.table[4:8] == NO_PAGE).all()
 
 
 def test_a_continuation_gets_no_fresh_budget(endless):
@@ -189,6 +177,6 @@ def test_members_steps_and_seeds_all_differ(endless):
 def test_the_cache_is_updated_in_place():
     rig = Sampling(PROMPTS, size=8, slots=32, tokens=496)
     pool = rig.start()
-    cache = sum(leaf.nbytes for leaf in jax.tree.leaves(pool.decode_state.slots.cache))
+    cache = sum(leaf.nbytes for leaf in jax.tree.leaves(pool.decode_state.pages))
     step = jax.jit(lambda model, pool: rig.decode(pool, model=model), donate_argnums=1)
     assert step.lower(rig.model, pool).compile().memory_analysis().temp_size_in_bytes < cache / 4

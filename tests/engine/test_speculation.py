@@ -43,17 +43,16 @@ def test_drafts_change_no_token_and_true_ones_save_passes(temperature, rigs):
 
 @pytest.fixture(scope="module")
 def rigs():
-    return Sampling(PROMPTS, tokens=15), Sampling(PROMPTS, tokens=15, draft=speculate(3).draft, reuse_kv=True)
+    return Sampling(PROMPTS, tokens=15), Sampling(PROMPTS, tokens=15, draft=speculate(3).draft)
 
 
 @pytest.mark.slow
 def test_speculative_samples_follow_the_models_distribution():
     model, prompt, count = tiny_model(vocab_size=3), [1, 2], 4000
-    rig = Sampling(
-        [prompt] * 500, model=model, size=8, tokens=3, slots=64, eos=(9,), draft=speculate(2).draft
-    )
+    rig = Sampling([prompt] * 500, model=model, size=8, tokens=3, slots=5, eos=(9,), draft=speculate(2).draft)
     pool = rig.decode(with_earlier(rig.start(2.0), np.full((500, 1, 3), [2, 0, 1])))
-    drafted, accepted = pool.decode_state.usage.drafts
+    drafted, accepted = pool.decode_state.usage.drafted, pool.decode_state.usage.accepted
+    assert drafted > count
     assert 0.1 * drafted < accepted < 0.9 * drafted
 
     answers = np.array(list(itertools.product(range(3), repeat=3)))
@@ -110,4 +109,4 @@ def test_any_function_can_draft_and_ids_outside_the_vocabulary_do_no_harm(rigs):
     expected, found = rigs[0].decode(), Sampling(PROMPTS, tokens=15, draft=guess).decode()
     np.testing.assert_array_equal(found.tokens, expected.tokens)
     np.testing.assert_allclose(found.behaviour_logprobs, expected.behaviour_logprobs, atol=1e-5)
-    assert found.decode_state.usage.drafts[1] > 0
+    assert found.decode_state.usage.accepted > 0

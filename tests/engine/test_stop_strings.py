@@ -119,7 +119,7 @@ def decode(request, stopping):
     """Decodes a pool. With `afresh`, the slots are lost first, as when a run resumes."""
 
     def in_step(pool, until=2**20, afresh=False):
-        pool = pool.replace(decode_state=initial_state(stopping.engine)) if afresh else pool
+        pool = pool.replace(decode_state=stopping.engine.core.empty()) if afresh else pool
         return stopping.decode(pool, until=until)
 
     def driver(pool, until=None, afresh=False):
@@ -187,14 +187,14 @@ def test_a_whole_string_that_a_rollout_is_given_ends_it_only_if_the_model_wrote_
 def test_drafts_past_a_string_are_not_kept(plain, tokenizer):
     free, drafting = (
         plain.decode(started(plain)),
-        sampling(tokenizer, STOP, draft=speculate(3).draft, reuse_kv=True),
+        sampling(tokenizer, STOP, draft=speculate(3).draft),
     )
     truth = jnp.where(free.token_mask, free.tokens, -1)
     pool = drafting.decode(started(drafting).replace(columns={EARLIER_ANSWERS: truth}))
     assert_cut(pool, free, tokenizer)
-    assert pool.decode_state.usage.drafts[1] > 10
+    assert pool.decode_state.usage.accepted > 10
 
 
 def test_stop_strings_add_nothing_to_a_checkpoint(plain, stopping):
     kept = stopping.decode(started(stopping), until=1).decode_state
-    assert jax.tree.structure(kept) == jax.tree.structure(initial_state(plain.engine))
+    assert jax.tree.structure(kept) == jax.tree.structure(plain.engine.core.empty())

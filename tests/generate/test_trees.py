@@ -10,7 +10,6 @@ import pytest
 import gfcr_jax as gfcr
 from gfcr_jax import control, filter, generate
 from gfcr_jax.core import Origin, Status, fork
-from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.testing import ScriptedRun
 from tests.support import (
     Sampling,
@@ -111,9 +110,7 @@ def test_a_pruned_branch_stops_decoding_and_is_no_leaf():
 @pytest.mark.slow
 def test_sampler_and_learner_agree_across_forks_whose_kv_is_copied():
     prompts = [[3, 4, 5], [1, 0, 0, 2, 9, 8, 0, 6, 5]]
-    rig = Sampling(prompts, size=2, slots=12, eos=(99,))
-    rig.spec = dataclasses.replace(rig.spec, needs=gfcr.Needs(members=5))
-    rig.engine = Engine(rig.engine.core, "tiny", reuse_kv=True)
+    rig = Sampling(prompts, size=2, slots=12, eos=(99,), needs=gfcr.Needs(members=5, reuse_kv=True))
     pool = rig.decode(fork_one(rig.decode(), 0, 7))
     pool = rig.decode(fork_one(fork_one(pool, 2, 13), 1, 1))
     usage = pool.decode_state.usage

@@ -55,7 +55,7 @@ def test_the_driver_samples_what_the_jitted_loop_does_with_as_much_work(decode, 
     expected = rig.decode(rig.start(temperature))
     assert_same(decode(rig.start(temperature)), expected)
     usage = decode.take_usage()
-    assert (usage.steps, usage.prefills) == (expected.decode_state.usage.steps, len(PROMPTS))
+    assert usage == jax.device_get(expected.decode_state.usage)
 
 
 @pytest.mark.parametrize("keep_kv", [True, False])
@@ -68,7 +68,7 @@ def test_a_pause_and_a_weight_swap_give_true_versions(decode, rig, keep_kv):
         decode.drop_kv()
         expected = expected.replace(decode_state=rig.engine.core.empty())
     assert_same(decode(found), rig.decode(expected, model=newer, version=1))
-    assert (decode.take_usage().prefills == len(PROMPTS)) == keep_kv
+    assert (decode.take_usage().prefilled_tokens == 0) == keep_kv
 
 
 def edit_first_tokens(pool):
@@ -88,7 +88,7 @@ def edit_first_tokens(pool):
 )
 def test_it_follows_what_transforms_do_to_paused_rollouts(decode, rig, edit):
     assert_same(decode(edit(decode(rig.start(), until_groups=1))), rig.decode(edit(rig.decode(until=1))))
-    assert decode.drivers[0].free_slots == 6
+    assert not decode.drivers[0]._in_slots
 
 
 def test_tokens_decoded_ahead_arrive_in_the_next_call_with_their_own_version(decode, rig):
@@ -137,7 +137,7 @@ def test_an_error_in_any_thread_reaches_the_caller_and_no_thread_is_left(decode,
     decode(rig.start())
     with contextlib.closing(DriverScheduler(rig.engine, jax.devices()[:1])) as scheduler:
         driver = reset(scheduler, rig).drivers[0]
-        for compiled in ("_empty_slots", "_prefill", "_insert", "_generate"):
+        for compiled in ("_prepare", "_insert", "_generate"):
             setattr(driver.engine, compiled, getattr(decode.drivers[0].engine, compiled))
         owner, method = {
             "prefill": (driver.engine, "prefill"),

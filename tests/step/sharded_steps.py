@@ -26,7 +26,7 @@ def two_steps(devices, **keys):
     state, metrics = algorithm.step(algorithm.init())
     gradient = jax.tree.map(np.subtract, start, jax.tree.map(np.array, state.params))
     if state.kv:
-        shards["kv"] = _share(state.kv.slots.cache)
+        shards["kv"] = _share(state.kv.pages)
     shards["pool"] = _share(state.rollouts.pool.tokens)
     algorithm.step(state)
     return gradient, shards | {

@@ -31,7 +31,7 @@ def test_memory_by_part_matches_the_arithmetic():
 
 
 def test_a_run_that_cannot_fit_is_refused_with_the_settings_to_change():
-    with pytest.raises(gfcr.UserError, match=r"(?s)does not fit.*for the KV, lower sampling.slots"):
+    with pytest.raises(gfcr.UserError, match=r"(?s)does not fit.*for the KV, lower sampling.kv_bytes"):
         check(small_config(), Target("cpu", jax.devices()[:1], memory=2**20))
 
 
@@ -171,7 +171,7 @@ def test_the_learner_is_compiled_for_the_chips_that_the_driver_leaves():
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["qwen3_4b_april", "--tpu", "v5e:2x4"], "lower sampling.slots"),
+        (["qwen3_4b_april", "--tpu", "v5e:2x4"], "lower sampling.kv_bytes"),
         # The parts known beforehand fit, so this refusal is the compiler's own.
         (
             [

@@ -30,6 +30,8 @@ STEP_KEYS = {
     "sampling.top_k": 3,
     "sampling.top_p": 0.9,
     "sampling.slots": 5,
+    "sampling.kv_bytes": 2e5,
+    "sampling.attention": "bucketed",
     "learner.minibatches": 2,
     "learner.microbatch_tokens": 96,
     "learner.kl_weight": 0.1,

@@ -49,8 +49,9 @@ def april_in_a_loop():
 
 class Run:
     def __init__(self, *parts):
-        self.rig, chain = Sampling(PROMPTS, slots=6, model=tiny_model(num_layers=1)), gfcr.chain(*parts)
+        chain = gfcr.chain(*parts)
         spec = make_spec(chain, prompts=len(PROMPTS), tokens=16, prompt_tokens=3)
+        self.rig = Sampling(PROMPTS, slots=6, model=tiny_model(num_layers=1), rows=spec.rows, needs=spec.needs)
         sampler = Sampler(
             spec=spec, host=make_context(spec).host, engine=self.rig.engine, forward=self.rig.forward
         )
@@ -115,7 +116,7 @@ def test_every_piece_compiles_once(run, trainer):
     list(run.steps(trainer, 4))
     engine = trainer.scheduler.drivers[0].engine
     pieces = trainer._jit_begin, trainer._jit_open, trainer._jit_close, trainer._jit_end
-    assert [piece._cache_size() for piece in (*pieces, engine._prefill, engine._generate)] == [1] * 6
+    assert [piece._cache_size() for piece in (*pieces, engine._insert, engine._generate)] == [1] * 6
 
 
 @pytest.mark.slow
