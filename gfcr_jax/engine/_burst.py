@@ -163,7 +163,8 @@ def _run(
 
     reads = layout.constrain(jnp.zeros((shards, 2), jnp.float32), "slots")
     start = jnp.int32(0), pages, front, reads, jnp.zeros_like(front.drawn)
-    done, pages, front, reads, drafted = jax.lax.while_loop(goes_on, next_pass, start)
+    with jax.named_scope("passes"):
+        done, pages, front, reads, drafted = jax.lax.while_loop(goes_on, next_pass, start)
 
     def put_back(all_: Seats, front: Seats) -> Seats:
         return jax.tree.map(lambda old, new: jnp.concatenate([new, old[len(new) :]]), all_, front)
