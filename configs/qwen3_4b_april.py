@@ -20,11 +20,11 @@ def get_config():
     config.sampling.max_prompt_tokens = 1024
     config.sampling.max_new_tokens = 16_384
     config.sampling.temperature = 0.8
-    config.sampling.slots = 128
+    config.sampling.slots = 256
     config.learner.remat = True
     config.mesh.tensor = 8
     config.checkpoint.every = 20
-    config.checkpoint.kv = False  # 300 GiB, which a resumed run rebuilds by prefill
+    config.checkpoint.kv = False  # hundreds of GiB, which a resumed run rebuilds by prefill
     # So that `gfcr check` works before there is any data, and with no network.
     config.check.model = gfcr.models.DecoderConfig(
         model_type="qwen3",

@@ -65,6 +65,15 @@ def test_growth():
     assert float(plain[3]) < float(grown[3]) < 10 * float(plain[3])
 
 
+def test_counters_and_that_they_meet_their_targets():
+    _, table = run("counters")
+    assert len(table) == 6
+    for _, platform, held, read, prefilled in table:
+        assert 1 <= float(held) <= 1.1
+        assert 1 <= float(read) <= (1.3 if platform == "cuda" else 1.1)
+        assert float(prefilled) == 1
+
+
 def test_selection():
     output, _ = run("selection", "--selectors=greso", "--steps=2")
     assert output.splitlines()[-1].split()[::2] == ["greso", "ms"]

@@ -30,10 +30,10 @@ class Needs:
     carry_over: bool = False
     """Whether groups left over at a step's end stay in the pool. Otherwise they are dropped and counted."""
     keep_kv: bool = False
-    """Whether paused rollouts keep their slots and KV during the update."""
+    """Whether paused rollouts keep their KV during the update."""
     reuse_kv: bool = False
-    """Whether a rollout that starts with tokens takes their KV from a slot of its group, as forks and later
-    turns can. Otherwise it is prefilled."""
+    """Whether ended rollouts keep their KV, and forks share their parent's. Otherwise a fork or a later turn
+    is prefilled."""
     own_prompts: bool = False
     """Whether groups may get prompts of their own. Caches then hold `sampling.max_prompt_tokens`."""
     tasks: int = 0

@@ -24,7 +24,7 @@ def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | N
     Args:
         oversample: Groups in flight, as a multiple of the batch.
         refresh_kv: Free the KV during the update, and rebuild it by prefill under the new weights.
-            By default a paused rollout keeps its slot and resumes at no cost.
+            By default a paused rollout keeps its pages and resumes at no cost.
         max_age: Discard groups still unfinished after this many steps. There is no limit by default,
             because a limit biases training towards short rollouts.
 

@@ -20,7 +20,7 @@ def speculate(tokens: int = 3, *, per_prompt: int = 4, capacity: int = DEFAULT_C
 
     A draft is what followed the longest match of the rollout's last six tokens. One forward pass checks a
     whole draft. A drafted token is kept only if the sampler draws it anyway, so the tokens are those of plain
-    sampling, in fewer and wider passes.
+    sampling, in fewer passes. It drafts only while few rollouts decode, when a pass has room to spare.
 
     Early exit and pruning count their `every` in passes. With drafts they check up to `tokens` + 1 times
     later, and may cut a rollout elsewhere.

@@ -8,8 +8,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Status
-from gfcr_jax.step import Target
-from tests.support import SMALL_PAGES, Sampling, dense_logprobs, small_config, tiny_model
+from tests.support import SMALL_PAGES, Sampling, dense_logprobs, small_config
 
 PROMPTS = [[3, 4, 5], [7, 2], [1, 0, 0, 2, 9, 8, 0, 6, 5], [2, 2, 6, 1, 4]]
 PROMPT_TOKENS = sum(len(prompt) - 1 for prompt in PROMPTS)
@@ -80,22 +79,13 @@ def test_a_starved_pool_gives_a_roomy_pools_tokens(needs):
     np.testing.assert_allclose(found.behaviour_logprobs, expected.behaviour_logprobs, atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("attention", "most_read"), [("list", 1.1), ("bucketed", 1.3)])
-def test_the_counters_at_the_lengths_of_gresos_paper(attention, most_read):
-    random = np.random.default_rng(0)
-    prompts = [random.integers(11, size=length).tolist() for length in random.integers(100, 180, 8)]
-    lengths = np.minimum(random.lognormal(np.log(650), 0.7, (8, 8)), 4096).astype(np.int32)
-    tuning, model = Target.planned("cuda", 1).defaults.decoding, tiny_model(num_layers=1)
-    rig = Sampling(prompts, model=model, size=8, tokens=4096, slots=64, eos=(99,), tuning=tuning)
-    rig.engine.core = dataclasses.replace(rig.engine.core, attention=attention)
+def test_the_positions_needed_are_those_that_each_drawn_token_sees(rig):
+    lengths = np.random.default_rng(1).integers(1, 17, (4, 4))
     usage = scripted(rig, lengths).decode_state.usage
-    starts = np.array([len(prompt) for prompt in prompts])[:, None]
-    needed = (lengths * starts + lengths * (lengths - 1) // 2).sum()
-    assert needed <= usage.kv_needed <= 1.001 * needed
-    assert 1 <= usage.kv_read / usage.kv_needed <= most_read
-    assert 1 <= usage.kv_held / usage.kv_live <= 1.1
-    assert usage.prompt_tokens == usage.new_prompt_tokens == (starts - 1).sum()
+    starts = np.array([len(prompt) for prompt in PROMPTS])[:, None]
+    seen = rig.model.config.num_layers * (lengths * starts + lengths * (lengths - 1) // 2).sum()
+    assert seen <= usage.kv_needed <= seen + 4  # a prefill of one token is counted with the draws
+    assert usage.kv_read >= usage.kv_needed
 
 
 def test_held_and_live_positions_are_counted_as_worked_by_hand():
