@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.attention._paged import FlatBatch, PagedKernel, PassShape
-from gfcr_jax.attention._paged_items import MASKED, ItemList, PageItems, chunk_tiles, short_tiles, take
+from gfcr_jax.attention._paged_items import MASKED, ItemList, PageItems, Sums, chunk_tiles, short_tiles, take
 
 # Keys [pages, Hkv, page size, D] and values [pages, Hkv, D, page size]. Both are summed over their last axis.
 # For a sum over any other, XLA writes out all the products first.
@@ -143,7 +143,7 @@ def _attend_chunks(
     """The same as `_attend_short`, by matmuls on copies of a few items' pages at a time."""
     kv_heads, share, head_size = q.shape[1:]
 
-    def add_items(sums: tuple[jax.Array, ...], index: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+    def add_items(sums: Sums, index: jax.Array) -> tuple[Sums, None]:
         items = jax.tree.map(lambda column: column[index], work.items)
         k, v = (take(leaf, items.pages) for leaf in pages)
         k = k.swapaxes(1, 2).reshape(len(index), kv_heads, -1, head_size)

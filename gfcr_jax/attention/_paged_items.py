@@ -8,6 +8,8 @@ from flax import struct
 
 from gfcr_jax.attention._paged import FlatBatch, PassShape
 
+Sums = tuple[jax.Array, jax.Array, jax.Array]  # a running softmax: the peak, the total and the output
+
 MASKED = -1e30  # finite, so that an item with nothing visible gives no NaN
 
 

@@ -16,6 +16,7 @@ from gfcr_jax.attention._paged_items import (
     ItemList,
     PageItems,
     QueryTiles,
+    Sums,
     chunk_tiles,
     short_tiles,
     take,
@@ -24,7 +25,6 @@ from gfcr_jax.attention._paged_items import (
 # Keys [pages, Hkv, D, page size] and values [pages, Hkv, page size, D]. Both are summed over their third
 # axis, which leaves the last to the processor's vectors.
 Pages = tuple[jax.Array, jax.Array]
-Sums = tuple[jax.Array, jax.Array, jax.Array]  # a running softmax: the peak, the total and the output
 
 _TRIP_NUMBERS = 2**18  # in the keys of one trip over short sequences: enough to repay a trip's fixed cost
 _PAGES_A_SEQUENCE = 2  # nor does a trip take more than this for each sequence, lest most of it be padding
@@ -48,15 +48,16 @@ class ListKernel(PagedKernel):
 
     def empty(self, pages: int, kv_heads: int, *, scratch: bool = False) -> Pages:
         make = _unfilled if scratch else jnp.zeros
-        keys = make((pages, kv_heads, self.head_size, self.page_size), self.dtype)
-        return keys, make((pages, kv_heads, self.page_size, self.head_size), self.dtype)
+        keys = make((pages, kv_heads, self.head_size, self.page_size), self._stored)
+        return keys, make((pages, kv_heads, self.page_size, self.head_size), self._stored)
 
     @functools.partial(jax.jit, static_argnums=0)
     def write(self, pages: Pages, page: jax.Array, offset: jax.Array, k: jax.Array, v: jax.Array) -> Pages:
         keys, values = pages
+        k, v = (x.astype(self.dtype).view(self._stored) for x in (k, v))
         return (
-            keys.at[page, :, :, offset].set(k.astype(self.dtype), mode="drop", wrap_negative_indices=False),
-            values.at[page, :, offset].set(v.astype(self.dtype), mode="drop", wrap_negative_indices=False),
+            keys.at[page, :, :, offset].set(k, mode="drop", wrap_negative_indices=False),
+            values.at[page, :, offset].set(v, mode="drop", wrap_negative_indices=False),
         )
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
@@ -87,16 +88,21 @@ class ListKernel(PagedKernel):
     def attend(
         self, q: jax.Array, pages: Pages, work: ListedPass, shape: PassShape, window: int | None
     ) -> jax.Array:
-        grouped = q.reshape(len(q), pages[0].shape[1], -1, self.head_size)
+        grouped = q.astype(self.dtype).reshape(len(q), pages[0].shape[1], -1, self.head_size)
         output = _attend_short(grouped, pages, work, shape.width, window)
         if work.tiles is not None and work.table is not None:
             output = _attend_chunks(
                 output, grouped, pages, work.tiles, work.table, self._chunk_queries(shape), window
             )
-        return output.reshape(q.shape)
+        return output.reshape(q.shape).astype(q.dtype)
 
     def reads(self, work: ListedPass, shape: PassShape) -> jax.Array:
         return work.trips[0] * (work.items.row.shape[1] * self.page_size)
+
+    @property
+    def _stored(self) -> np.dtype:
+        """Half floats are kept as their bits. To write one, JAX 0.10 on a CPU widens the whole pool."""
+        return np.dtype(np.uint16) if self.dtype.itemsize == 2 else self.dtype
 
     def _chunk_queries(self, shape: PassShape) -> int:
         return min(self.tile, shape.tokens)
@@ -115,7 +121,7 @@ def _attend_short(
     def add_trip(trip: jax.Array, sums: Sums) -> Sums:
         peak, total, output = sums
         items = jax.tree.map(lambda column: _at(column, trip), work.items)
-        k, v = (take(leaf, items.pages[:, 0]) for leaf in pages)
+        k, v = (take(leaf, items.pages[:, 0]).view(q.dtype) for leaf in pages)
         keys, row = v.shape[2], jnp.where(items.count > 0, items.row, tokens)
         visible = items.visible(queries, keys, window).repeat(share, axis=1)[:, None]
         scores = jnp.where(visible, _product(take(q, row), k), 2 * MASKED)  # [N, Hkv, Q x G, keys]
@@ -162,8 +168,8 @@ def _attend_chunks(
             column = first + trip * span
             ids = take(_at(table, tile.sequence), jnp.minimum(column + jnp.arange(span), first + columns - 1))
             lead = tile.position - column * page_size
-            k = take(pages[0], ids).transpose(1, 2, 0, 3).reshape(kv_heads, head_size, keys)
-            v = take(pages[1], ids).swapaxes(0, 1).reshape(kv_heads, keys, head_size)
+            k = take(pages[0], ids).view(q.dtype).transpose(1, 2, 0, 3).reshape(kv_heads, head_size, keys)
+            v = take(pages[1], ids).view(q.dtype).swapaxes(0, 1).reshape(kv_heads, keys, head_size)
             v = _keep(v, (jnp.arange(keys) < lead + tile.count)[:, None])
             distance = lead + np.arange(queries).repeat(share)[:, None] - jnp.arange(keys)
             visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)

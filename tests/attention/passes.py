@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.attention import FlatBatch, PassShape
@@ -22,10 +20,11 @@ class Scripted:
         """The pool as `kernel` lays it out, with NaN wherever nothing is written."""
         count, size, kv_heads, _ = self.keys.shape
         page, offset = np.divmod(np.arange(count * size), size)
-        page = np.where(self.written.reshape(-1), page, count)
-        k, v = (x.reshape(-1, *x.shape[2:]) for x in (self.keys, self.values))
-        garbage = jax.tree.map(lambda leaf: leaf + jnp.nan, kernel.empty(count, kv_heads))
-        return kernel.write(garbage, page, offset, k, v)
+        k, v = (
+            np.where(self.written[..., None, None], x, x.dtype.type(np.nan)).reshape(-1, *x.shape[2:])
+            for x in (self.keys, self.values)
+        )
+        return kernel.write(kernel.empty(count, kv_heads), page, offset, k, v)
 
     def expected(self, window):
         """[tokens in use, H, D]"""

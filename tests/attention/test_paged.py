@@ -1,5 +1,7 @@
 """The paged kernels against dense attention, and what they read."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +85,37 @@ def test_scratch_pages_keep_what_is_written_to_each(pages):
     for value, (keys, values) in enumerate(run([jnp.full((1, 2, 16), value) for value in (1.0, 2.0)]), 1):
         assert (keys[7, :, :, 3] == value).all()
         assert (values[7, :, 3] == -value).all()
+
+
+@pytest.mark.parametrize("name", ["list", pytest.param("bucketed", marks=pytest.mark.slow)])
+def test_inside_shard_map(name):
+    kernel, shape = small(name), PassShape(12, 2, 1)
+    case = script(kernel, shape, [(37, 2), (20, 9)], columns=3, pages=8)
+
+    def local(q, pages, batch):
+        return kernel.attend(q, pages, kernel.plan(batch, shape, None), shape, None)
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "tensor"))
+    both = jax.P("data", "tensor")
+    run = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=(both, both, jax.P("data")), out_specs=both))
+    np.testing.assert_allclose(
+        run(case.q, case.pages(kernel), case.batch)[:11], case.expected(None), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_list_makes_no_copy_of_the_pool(dtype):
+    kernel, shape = small("list", dtype=dtype), PassShape(8, 1, 1)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def layer(pages, batch, q, index):
+        pages = kernel.write(pages, index, index, q[:, :2], q[:, 2:4])
+        return pages, kernel.attend(q, pages, kernel.plan(batch, shape, None), shape, None)
+
+    pages, index = jax.eval_shape(lambda: kernel.empty(10_000, 2)), np.zeros(8, np.int32)
+    batch = FlatBatch(np.zeros((8, 100), np.int32), index, index)
+    compiled = layer.lower(pages, batch, np.zeros((8, 6, 16), dtype), index).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pages[0].size / 10
 
 
 def read_over_needed(name, page_size, limit, lengths, window=None):
