@@ -2,8 +2,8 @@
 
 python benchmarks/counters.py [greso april]
 
-The scheduler, the pages and each kernel's plan are real. The model is tiny, and attention's arithmetic is left
-out, since no count depends on it. Responses are log-normal, and prompts have about 140 tokens.
+The scheduler, the pages and each kernel's plan are real. The model is tiny, and attention's arithmetic is
+left out, since no count depends on it. Responses are log-normal, and prompts have about 140 tokens.
 """
 
 import dataclasses

@@ -84,8 +84,8 @@ def allocate(
     # The lowest free pages go first, so that memory which the run never needs is never touched.
     free = (references(source, total) == 0).reshape(sizes.shards, sizes.pages)
     number = jnp.cumsum(free, axis=1) - 1 + sizes.pages * jnp.arange(sizes.shards)[:, None]
-    nth_free = jnp.zeros(total, jnp.int32).at[jnp.where(free, number, total).ravel()]
-    nth_free = nth_free.set(jnp.arange(total), mode="drop")
+    number = jnp.where(free, number, total).ravel()
+    nth_free = jnp.zeros(total, jnp.int32).at[number].set(jnp.arange(total), mode="drop")
     first_free = shard * sizes.pages + queue.of_shard(queue.up_to(queue.on_shard(new, shard)), shard) - new
     index = jnp.arange(sizes.table_width) - first_new[:, None]
     is_new = (index >= 0) & (index < new[:, None])

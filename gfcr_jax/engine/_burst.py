@@ -50,11 +50,13 @@ def burst(
     state = share_and_release(state, requests, sizes)
     seating = seat(state, requests, sizes, longest_first)
     state, allocation = allocate(state, requests, seating, sizes, ahead)
-    number = seating.queue.number(allocation.working, seating.shard)
-    occupant = jnp.full((sizes.shards, sizes.seats), -1).at[
-        jnp.where(allocation.working, seating.shard, -1), number
-    ]
-    occupant = occupant.set(jnp.arange(sizes.sequences), **SKIP_MISSING)
+    place = (
+        jnp.where(allocation.working, seating.shard, -1),
+        seating.queue.number(allocation.working, seating.shard),
+    )
+    occupant = (
+        jnp.full((sizes.shards, sizes.seats), -1).at[place].set(jnp.arange(sizes.sequences), **SKIP_MISSING)
+    )
     before = state = state.replace(
         pages=_copy_pages(core, state, allocation, occupant.ravel()),
         version=jnp.where(state.computed > 0, state.version, version),

@@ -186,7 +186,7 @@ class PassRunner:
         )
         grown = draws * (accepted + 1)
 
-        def final(values: jax.Array, otherwise: jax.Array) -> jax.Array:
+        def final(values: jax.Array, otherwise: Any) -> jax.Array:
             chosen = values[jnp.arange(len(values)), accepted] if len(ahead) > 1 else values[:, 0]
             return jnp.where(draws.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, otherwise)
 

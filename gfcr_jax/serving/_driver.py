@@ -44,9 +44,9 @@ def host_request(
     matched: np.ndarray | None = None,
 ) -> Request:
     """A `Request` of NumPy values, which go to the device with the call that uses them."""
-    return Request(
-        seed, np.float32(temperature), *np.array([generated, budget, serial, parent], np.int32), matched
-    )
+    counts = {"generated": generated, "budget": budget, "serial": serial, "parent": parent}
+    fields = {name: np.int32(count) for name, count in counts.items()}
+    return Request(seed=seed, temperature=np.float32(temperature), matched=matched, **fields)
 
 
 Listener = Callable[["Sequence", Tokens, bool], None]
