@@ -6,6 +6,7 @@ out. It recomputes each tile's weights from the queries' log-sum-exp instead of 
 Shapes: B blocks of n queries or m keys, h key heads with g query heads each, and d features.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -24,18 +25,27 @@ _HIDDEN_SCORE = -1e30
 def blockwise_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, window: int | None
 ) -> jax.Array:
+    small, large = (functools.partial(_in_blocks, window=window, block=block) for block in (128, 512))
+    if len(q) <= 2048:
+        return small(q, k, v, packing)
+    # Small blocks skip more, and fit a CPU's cache. Large ones keep an accelerator busy on a long microbatch.
+    return jax.lax.platform_dependent(q, k, v, packing, cpu=small, default=large)
+
+
+def _in_blocks(
+    q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, *, window: int | None, block: int
+) -> jax.Array:
     tokens, heads, head_size = q.shape
     kv_heads = k.shape[1]
-    # Small blocks skip more of a short microbatch; large ones keep an accelerator busy on a long one.
-    block = 128 if tokens <= 2048 else 512
     q, k, v, packing = pad_to_blocks(q, k, v, packing, block)
     spans = Spans.of(packing, window)
+    only_padding = ((packing.index < 0) & (packing.positions == 0)).reshape(-1, block).all(axis=1)
     mixed = _attend(
         q.reshape(-1, block, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4),
         k.reshape(-1, block, kv_heads, head_size).swapaxes(1, 2),
         v.reshape(-1, block, kv_heads, head_size).swapaxes(1, 2),
         jax.tree.map(lambda offsets: offsets.reshape(-1, block), spans),
-        spans.tiles(block),
+        spans.tiles(block) & ~only_padding[:, None],
     )
     return mixed.transpose(0, 3, 1, 2, 4).reshape(q.shape)[:tokens]
 
@@ -63,6 +73,7 @@ def _forward(
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         start = zeros + _HIDDEN_SCORE, zeros, jnp.zeros(q.shape, jnp.float32)
         peak, total, mixed = _fold_where(visible, add_tile, start)
+        total = jnp.where(visible.any(), total, 1)  # a block of padding has no tile
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
     mixed, log_total = jax.lax.map(attend_block, (q, spans, tiles))
@@ -81,18 +92,20 @@ def _backward(saved: tuple, d_mixed: jax.Array) -> tuple:
             d_q, d_k, d_v = gradients
             weights = jnp.exp(_scores(q, k[j], spans, j) - log_total)
             d_scores = weights * (_product("hgnd,hmd->hgnm", d_mixed, v[j]) - mean_d_weight)
+            weights, d_scores = weights.astype(v.dtype), d_scores.astype(k.dtype)
             return (
                 d_q + _product("hgnm,hmd->hgnd", d_scores, k[j]),
-                d_k.at[j].add(_product("hgnm,hgnd->hmd", d_scores, q)),
-                d_v.at[j].add(_product("hgnm,hgnd->hmd", weights, d_mixed)),
+                d_k.at[j].add(_product("hgnd,hgnm->hdm", q, d_scores)),
+                d_v.at[j].add(_product("hgnd,hgnm->hdm", d_mixed, weights)),
             )
 
         d_q, d_k, d_v = _fold_where(visible, add_tile, (jnp.zeros(q.shape, jnp.float32), *d_kv))
         return (d_k, d_v), d_q.astype(q.dtype)
 
-    zeros = jnp.zeros(k.shape, jnp.float32)
+    # These two add up as [B, h, d, m], since a CPU would otherwise transpose each tile of scores.
+    zeros = jnp.zeros(k.mT.shape, jnp.float32)
     (d_k, d_v), d_q = jax.lax.scan(add_block, (zeros, zeros), (q, spans, tiles, mixed, log_total, d_mixed))
-    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None
 
 
 _attend.defvjp(_forward, _backward)
