@@ -26,6 +26,13 @@ def test_blockwise_needs_less_memory_than_one_boolean_mask():
     assert compiled.memory_analysis().temp_size_in_bytes < tokens**2 / 3
 
 
+@pytest.mark.parametrize(("platform", "used", "unused"), [("cpu", 128, 512), ("rocm", 512, 128)])
+def test_blockwise_has_large_blocks_only_on_an_accelerator(platform, used, unused):
+    text = trace("blockwise", head_size=16).lower(lowering_platforms=(platform,)).as_text()
+    assert f"x{used}x{used}xf32" in text
+    assert f"x{unused}x{unused}xf32" not in text
+
+
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
 def test_blockwise_lowers_for_gpus_with_no_vendor_kernel(platform):
     assert "custom_call" not in trace("blockwise").lower(lowering_platforms=(platform,)).as_text()

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from gfcr_jax.attention import packed_attention
+from gfcr_jax.attention._blockwise import _in_blocks
 from gfcr_jax.attention._cudnn import cudnn_attention
 from gfcr_jax.attention._splash import splash_attention
 from tests.attention.layouts import layouts, pack, per_rollout, random_inputs, with_gradients
@@ -47,6 +48,15 @@ def test_agrees_with_numpy(name, tokens, heads, kv_heads, window, dtype, toleran
         actual = run(*inputs, layout.packing)
         assert all(array.dtype == dtype for array in actual)
         assert_agree(layout, actual, per_rollout(layout, *inputs, window), tolerance)
+
+
+@pytest.mark.slow
+def test_an_accelerators_blocks_agree_with_numpy_and_a_block_of_padding_is_skipped():
+    layout = pack(1536, [(300, [250, 30]), (0, [9, 100])])
+    inputs = random_inputs(layout, 2, 1, 8)
+    actual = with_gradients(functools.partial(_in_blocks, window=None, block=512))(*inputs, layout.packing)
+    assert_agree(layout, actual, per_rollout(layout, *inputs, None), 1e-5)
+    assert not actual[0][1024:].any()
 
 
 @pytest.mark.full
