@@ -14,18 +14,24 @@ from gfcr_jax.core import Pool, PromptTable
 
 
 class Plan(struct.PyTreeNode):
-    """Where each of the n = R x G rollouts goes. One that is left out takes no room."""
+    """Where each of the n = R x G rollouts goes, in packing order. One that is left out takes no room."""
 
+    rollout: jax.Array  # [n] row x G + member
     microbatch: jax.Array  # [n]
     end: jax.Array  # [n] the index after its last input
     count: jax.Array  # [] microbatches in use
 
 
 def plan(pool: Pool, prompts: PromptTable, members: jax.Array, size: int) -> Plan:
-    """Fills microbatches of `size` tokens, in order, with the rollouts that `members[R, G]` marks."""
-    rows = jnp.repeat(jnp.arange(members.shape[0]), members.shape[1])
-    shared = pool.prompts(prompts).lengths(rows) - 1
-    lengths = jnp.where(members, pool.length, 0).ravel()
+    """Fills microbatches of `size` tokens with the rollouts that `members[R, G]` marks.
+
+    The longest prompts go first: they cost most to repeat, and the first group has a whole microbatch.
+    """
+    prompt_lengths = pool.prompts(prompts).lengths(jnp.arange(len(members)))
+    order = jnp.arange(members.size).reshape(members.shape)[jnp.argsort(-prompt_lengths)].ravel()
+    rows = order // members.shape[1]
+    shared = prompt_lengths[rows] - 1
+    lengths = jnp.where(members, pool.length, 0).ravel()[order]
 
     def place(carry: tuple[jax.Array, ...], rollout: tuple[jax.Array, ...]) -> tuple[tuple, tuple]:
         (microbatch, end, last_row), (row, prompt, length) = carry, rollout
@@ -37,7 +43,7 @@ def plan(pool: Pool, prompts: PromptTable, members: jax.Array, size: int) -> Pla
 
     start = jnp.int32(0), jnp.int32(0), jnp.int32(-1)
     (last, end, _), (microbatch, ends) = jax.lax.scan(place, start, (rows, shared, lengths))
-    return Plan(microbatch=microbatch, end=ends, count=last + (end > 0))
+    return Plan(rollout=order, microbatch=microbatch, end=ends, count=last + (end > 0))
 
 
 def build(
@@ -47,11 +53,11 @@ def build(
     rows, members = pool.length.shape
     ends = jnp.select([layout.microbatch < which, layout.microbatch == which], [0, layout.end], size + 1)
     place = jnp.arange(size)
-    rollout = jnp.minimum(jnp.searchsorted(ends, place, side="right"), len(ends) - 1)
-    used = (layout.microbatch[rollout] == which) & (place < ends[rollout])
-    row, member = jnp.divmod(rollout, members)
+    entry = jnp.minimum(jnp.searchsorted(ends, place, side="right"), len(ends) - 1)
+    used = (layout.microbatch[entry] == which) & (place < ends[entry])
+    row, member = jnp.divmod(layout.rollout[entry], members)
 
-    index = place - ends[rollout] + pool.length[row, member]
+    index = place - ends[entry] + pool.length[row, member]
     shown = pool.prompts(prompts)
     positions = shown.lengths(row) - 1 + index
     own_token = pool.tokens[row, member, jnp.clip(index - 1, 0, pool.tokens.shape[-1] - 1)]

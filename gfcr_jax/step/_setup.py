@@ -123,6 +123,9 @@ class Setup:
         whole_batch = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens)
         usual = min(defaults.microbatch_tokens, whole_batch // self.layout.ways("tokens"))
         longest = spec.max_prompt_tokens + spec.max_new_tokens
+        if spec.max_prompt_tokens > defaults.microbatch_tokens:
+            # A prompt is computed in each microbatch that holds any of its rollouts, so leave room for more.
+            longest += min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
         microbatch = self.settings.microbatch_tokens or round_up(max(usual, longest), 16)
         attention, model = self.settings.attention, self.model
         if attention == "auto":
