@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.core import Mean, Metrics, Pool, Status, is_flat
+from gfcr_jax.step._live_tokens import over_live_tokens
 from gfcr_jax.step._mix import Mix
 
 
@@ -56,10 +57,15 @@ def _length_histogram(pool: Pool, members: jax.Array) -> Metrics:
     return {f"completions/length_up_to/{end}": (members & (bins == i)).sum() for i, end in enumerate(ends)}
 
 
+def _hashes(pool: Pool) -> jax.Array:
+    """[R, G] A hash of each rollout's tokens."""
+    factors = np.random.default_rng(0).integers(2**32, size=pool.tokens.shape[-1], dtype=np.uint32) | 1
+    return jnp.sum((pool.tokens + 1).astype(jnp.uint32) * factors, axis=-1, where=pool.token_mask)
+
+
 def _repeats(pool: Pool, judged: jax.Array) -> Metrics:
     """The rollouts with the tokens of an earlier member, and those of them that got another outcome."""
-    factors = np.random.default_rng(0).integers(2**32, size=pool.tokens.shape[-1], dtype=np.uint32) | 1
-    hashes = jnp.sum((pool.tokens + 1).astype(jnp.uint32) * factors, axis=-1, where=pool.token_mask)
+    hashes = over_live_tokens(_hashes, pool)
     earlier = np.tri(judged.shape[1], k=-1, dtype=bool)
     twins = earlier & judged[:, :, None] & judged[:, None] & (hashes[:, :, None] == hashes[:, None])
     repeated, original = twins.any(axis=-1), twins.argmax(axis=-1)

@@ -29,6 +29,7 @@ from gfcr_jax.core import (
 from gfcr_jax.errors import require
 from gfcr_jax.step._admission import Cursor, admit, offer
 from gfcr_jax.step._closed_groups import describe_closed, describe_sources
+from gfcr_jax.step._live_tokens import over_live_tokens
 from gfcr_jax.step._mix import Mix
 from gfcr_jax.step._probes import Probes
 
@@ -65,7 +66,7 @@ class Round(struct.PyTreeNode):
     @classmethod
     def opened(cls, rollouts: Rollouts, metrics: Metrics, index: jax.Array, start: Pool) -> "Round":
         """A round whose groups are ready to decode."""
-        sampled = sampled_tokens(rollouts.pool).sum(axis=-1)
+        sampled = _count_sampled(rollouts.pool)
         return cls(rollouts, metrics, index, start, sampled, jnp.int32(0), jnp.array(True))
 
 
@@ -187,7 +188,7 @@ class Collector:
             metrics.update(reported)
             return pool
 
-        before, after = generated.sampled, sampled_tokens(rollouts.pool).sum(axis=-1)
+        before, after = generated.sampled, _count_sampled(rollouts.pool)
         pool = run(finish_groups(rollouts.pool), "score")
         pool = start_members(run(pool.drop(self.spec.is_probe & ~pool.failed), "reopen"))
         # After a failure the finished groups go back, so that a resumed run scores them again.
@@ -199,7 +200,8 @@ class Collector:
         states, admitted = self._probes.observe(states, pool, context), self._probes.hidden(pool)
         history = rollouts.history.update(admitted)
         metrics |= describe_closed(admitted) | (describe_sources(admitted, self.mix) if self.mix else {})
-        pool, dropped = self._clear_dropped(pool.with_group_status(pool.finished, GroupStatus.READY))
+        pool = pool.with_group_status(pool.finished, GroupStatus.READY)
+        pool, dropped = self._clear_dropped(pool, _count_sampled(pool))
         metrics |= dropped | {
             "tokens/generated": (after - before).sum(),
             "rollouts/generated": ((before == 0) & (after > 0)).sum(),
@@ -216,9 +218,10 @@ class Collector:
     def end(self, progress: Progress, context: Context) -> tuple[Rollouts, Pool, Metrics]:
         """Takes the batch after the last round. Returns what `collect` does."""
         rollouts, metrics = progress.rollouts, dict(progress.metrics)
+        sampled = _count_sampled(rollouts.pool)
         pool, batch = self._take(rollouts.pool)
         if not self.spec.needs.carry_over:
-            pool, surplus = self._clear_dropped(pool.abandon(~pool.failed))
+            pool, surplus = self._clear_dropped(pool.abandon(~pool.failed), sampled)
             metrics |= {name: metrics[name] + count for name, count in surplus.items()}
             metrics["groups/dropped/surplus"] = surplus["groups/dropped"]
         in_flight = (pool.group_status != GroupStatus.EMPTY) & ~self.spec.is_probe
@@ -227,7 +230,7 @@ class Collector:
             "prompts/epoch": rollouts.cursor.epoch + rollouts.cursor.offset / self.spec.num_prompts,
             "groups/trained": batch.ready.sum(),
             "groups/in_flight": in_flight.sum(),
-            "tokens/in_flight": sampled_tokens(pool).sum(),
+            "tokens/in_flight": sampled.sum(where=pool.length > 0),  # the rows that left are blank now
         }
         transforms = self.chain.end_step(rollouts.transforms, _of_round(context, rollouts, -1))
         # A failed step is taken again, and must not end twice.
@@ -257,12 +260,11 @@ class Collector:
         batch = map_rows(lambda column: column[order], overwrite_rows(blank, taken, pool))
         return overwrite_rows(pool, taken, blank), batch
 
-    def _clear_dropped(self, pool: Pool) -> tuple[Pool, dict[str, jax.Array]]:
+    def _clear_dropped(self, pool: Pool, sampled: jax.Array) -> tuple[Pool, dict[str, jax.Array]]:
         rows = pool.discarded
-        tokens = (sampled_tokens(pool) & rows[:, None, None]).sum()
         return overwrite_rows(pool, rows, self.blank()), {
             "groups/dropped": (rows & ~self.spec.is_probe).sum(),
-            "tokens/dropped": tokens,
+            "tokens/dropped": sampled.sum(where=rows[:, None]),
         }
 
 
@@ -304,6 +306,11 @@ def finish_groups(pool: Pool) -> Pool:
         reward=jnp.where(members, jnp.where(has_score, pool.score, 0), pool.reward),
         advantage=jnp.where(members[..., None], 0, pool.advantage),
     )
+
+
+def _count_sampled(pool: Pool) -> jax.Array:
+    """[R, G] How many of each rollout's tokens the sampler produced."""
+    return over_live_tokens(lambda pool: sampled_tokens(pool).sum(axis=-1), pool)
 
 
 def _of_round(context: Context, rollouts: Rollouts, index: jax.Array | int) -> Context:

@@ -1,6 +1,7 @@
 """The policy update: minibatches of groups, each differentiated one packed microbatch at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status, map_
 from gfcr_jax.errors import require
 from gfcr_jax.objectives import Batch, Correction, Objective, has_kl
 from gfcr_jax.step._collector import sampled_tokens
+from gfcr_jax.step._live_tokens import over_live_tokens
 from gfcr_jax.step._logprobs import PackedForward, Tables
 from gfcr_jax.step._policy import Params, Policy
 
@@ -55,10 +57,10 @@ class Learner:
     ) -> tuple[Params, Any, Metrics]:
         """Takes one optimiser update for each minibatch that can give a gradient."""
         mask = self.loss_mask(batch, version)
-        informative = (mask & (batch.advantage != 0)).any(axis=-1)
+        in_loss, informative = over_live_tokens(functools.partial(self._rollouts_in_loss, version), batch)
         always_moves = bool(self.kl_weight) or not self.objective.needs_advantage
-        moving = mask & (informative[..., None] | always_moves)
-        computed = moving if self.skip_zero_advantage else mask
+        moving = in_loss if always_moves else informative
+        computed = mask & moving[..., None] if self.skip_zero_advantage else mask
 
         # With one minibatch the weights being trained are the old ones, which saves a forward pass.
         old = reference = None
@@ -101,28 +103,11 @@ class Learner:
             table.swapaxes(0, 1).reshape(-1, *mask.shape[1:])[: len(mask)] for table in tables
         )
 
-        sampled = sampled_tokens(batch)
-        stale = batch.version != version
-        comparable = computed & sampled & ~stale & (batch.kv_version == version)[..., None]
-        gap = jnp.abs((logprobs if old is None else old) - batch.behaviour_logprobs)
-        truncated = (batch.status == Status.TRUNCATED)[..., None]
-        metrics |= {
-            "entropy": Mean.of(entropy, where=computed),
-            "groups/informative": informative.any(axis=-1).sum(),
-            "tokens/trained": (computed & sampled).sum(),
-            "tokens/no_gradient": (~computed & sampled).sum(),
-            "tokens/no_gradient/truncated": (~computed & sampled & truncated).sum(),
-            "tokens/replayed": (computed & (batch.origin == Origin.REPLAYED)).sum(),
-            "tokens/stale_fraction": Mean.of(stale, where=sampled),
-            "stale/tokens": (computed & stale).sum(),
-            "stale/mean_age": Mean.of(version - batch.version, where=computed & stale),
-            "stale/logp_difference": Mean.of(gap, where=computed & stale),
-            "sampling/sampling_logp_difference/mean": Mean.of(gap, where=comparable),
-            "sampling/sampling_logp_difference/max": Mean.of(
-                jnp.where(comparable, gap, 0).max(), comparable.any()
-            ),
-        }
-        return params, opt_state, metrics
+        start = logprobs if old is None else old
+        metrics |= over_live_tokens(
+            functools.partial(_describe_tokens, version), batch, computed, start, entropy
+        )
+        return params, opt_state, metrics | {"groups/informative": informative.any(axis=-1).sum()}
 
     def gradients(
         self,
@@ -174,13 +159,20 @@ class Learner:
             0, self.forward.passes(plan), accumulate, (optax.tree.zeros_like(params), tables)
         )
         loss, statistics = loss_of(tables[0])
-        measured = computed.reshape(-1, computed.shape[-1])  # a skipped token's ratios are only placeholders
-        means = {name: Mean.of(values, where=measured) for name, values in statistics.items()}
-        if self.kl_weight:
-            means["kl"] = Mean.of(
-                statistics["kl"], where=(mask & has_kl(batch.origin)).reshape(measured.shape)
-            )
+
+        def mean(name: str, values: jax.Array) -> Mean:
+            # A skipped token's ratios are only placeholders.
+            where = mask & has_kl(batch.origin) if name == "kl" and self.kl_weight else computed
+            values = jnp.broadcast_to(values, (batch.length.size, mask.shape[-1])).reshape(mask.shape)
+            return over_live_tokens(lambda _, *tables: Mean.of(*tables), batch, values, where)
+
+        means = {name: mean(name, values) for name, values in statistics.items()}
         return gradients, loss, tables, {**means, "microbatches": plan.count}
+
+    def _rollouts_in_loss(self, version: jax.Array, batch: Pool) -> tuple[jax.Array, jax.Array]:
+        """[B, G] The rollouts with a token in the loss, and those in which such a token has an advantage."""
+        mask = self.loss_mask(batch, version)
+        return mask.any(axis=-1), (mask & (batch.advantage != 0)).any(axis=-1)
 
     def _optimizer_update(
         self, gradients: Params, params: Params, state: Any, loss: jax.Array
@@ -198,3 +190,29 @@ class Learner:
         """[B, ...] to [minibatches, rows, ...], dealt in turn so that a short batch spreads evenly."""
         padding = [(0, -len(column) % self.minibatches)] + [(0, 0)] * (column.ndim - 1)
         return jnp.pad(column, padding).reshape(-1, self.minibatches, *column.shape[1:]).swapaxes(0, 1)
+
+
+def _describe_tokens(
+    version: jax.Array, batch: Pool, computed: jax.Array, logprobs: jax.Array, entropy: jax.Array
+) -> Metrics:
+    """What became of the batch's tokens. `logprobs` are under the weights at the start of the step."""
+    sampled = sampled_tokens(batch)
+    stale = batch.version != version
+    comparable = computed & sampled & ~stale & (batch.kv_version == version)[..., None]
+    gap = jnp.abs(logprobs - batch.behaviour_logprobs)
+    truncated = (batch.status == Status.TRUNCATED)[..., None]
+    return {
+        "entropy": Mean.of(entropy, where=computed),
+        "tokens/trained": (computed & sampled).sum(),
+        "tokens/no_gradient": (~computed & sampled).sum(),
+        "tokens/no_gradient/truncated": (~computed & sampled & truncated).sum(),
+        "tokens/replayed": (computed & (batch.origin == Origin.REPLAYED)).sum(),
+        "tokens/stale_fraction": Mean.of(stale, where=sampled),
+        "stale/tokens": (computed & stale).sum(),
+        "stale/mean_age": Mean.of(version - batch.version, where=computed & stale),
+        "stale/logp_difference": Mean.of(gap, where=computed & stale),
+        "sampling/sampling_logp_difference/mean": Mean.of(gap, where=comparable),
+        "sampling/sampling_logp_difference/max": Mean.of(
+            jnp.where(comparable, gap, 0).max(), comparable.any()
+        ),
+    }

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax.core import Host, Origin, Pool, Rollout, Status, group_mean
+from gfcr_jax.core import Host, Origin, Pool, Rollout, Status, group_mean, map_rows
 
 _ORIGINS = {value: name.lower() for name, value in vars(Origin).items() if name.isupper()}
 _STATUSES = {value: name.lower() for name, value in vars(Status).items() if name.isupper()}
@@ -17,9 +17,9 @@ _FIELDS = ("prompt_id", "id", "status", "length", "reward", "valid", "correct", 
 
 def take_sample(batch: Pool, groups: int) -> dict[str, jax.Array]:
     """What `describe_sample` needs of the batch's first groups."""
+    batch = map_rows(lambda column: column[:groups], batch)
     columns = {name: getattr(batch, name) for name in (*_FIELDS, "parent", "reuses", "source_step")}
-    columns |= {"advantage": group_mean(batch.advantage, batch.written), "record": batch.records}
-    return {name: column[:groups] for name, column in columns.items()}
+    return columns | {"advantage": group_mean(batch.advantage, batch.written), "record": batch.records}
 
 
 def describe_sample(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from gfcr_jax import UserError, objectives
-from gfcr_jax.core import GroupStatus, Origin
+from gfcr_jax.core import GroupStatus, Origin, map_rows
 from gfcr_jax.step._collector import finish_groups
 from gfcr_jax.step._learner import Learner
 from gfcr_jax.step._logprobs import PackedForward
@@ -110,6 +110,25 @@ def test_skipping_and_remat_change_the_work_but_not_the_gradient():
     )
     assert few["tokens/trained"] + few["tokens/no_gradient"] == batch.length.sum()
     assert few["microbatches"] < every["microbatches"]
+
+
+@pytest.mark.slow
+def test_a_limit_that_no_rollout_reaches_changes_neither_the_gradient_nor_the_metrics():
+    def token_loss(batch):
+        widths.add(batch.logprobs.shape[1])
+        return -batch.advantage * batch.logprobs, {"weight": batch.weight[:, None], "two": 2.0}
+
+    def widened(column):
+        return jnp.pad(column, [(0, 0), (0, 0), (0, 1024 - column.shape[2])]) if column.ndim == 3 else column
+
+    batch, widths = sampled().replace(version=sampled().version.at[:, :, 1:].set(1)), set()
+    subject = learner(objectives.Objective(token_loss=token_loss, needs_advantage=True))
+    expected, _, metrics = learn(subject, batch, version=1)
+    found, _, wide_metrics = learn(subject, map_rows(widened, batch), version=1)
+    assert_close(found, expected)
+    assert wide_metrics == pytest.approx(metrics, abs=1e-6, nan_ok=True)
+    assert (metrics["weight"], metrics["two"], metrics["stale/mean_age"]) == (1, 2, 1)
+    assert widths == {batch.tokens.shape[2], 1024}
 
 
 def test_each_prompt_is_packed_once():
