@@ -9,6 +9,7 @@ long_prompt             A random model of two layers, 128 wide, with 8 x 4 rollo
 
 The learner runs in full but at a learning rate of 0, so that answers keep their lengths. The two sides take
 their steps in turn, and times are medians. Memory is the compiled step's: its arguments and its temporaries.
+A flag cannot change a key that its case sets.
 """
 
 import argparse

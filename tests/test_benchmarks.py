@@ -60,9 +60,16 @@ def test_the_ranking_stops_a_run_at_its_target_after_a_start_that_failed(tmp_pat
 
 
 def test_growth():
-    _, (plain, grown) = run("growth", "batch", "--steps=2", *SMALL)
-    assert float(grown[2]) > 3 * float(plain[2]) > 0
-    assert float(plain[3]) < float(grown[3]) < 10 * float(plain[3])
+    _, (plain, grown, _) = run("growth", "batch", "--steps=2", *SMALL)
+    assert float(grown[4]) > 3 * float(plain[4]) > 0
+    assert float(plain[6]) < float(grown[6]) < 10 * float(plain[6])
+
+
+@pytest.mark.parametrize("case", ["unused_limit", "long_prompt"])
+def test_growth_trains_about_as_many_tokens_on_both_sides(case):
+    _, (plain, grown, _) = run("growth", case, "--steps=1")
+    assert float(grown[5]) == pytest.approx(float(plain[5]), rel=0.2)
+    assert float(plain[5]) > 500
 
 
 def test_selection():
