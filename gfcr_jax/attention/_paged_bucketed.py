@@ -107,34 +107,36 @@ def _attend_short(
 ) -> jax.Array:
     """Maps `q[B, Hkv, G, D]` to the tiles' outputs [T, Q, Hkv, G, D], from the first `length` items."""
     items = jax.tree.map(lambda column: column[:length], work.items)
-    k, v = (take(leaf, items.pages[:, 0])[:, None] for leaf in pages)
-    keys = k.shape[3]
-    own = take(q, items.rows(queries, len(q)))
+    k, v = (take(leaf, items.pages[:, 0]) for leaf in pages)
+    keys = k.shape[2]
+    own = take(q, items.rows(queries, len(q))).swapaxes(2, 3)  # [N, Q, G, Hkv, D]
 
-    scores = _sums_of_products(jnp.moveaxis(own, 3, 0), k)  # [G, N, Q, Hkv, keys]
-    scores = jnp.where(items.visible(queries, keys, window)[:, :, None], scores, MASKED)
+    visible = items.visible(queries, keys, window)[:, :, None, None]
+    scores = jnp.where(visible, _sums_of_products(own, k), MASKED)  # [N, Q, G, Hkv, keys]
     peak = scores.max(axis=-1)
     weights = jnp.exp(scores - peak[..., None])
-    mixed = _sums_of_products(weights, jnp.where(items.written(keys)[:, None, None, None], v, 0))
+    mixed = _sums_of_products(weights, jnp.where(items.written(keys)[:, None, None], v, 0))
 
     index = work.begin[:, None] + jnp.arange(min(work.widest, length))  # [T, items a tile]
-    is_own = (index < work.end[:, None])[..., None, None]
+    is_own = (index < work.end[:, None])[..., None, None, None]
     index = jnp.minimum(index, work.end[:, None] - 1)  # repeats come from the cache
-    peak, total, mixed = (x.at[:, index].get(mode="clip") for x in (peak, weights.sum(axis=-1), mixed))
-    scale = jnp.where(is_own, jnp.exp(peak - peak.max(axis=2, keepdims=True)), 0)
-    output = (mixed * scale[..., None]).sum(axis=2) / jnp.maximum((total * scale).sum(axis=2), 1)[..., None]
-    return jnp.moveaxis(output, 0, 3).astype(q.dtype)
+    peak, total, mixed = (take(x, index) for x in (peak, weights.sum(axis=-1), mixed))
+    scale = jnp.where(is_own, jnp.exp(peak - peak.max(axis=1, keepdims=True)), 0)
+    output = (mixed * scale[..., None]).sum(axis=1) / jnp.maximum((total * scale).sum(axis=1), 1)[..., None]
+    return output.swapaxes(2, 3).astype(q.dtype)
 
 
 def _sums_of_products(factors: jax.Array, matrices: jax.Array) -> jax.Array:
-    """Maps `factors[G, ..., C]` and `matrices[..., R, C]` to their float32 products [G, ..., R].
+    """Maps `factors[N, Q, G, Hkv, C]` and `matrices[N, Hkv, R, C]` to float32 products [N, Q, G, Hkv, R].
 
     XLA fuses the gather of the pages into a reduction, where a matmul would need a copy of them. One
-    reduction with several results reads each page once for all the query heads that share it.
+    reduction with several results reads each page once for all the queries and heads that share it.
     """
-    terms = [factor[..., None, :].astype(jnp.float32) * matrices.astype(jnp.float32) for factor in factors]
-    zeros, last = [jnp.float32(0)] * len(terms), matrices.ndim - 1
-    return jnp.stack(jax.lax.reduce(terms, zeros, lambda a, b: jax.tree.map(jax.lax.add, a, b), (last,)))
+    vectors = jnp.unstack(factors.reshape(len(factors), -1, *factors.shape[3:]).astype(jnp.float32), axis=1)
+    terms = [vector[:, :, None] * matrices.astype(jnp.float32) for vector in vectors]
+    zeros = [jnp.float32(0)] * len(terms)
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: jax.tree.map(jax.lax.add, a, b), (3,))
+    return jnp.stack(sums, axis=1).reshape(*factors.shape[:-1], -1)
 
 
 def _attend_chunks(

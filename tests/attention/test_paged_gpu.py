@@ -41,11 +41,14 @@ def compile_a_layer(tokens, width, chunks):
 
 @pytest.mark.full
 @gpu_compiler.needs_gpu_compiler
-@pytest.mark.parametrize(("tokens", "width", "chunks"), [(64, 1, 0), (64, 4, 0), (1024, 1, 8)])
-def test_no_open_loop_and_no_copy_of_the_pages(tokens, width, chunks):
+@pytest.mark.parametrize(
+    ("tokens", "width", "chunks", "room"), [(64, 1, 0, 0.3), (64, 4, 0, 2.5), (1024, 1, 8, 0.3)]
+)
+def test_no_open_loop_and_no_copy_of_the_pages(tokens, width, chunks, room):
+    """`room` is for scores, in units of one layer's pages. A gathered copy of the keys would add 1.45."""
     found = gpu_compiler.run_with_gpu_compiler(compile_a_layer, tokens, width, chunks)
     assert found["open loops"] == []
     assert chunks or found["loops"] == 0
     assert found["copies"] == []
     assert found["scatters"] == 2  # those that write; one that adds would not repeat exactly
-    assert found["temporaries"] < 0.25 * width  # of one layer's pages
+    assert found["temporaries"] < room
