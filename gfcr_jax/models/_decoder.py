@@ -17,6 +17,7 @@ Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
 """`attend(layer_index, q[N, H, Dh], k[N, Hkv, Dh], v[N, Hkv, Dh]) -> [N, H, Dh]`; see `Decoder.hidden`."""
 
 _LEAST_WIDTH_TO_FUSE = 256
+_FEW_TOKENS = 64  # for more, transposing the logits costs more than the weights on the left save
 
 
 class Decoder(nnx.Module):
@@ -101,6 +102,8 @@ class _CpuDecoder(Decoder):
         self.lm_head = model.lm_head
 
     def logits(self, hidden: jax.Array) -> jax.Array:
+        if len(hidden) > _FEW_TOKENS:
+            return super().logits(hidden)
         return weights_on_the_left(hidden, self.head())
 
 
