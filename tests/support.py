@@ -31,7 +31,7 @@ from gfcr_jax.step._logprobs import PackedForward
 from gfcr_jax.testing import RIGHT, ScriptedRun
 from gfcr_jax.testing._stand_ins import NUMERALS, ListRows
 
-SMALL_PAGES = Tuning(page_size=4, burst=2, chunk_tokens=7, free_tokens=16)
+SMALL_PAGES = Tuning(page_size=4, burst=2, chunk_tokens=7, chunks=2, free_tokens=16)
 NO_NEEDS = gfcr.Needs()
 NO_TRUNCATION = Truncation()
 

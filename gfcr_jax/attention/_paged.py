@@ -55,6 +55,10 @@ class PagedKernel(abc.ABC):
         """Stores `k` and `v[N, Hkv, D]` at `page[N]` and `offset[N]`, unless there is no such page."""
 
     @abc.abstractmethod
+    def read(self, pages: Any, page: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The inverse of `write`: the `k` and `v[N, Hkv, D]` at `page[N]` and `offset[N]`."""
+
+    @abc.abstractmethod
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Any:
         """What `attend` needs to know of a pass, as a pytree of arrays. Layers with one window share it."""
 

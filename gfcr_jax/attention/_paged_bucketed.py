@@ -60,6 +60,9 @@ class BucketedKernel(PagedKernel):
             values.set(v.astype(self.dtype), mode="drop", wrap_negative_indices=False),
         )
 
+    def read(self, pages: Pages, page: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return pages[0][page, :, offset], pages[1][page, :, :, offset]
+
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> tuple[Bucketed, ...]:
         size, tokens = self.page_size, shape.tokens

@@ -60,6 +60,9 @@ class ListKernel(PagedKernel):
             values.at[page, :, offset].set(v, mode="drop", wrap_negative_indices=False),
         )
 
+    def read(self, pages: Pages, page: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return pages[0][page, :, :, offset].view(self.dtype), pages[1][page, :, offset].view(self.dtype)
+
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> ListedPass:
         items = ItemList.of(batch.table, short_tiles(batch, shape), shape.width, self.page_size, 1, window)

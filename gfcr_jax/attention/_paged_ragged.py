@@ -55,6 +55,10 @@ class RaggedKernel(PagedKernel):
         interleaved = jnp.stack([k, v], axis=2).reshape(len(k), -1, self.head_size).astype(self.dtype)
         return pages.at[page, offset].set(interleaved, mode="drop", wrap_negative_indices=False)
 
+    def read(self, pages: jax.Array, page: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        interleaved = pages[page, offset]
+        return interleaved[:, 0::2], interleaved[:, 1::2]
+
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> tuple[RaggedCall, ...]:
         sequences, columns = batch.table.shape

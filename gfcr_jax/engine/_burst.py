@@ -42,7 +42,7 @@ def burst(
     """
     sizes, requests = core.sizes, state.requests
     assert requests is not None
-    forms = sizes.passes(core.kernel.tile)
+    forms = sizes.passes()
     if draft is not None and (drafts := jax.eval_shape(draft, jnp.zeros(1, jnp.int32)).shape[1]):
         forms.insert(0, sizes.drafting_pass(drafts))
     ahead = max(sizes.tuning.burst, forms[0].shape.width)

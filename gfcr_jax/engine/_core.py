@@ -107,14 +107,14 @@ class DecodeCore:
     ) -> DecodeState:
         """Sets every sequence's `tokens[Q, L]` and group. KV is kept as far as both are what they were."""
         sizes, inputs = self.sizes, jnp.maximum(requests.length - 1, 0)
-        same_group = (serial == state.serial) & (serial >= 0)
+        same_group = (serial == state.serial) & (serial != -1)
         computed = same_group * jnp.minimum(state.computed, _in_common(tokens, state.tokens, inputs))
         if sizes.reuse_kv:
             places = jnp.arange(sizes.sequences)
             parent = places - places % sizes.members + jnp.maximum(requests.parent, 0)
             limit = jnp.where(requests.parent >= 0, jnp.minimum(inputs, requests.length[parent]), 0)
             requests = requests.replace(inherited=_in_common(tokens, tokens[parent], limit))
-        is_new = ((serial != state.serial) & (serial >= 0))[:: sizes.members]
+        is_new = ((serial != state.serial) & (serial != -1))[:: sizes.members]
         usage = state.usage.add(new_prompt_tokens=is_new * (requests.prompt_length[:: sizes.members] - 1))
         return state.replace(tokens=tokens, serial=serial, computed=computed, requests=requests, usage=usage)
 

@@ -19,6 +19,8 @@ class Tuning:
     """Passes between two plans. A slot that frees up during a burst idles until its end."""
     chunk_tokens: int
     """The width of a pass that prefills, unless a shard has more slots than that."""
+    chunks: int
+    """The most sequences that such a pass prefills."""
     free_tokens: int
     """A pass of so many tokens is bound by reading the weights, and costs little more than one of a few."""
 
@@ -77,14 +79,14 @@ class Sizes:
         """Whether so many running sequences leave enough slots idle to be worth a new round."""
         return running < _FULL * self.slots
 
-    def passes(self, tile: int) -> list[Pass]:
-        """From the narrowest to the widest. Only the last takes prompts, one for each `tile` tokens."""
+    def passes(self) -> list[Pass]:
+        """From the narrowest to the widest. Only the last prefills."""
         longest_prompts = self.groups * self.max_prompt_tokens
         widest = max(self.seats, min(self.tuning.chunk_tokens, max(longest_prompts, self.max_length)))
         tail = self.seats // _TAIL_RATIO
         widths = [tail] * (2 * tail >= self.tuning.free_tokens) + [self.seats] * (2 * self.seats <= widest)
         narrow = [Pass(tokens, PassShape(tokens=tokens, width=1, chunks=0)) for tokens in widths]
-        return [*narrow, Pass(self.seats, PassShape(tokens=widest, width=1, chunks=max(widest // tile, 1)))]
+        return [*narrow, Pass(self.seats, PassShape(tokens=widest, width=1, chunks=min(self.tuning.chunks, self.seats)))]
 
     def drafting_pass(self, drafts: int) -> Pass:
         """The pass that checks drafts. It is no wider than one that would run anyway, so it seats only a few.

@@ -58,7 +58,7 @@ class DecodeState(struct.PyTreeNode):
     computed: jax.Array  # [Q] leading tokens whose KV is in those pages; never the last known token
     version: jax.Array  # [Q] of the policy that computed the oldest of them
     tokens: jax.Array  # [Q, L] what they were computed from, to notice an edit
-    serial: jax.Array  # [Q] of its group, or -1
+    serial: jax.Array  # [Q] of its group, or -1 for none
     usage: Usage
     requests: Requests | None = None  # present while it decodes
 

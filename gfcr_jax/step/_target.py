@@ -20,14 +20,14 @@ class Defaults:
 
 _CPU = Defaults(
     dtype="float32",
-    decoding=Tuning(page_size=32, burst=4, chunk_tokens=64, free_tokens=8),
+    decoding=Tuning(page_size=32, burst=4, chunk_tokens=64, chunks=8, free_tokens=8),
     microbatch_tokens=512,
     logits_at_once=2**23,
 )
 # These have not been timed.
 _ACCELERATOR = Defaults(
     dtype="bfloat16",
-    decoding=Tuning(page_size=64, burst=32, chunk_tokens=1024, free_tokens=64),
+    decoding=Tuning(page_size=64, burst=32, chunk_tokens=1024, chunks=8, free_tokens=64),
     microbatch_tokens=2048,
     logits_at_once=2**27,
 )

@@ -17,7 +17,7 @@ GROUPS, MEMBERS, PAGE, BURST, LONGEST = 3, 4, 4, 3, 30
 
 @functools.cache
 def compiled(shards, page_limit):
-    tuning = Tuning(page_size=PAGE, burst=BURST, chunk_tokens=8, free_tokens=8)
+    tuning = Tuning(page_size=PAGE, burst=BURST, chunk_tokens=8, chunks=1, free_tokens=8)
     sizes = {"groups": GROUPS, "members": MEMBERS, "max_prompt_tokens": 10, "max_length": LONGEST}
     sizes = Sizes(**sizes, slots=6, tuning=tuning, shards=shards, page_limit=page_limit, reuse_kv=True)
     core = DecodeCore(

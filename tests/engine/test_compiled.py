@@ -96,7 +96,7 @@ def facts(platform, count, pipeline):
     core = program.sampler.engine.core
     leaf = jax.tree.leaves(jax.eval_shape(core.empty).pages)[0]
     return {
-        "forms": (loops, len(core.sizes.passes(core.kernel.tile))),
+        "forms": (loops, len(core.sizes.passes())),
         "open loops": gpu_compiler.open_loops(passes),
         "copies": gpu_compiler.copies(text, math.prod(leaf.shape) // count),
         "collectives": len(collectives),
