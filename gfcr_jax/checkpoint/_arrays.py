@@ -18,6 +18,7 @@ from etils import epath
 
 from gfcr_jax.checkpoint._manifest import Shapes
 from gfcr_jax.errors import UserError
+from gfcr_jax.models import Layout
 
 Flat = dict[str, jax.Array]
 
@@ -75,11 +76,13 @@ def is_written_here(name: str) -> bool:
 
 
 def read(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Flat:
-    """Some of a tree's arrays, each with the sharding asked for."""
+    """Some of a tree's arrays, each with the sharding asked for. A larger shape is padded with zeros."""
     if not wanted:
         return {}
     places = {
-        path: ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=like.sharding, global_shape=like.shape)
+        path: ocp.ArrayRestoreArgs(
+            restore_type=jax.Array, sharding=like.sharding, global_shape=like.shape, strict=False
+        )
         for path, like in wanted.items()
     }
     args = ocp.args.PyTreeRestore(dict(wanted), restore_args=places, partial_restore=True)
@@ -87,6 +90,11 @@ def read(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Flat
         return _handler().restore(folder, args=args)
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot read the arrays in {folder}: {short_cause(error)}.") from error
+
+
+def on_host(layout: Layout, tree: Any) -> Any:
+    """The whole of each array, in every process."""
+    return jax.device_get(tree if layout.mesh is None else jax.jit(layout.constrain)(tree))
 
 
 def short_cause(error: Exception) -> str:
@@ -112,7 +120,11 @@ class HostCopy:
         """Returns the copied tree. `tree`, a later version with the same shapes, is deleted to make room."""
         for leaf in flatten(tree).values():
             leaf.delete()
-        return with_arrays(tree, {path: _assemble(*parts) for path, parts in self._arrays.items()})
+        return with_arrays(tree, self.arrays())
+
+    def arrays(self) -> Flat:
+        """The copied arrays, back on their devices."""
+        return {path: _assemble(*parts) for path, parts in self._arrays.items()}
 
 
 def _assemble(shape: tuple[int, ...], sharding: Any, shards: dict[str, np.ndarray]) -> jax.Array:

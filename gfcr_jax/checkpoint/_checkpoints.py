@@ -13,16 +13,18 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from gfcr_jax.checkpoint import _arrays
 from gfcr_jax.checkpoint._manifest import MANIFEST, Damaged, Manifest, checksums
 from gfcr_jax.cluster.agreement import failing_together, first_message, report_to_first
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.models import Axes, Layout
 from gfcr_jax.storage import bucket_of, files_under, make_durable, move, names_in, remove_folder, writing
 
 _log = logging.getLogger("gfcr_jax")
@@ -43,6 +45,28 @@ class Checkpoint:
 
     path: epath.Path
     manifest: Manifest
+
+    def read(
+        self,
+        item: str,
+        layout: Layout,
+        paths: Iterable[str] | None = None,
+        *,
+        axes: Axes = (),
+        spare: int = 0,
+    ) -> _arrays.Flat:
+        """An item's arrays at `paths`, by default all, in their stored shapes and sharded by `axes`.
+
+        The axis "slots" is padded with `spare` zeros, and then with as many as it takes to divide it.
+        """
+        stored, wanted, shards = self.manifest.layout[item], {}, layout.ways("slots")
+        for path in stored if paths is None else paths:
+            dtype, shape = stored[path][0], list(stored[path][1])
+            if "slots" in axes:
+                shape[axes.index("slots")] = -(-(shape[axes.index("slots")] + spare) // shards) * shards
+            sharding = layout.sharding(axes, shape) or jax.sharding.SingleDeviceSharding(jax.devices()[0])
+            wanted[path] = jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype), sharding=sharding)
+        return _arrays.read(self.path / item, wanted)
 
 
 class Checkpoints:
@@ -122,18 +146,21 @@ class Checkpoints:
 
         Args:
             step: Later than any saved.
-            items: Trees of arrays, by name.
+            items: Trees of arrays, by name. In place of a tree, a function may make one, which is deleted
+                from the devices before the next is made.
             notes: Other state, to store as JSON. The caller must not change it afterwards.
             beforehand: Runs on the first process's saving thread, before the checkpoint appears.
         """
         self.wait()
-        flat = {name: _arrays.flatten(tree) for name, tree in items.items()}
-        layout = {name: _arrays.layout_of(arrays) for name, arrays in flat.items()}
+        layout, writes = {}, []
+        for name, item in items.items():
+            arrays = _arrays.flatten(item() if callable(item) else item)
+            layout[name] = _arrays.layout_of(arrays)
+            with failing_together(), writing(self.folder):
+                writes.append(_arrays.start_writing(self._draft(step) / name, arrays))
+            for array in arrays.values() if callable(item) else ():
+                array.delete()
         manifest, topic = Manifest(step=step, layout=layout, notes=notes), f"save/{next(_saves)}"
-        with failing_together(), writing(self.folder):
-            writes = [
-                _arrays.start_writing(self._draft(step) / name, arrays) for name, arrays in flat.items()
-            ]
         saving = self._saving = concurrent.futures.Future()
 
         def finish() -> None:

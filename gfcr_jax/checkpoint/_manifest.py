@@ -11,7 +11,7 @@ from etils import epath
 from gfcr_jax.errors import require
 from gfcr_jax.storage import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _BYTES_AT_ONCE = 2**24
 
@@ -31,9 +31,11 @@ class Manifest:
     notes: dict[str, Any]
     """The host's part of the state. Its `metrics` are those logged for the step, and rank the checkpoint."""
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+    format_version: int = dataclasses.field(default_factory=lambda: FORMAT_VERSION)
+    """That of its arrays, even once a later release has amended its notes."""
 
     def write(self, checkpoint: epath.Path) -> None:
-        contents = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
+        contents = dataclasses.asdict(self)
         write_whole(checkpoint / MANIFEST, json.dumps(contents | {"crc32": _crc32(contents)}) + "\n")
 
     @classmethod
@@ -43,7 +45,7 @@ class Manifest:
             # Checked before the version, so that a damaged version number is reported as damage.
             if contents.pop("crc32") != _crc32(contents):
                 raise Damaged(f"{MANIFEST} does not match its checksum")
-            version = contents.pop("format_version")
+            version = contents["format_version"]
         except (FileNotFoundError, NotADirectoryError):
             raise Damaged(f"{MANIFEST} is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -54,8 +56,8 @@ class Manifest:
 
 def require_readable(version: object, path: epath.Path) -> None:
     require(
-        version == FORMAT_VERSION,
-        f"{path} has format version {version}, and this gfcr_jax reads version {FORMAT_VERSION}. "
+        version in range(1, FORMAT_VERSION + 1),
+        f"{path} has format version {version}, and this gfcr_jax reads versions 1 to {FORMAT_VERSION}. "
         "Upgrade to open it.",
     )
 

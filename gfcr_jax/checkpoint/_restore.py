@@ -4,6 +4,7 @@ Each function takes over `fresh`, the run's own first state, and keeps whatever 
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
@@ -15,36 +16,36 @@ import numpy as np
 from gfcr_jax.checkpoint import _arrays
 from gfcr_jax.checkpoint._arrays import Flat, flatten, layout_of, with_arrays
 from gfcr_jax.checkpoint._checkpoints import Checkpoint
+from gfcr_jax.checkpoint._format_1 import rows_now
+from gfcr_jax.checkpoint._kv import kv_items, restore_kv
 from gfcr_jax.checkpoint._manifest import Shapes
-from gfcr_jax.core import GroupStatus, Tasks
+from gfcr_jax.core import GroupStatus, PromptTable, Spec, Tasks
+from gfcr_jax.engine import DecodeCore
 from gfcr_jax.errors import require
+from gfcr_jax.models import ONE_DEVICE
 from gfcr_jax.step import Params, Rollouts, State
 
 
-def items_of(state: State, *, with_kv: bool = True) -> dict[str, Any]:
-    items = {
-        "params": state.params,
-        "optimizer": state.opt_state,
-        "rollouts": state.rollouts,
-        "counters": {"key": state.key, "step": state.step, "version": state.version},
-    }
-    return items | {"kv": state.kv} if with_kv and state.kv is not None else items
+def items_of(state: State, core: DecodeCore, *, with_kv: bool = True) -> dict[str, Any]:
+    """What `Checkpoints.save` takes."""
+    return _trees(state) | (kv_items(core, state.kv) if with_kv and state.kv is not None else {})
 
 
-def restore(checkpoint: Checkpoint, fresh: State, prompts: int) -> tuple[State, list[str]]:
-    """The state, and a phrase for each part that no longer fits. The data has so many `prompts`."""
-    items = {name: _Item(checkpoint, name, tree) for name, tree in items_of(fresh).items()}
+def restore(
+    checkpoint: Checkpoint, fresh: State, spec: Spec, core: DecodeCore, prompts: PromptTable
+) -> tuple[State, list[str]]:
+    """The state, and a phrase for each part that no longer fits."""
+    trees, rows = _trees(fresh), rows_now(checkpoint, spec, core.layout)
     params = restore_params(checkpoint, fresh.params)
-    opt_state, discarded = _optimizer(items["optimizer"])
-    rollouts, kept_pool, lost = _rollouts(items["rollouts"], prompts)
+    opt_state, discarded = _optimizer(_Item(checkpoint, "optimizer", fresh.opt_state))
+    item = _Item(checkpoint, "rollouts", fresh.rollouts, rows)
+    rollouts, kept_pool, lost = _rollouts(item, spec.data_prompts)
     discarded += lost
     kv = fresh.kv
-    if kept_pool and "kv" in items and items["kv"].stored:
-        if items["kv"].fits():
-            kv = items["kv"].restored()
-        else:
-            discarded.append("the KV of paused rollouts, whose sizes have changed (a prefill rebuilds it)")
-    counters = items["counters"].restored()
+    if kept_pool and kv is not None and "kv" in checkpoint.manifest.layout:
+        kv, lost = restore_kv(checkpoint, kv, core, rollouts.pool, prompts, rows)
+        discarded += lost
+    counters = _Item(checkpoint, "counters", trees["counters"]).restored()
     return State(params=params, opt_state=opt_state, rollouts=rollouts, kv=kv, **counters), discarded
 
 
@@ -58,9 +59,11 @@ def restore_params(checkpoint: Checkpoint, fresh: Params) -> Params:
     return item.restored()
 
 
-def restore_stores(checkpoint: Checkpoint, fresh: Rollouts) -> tuple[dict[str, Any], Tasks | None]:
+def restore_stores(
+    checkpoint: Checkpoint, fresh: Rollouts, spec: Spec
+) -> tuple[dict[str, Any], Tasks | None]:
     """The state of each transform, which must all be as they were, and the tasks that they proposed."""
-    item = _Item(checkpoint, "rollouts", fresh)
+    item = _Item(checkpoint, "rollouts", fresh, rows_now(checkpoint, spec, ONE_DEVICE))
     require(
         item.fits("transforms"),
         f"The checkpoint {checkpoint.path} does not fit this config: the pipeline, or a size under batch or "
@@ -70,6 +73,15 @@ def restore_stores(checkpoint: Checkpoint, fresh: Rollouts) -> tuple[dict[str, A
     return rollouts.transforms, rollouts.pool.tasks
 
 
+def _trees(state: State) -> dict[str, Any]:
+    return {
+        "params": state.params,
+        "optimizer": state.opt_state,
+        "rollouts": state.rollouts,
+        "counters": {"key": state.key, "step": state.step, "version": state.version},
+    }
+
+
 @dataclasses.dataclass
 class _Item:
     """One item, as the checkpoint has it and as the run wants it."""
@@ -77,32 +89,70 @@ class _Item:
     checkpoint: Checkpoint
     name: str
     tree: Any
+    rows: np.ndarray | None = None
+    """The row for each stored one, if the pool has gained some. Arrays with a row axis then still fit."""
 
     def __post_init__(self) -> None:
         self.arrays = flatten(self.tree)
-        self.layout, self.stored = layout_of(self.arrays), self.checkpoint.manifest.layout.get(self.name, {})
+        self.layout, self._written = (
+            layout_of(self.arrays),
+            self.checkpoint.manifest.layout.get(self.name, {}),
+        )
+        self._grown = {path for path in self.layout.keys() & self._written.keys() if self._gained_rows(path)}
+        self.stored = self._written | {path: self.layout[path] for path in self._grown}
 
     def fits(self, prefix: str = "") -> bool:
         return _under(self.layout, prefix) == _under(self.stored, prefix)
 
     def restored(self, paths: Iterable[str] | None = None, others: Flat | None = None) -> Any:
         """The tree with the stored arrays at `paths`, by default all, and with `others` at theirs."""
-        wanted = {}
-        for path in self.arrays if paths is None else paths:
+        wanted, paths = {}, list(self.arrays if paths is None else paths)
+        others = (others or {}) | self._with_new_rows([path for path in paths if path in self._grown])
+        for path in (path for path in paths if path not in self._grown):
             leaf = self.arrays[path]
             wanted[path] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
             leaf.delete()  # or the device would hold it twice
-        return with_arrays(self.tree, _arrays.read(self.checkpoint.path / self.name, wanted) | (others or {}))
+        return with_arrays(self.tree, _arrays.read(self.checkpoint.path / self.name, wanted) | others)
 
     def on_host(self, path: str, like: str) -> np.ndarray:
         """A stored array, whatever its shape. The run's array at `like` is whole on every device."""
-        dtype, shape = self.stored[path]
-        wanted = jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype), sharding=self.arrays[like].sharding)
-        return np.asarray(_arrays.read(self.checkpoint.path / self.name, {path: wanted})[path])
+        return np.asarray(self._as_written([path], like)[path])
 
     def placed(self, path: str, values: np.ndarray) -> jax.Array:
         leaf = self.arrays[path]
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.astype(leaf.dtype).__getitem__)
+
+    def _as_written(self, paths: list[str], like: str) -> Flat:
+        sharding = self.arrays[like].sharding
+        wanted = {
+            path: jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype), sharding=sharding)
+            for path, (dtype, shape) in self._written.items()
+            if path in paths
+        }
+        return _arrays.read(self.checkpoint.path / self.name, wanted)
+
+    def _gained_rows(self, path: str) -> bool:
+        """An axis is one of rows only if it has changed exactly as the pool's did. No other may change."""
+        (dtype, before), (dtype_now, now) = self._written[path], self.layout[path]
+        if self.rows is None or dtype != dtype_now or len(before) != len(now):
+            return False
+        changes = {sizes for sizes in zip(before, now, strict=True) if sizes[0] != sizes[1]}
+        return changes == {(len(self.rows), len(self.arrays["pool.serial"]))}
+
+    def _with_new_rows(self, paths: list[str]) -> Flat:
+        """The run's blank arrays, with the stored rows in their places."""
+        if not paths:
+            return {}
+
+        def filled(blank: jax.Array, old: jax.Array) -> jax.Array:
+            sizes = zip(old.shape, blank.shape, strict=True)
+            places: list[Any] = [np.arange(now) if before == now else self.rows for before, now in sizes]
+            return blank.at[np.ix_(*places)].set(old)
+
+        blanks = {path: self.arrays[path] for path in paths}
+        shardings = {path: blank.sharding for path, blank in blanks.items()}
+        fill_all = jax.jit(functools.partial(jax.tree.map, filled), out_shardings=shardings)
+        return fill_all(blanks, self._as_written(paths, like="pool.next_id"))
 
 
 def _optimizer(item: _Item) -> tuple[Any, list[str]]:

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from gfcr_jax.checkpoint import HostCopy, RunFolder, StepLog
+from gfcr_jax.checkpoint import HostCopy, KvCopy, RunFolder, StepLog
 from gfcr_jax.cluster.agreement import any_process
 from gfcr_jax.errors import Interrupted, StepFailed, UserError
 from gfcr_jax.reporting import Diagnosis, Sinks
@@ -147,32 +147,33 @@ class _Loop:
     def _run_step(self, on_rollouts: Any) -> tuple[dict[str, Any], float]:
         """Returns the metrics and the seconds. A step that fails is undone if it can be."""
         run, started = self.run, time.perf_counter()
-        # A failed step leaves the weights alone, but not the pool, the transforms' states or the KV.
-        exposed = {"rollouts": run.state.rollouts} | (
-            {"kv": run.state.kv} if self.config.checkpoint.kv else {}
-        )
-        copy = HostCopy(exposed) if not run.is_saved and self._is_worth_copying(exposed) else None
+        copies = {} if run.is_saved else self._copies()
         with contextlib.ExitStack() as meanwhile:
             if self.step_seconds is None:  # it compiles
                 meanwhile.enter_context(self.signals.nothing_to_lose())
-            if copy or run.is_saved:
+            if copies or run.is_saved:
                 meanwhile.enter_context(self.signals.interruptible())
             try:
                 run.state, metrics = run.algorithm.step(run.state, on_rollouts)
             except StepFailed as failure:
                 run.state = failure.state
-                if copy:
-                    undone = copy.put_back({name: getattr(run.state, name) for name in exposed})
+                if copies:
+                    undone = {name: copy.put_back(getattr(run.state, name)) for name, copy in copies.items()}
                     run.state = run.state.replace(**undone)
                 raise failure.cause from failure.cause.__cause__
         return metrics, time.perf_counter() - started
 
-    def _is_worth_copying(self, tree: Any) -> bool:
-        if sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) <= _CHEAP_COPY_BYTES:
-            return True
-        return bool(self.config.checkpoint.poll_every) and any_process(
-            (self.step_seconds or 0) > _LONG_STEP_SECONDS
-        )
+    def _copies(self) -> dict[str, HostCopy | KvCopy]:
+        """What it takes to undo a step, by field of the state, or nothing if that is not worth its cost."""
+        # A failed step leaves the weights alone, but not the pool, the transforms' states or the KV.
+        rollouts, kv = self.run.state.rollouts, self.run.state.kv if self.config.checkpoint.kv else None
+        if sum(leaf.nbytes for leaf in jax.tree.leaves((rollouts, kv))) <= _CHEAP_COPY_BYTES:
+            return {"rollouts": HostCopy(rollouts)} | ({} if kv is None else {"kv": HostCopy(kv)})
+        if self.config.checkpoint.poll_every and any_process((self.step_seconds or 0) > _LONG_STEP_SECONDS):
+            return {"rollouts": HostCopy(rollouts)} | (
+                {} if kv is None else {"kv": KvCopy(self.run.core, kv)}
+            )
+        return {}
 
     def _evaluate(self) -> None:
         run = self.run

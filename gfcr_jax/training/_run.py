@@ -66,6 +66,7 @@ class Run:
         warm = config.warm_start is not None and not earlier
         profile = read_profile(config.warm_start, prompts) if warm else None
         self.algorithm = cleanup.enter_context(job.algorithm(prompts, profile))
+        self.core = self.algorithm.program.sampler.engine.core
         held_out = job.evaluation_sets()
         self.evaluators = {
             name: cleanup.enter_context(contextlib.closing(Evaluator(job, each)))
@@ -113,7 +114,7 @@ class Run:
             )
         if saved:
             self.folder.check_same_run(identity)
-            self._resume(len(prompts), may_change)
+            self._resume(may_change)
             self._check_schedule(job.recipe.minibatches)
         self._saved_step, self._saved_notes = self.step, self._notes()
         any_process(False)  # no file changes until the slowest process has read it
@@ -180,7 +181,7 @@ class Run:
                 self.checkpoints.wait()  # which may still be writing the profile
                 if jax.process_index() == 0:
                     self._profile.update(self.state.rollouts.history)
-                items = items_of(self.state, with_kv=self.config.checkpoint.kv)
+                items = items_of(self.state, self.core, with_kv=self.config.checkpoint.kv)
                 self.checkpoints.save(self.step, items, notes, self._before_a_checkpoint_appears)
         self._saved_step, self._saved_notes = self.step, notes
 
@@ -202,7 +203,7 @@ class Run:
                 self.folder.metrics.add([self.metrics] if self.unevaluated and self.step else [])
             self._sync_logs()
 
-    def _resume(self, prompts: int, may_change: bool) -> None:
+    def _resume(self, may_change: bool) -> None:
         checkpoint = self.checkpoints.open()
         notes = checkpoint.manifest.notes
         self.watch, self.metrics = Watch(**notes["watch"]), notes["metrics"]
@@ -210,7 +211,8 @@ class Run:
         with failing_together():
             if jax.process_index() == 0:
                 self._review_settings(may_change)
-        self.state, discarded = restore(checkpoint, self.state, prompts)
+        spec, prompts = self.algorithm.program.sampler.spec, self.algorithm.prompts
+        self.state, discarded = restore(checkpoint, self.state, spec, self.core, prompts)
         if jax.process_index() == 0:
             finished = (
                 " It is finished; raise config.steps to go on." if self.step >= self.config.steps else ""

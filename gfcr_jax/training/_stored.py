@@ -35,7 +35,7 @@ def stored_rollouts(config: ConfigDict, workdir: str | os.PathLike[str]) -> Iter
     program = job.algorithm(job.training_set(identity.left_out)).program
     host = program.sampler.host
     states, tasks = jax.device_get(
-        restore_stores(checkpoint, jax.jit(program.collector.init)(jax.random.key(0)))
+        restore_stores(checkpoint, jax.jit(program.collector.init)(jax.random.key(0)), program.sampler.spec)
     )
     times = {row["step"]: row.get("time") for row in folder.metrics}
     stores = [

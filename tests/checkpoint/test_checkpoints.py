@@ -136,6 +136,28 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatc
         checkpoints.open()
 
 
+def test_an_amended_checkpoint_keeps_its_format_version(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_manifest, "FORMAT_VERSION", 1)
+        checkpoints = saved(tmp_path, [1])
+    checkpoints.amend(1, {"metrics": {}})
+    assert checkpoints.open().manifest.format_version == 1
+
+
+def test_an_item_that_is_made_on_demand_leaves_the_devices_before_the_next(tmp_path):
+    made = []
+
+    def make():
+        assert all(array.is_deleted() for array in made)
+        made.append(jnp.full(3, len(made) + 1))
+        return {"w": made[-1]}
+
+    checkpoints = Checkpoints(locate(tmp_path))
+    checkpoints.save(1, {"params": make, "other": make}, {})
+    checkpoints.wait()
+    assert restore_params(checkpoints.open(), {"w": jnp.full(3, 0)})["w"].tolist() == [1, 1, 1]
+
+
 def test_a_full_disk_is_reported_and_leaves_the_checkpoint_before(tmp_path):
     checkpoints, large = saved(tmp_path, [1], keep=1), weights(2, 2**19)
     with files_limited_to(2**20):

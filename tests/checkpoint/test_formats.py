@@ -1,5 +1,6 @@
 """Runs that earlier releases wrote, by `make_fixture.py`. Never remake one to get a test to pass."""
 
+import json
 import shutil
 
 import numpy as np
@@ -26,6 +27,9 @@ def test_a_committed_run_exports_and_resumes_with_nothing_let_go(version, tmp_pa
     *before, last = gfcr.train(config, run)
     assert "has changed" not in caplog.text
     assert (before, saved_steps(run)) == (lines(fixture / "run" / "metrics.jsonl"), [2, 3])
+    files = "run.json", "checkpoints/2/manifest.json", "checkpoints/3/manifest.json"
+    versions = [json.loads((run / name).read_text())["format_version"] for name in files]
+    assert versions == [FORMAT_VERSION, version, FORMAT_VERSION]
     carried = before[-1]["tokens/in_flight"]
     spent = last["tokens/trained"] + last["tokens/no_gradient"] + last["tokens/dropped"]
     assert 0 < carried == spent + last["tokens/in_flight"] - last["tokens/generated"]

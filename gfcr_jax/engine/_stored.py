@@ -1,0 +1,230 @@
+"""A `DecodeState` in the form that is stored, and back. It holds live tokens only, in no kernel's layout.
+
+Each layer's keys and values are plain blocks of tokens, `[blocks, block size, KV heads, head size]`. A table
+names the blocks of each sequence. Any block size can be put back into pages of any size, on any mesh.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from gfcr_jax.attention import PagedKernel
+from gfcr_jax.engine._core import DecodeCore
+from gfcr_jax.engine._passes import page_axes
+from gfcr_jax.engine._sizes import Sizes
+from gfcr_jax.engine._state import NO_PAGE, DecodeState
+from gfcr_jax.models import Axes, Layout, place
+
+BLOCK_AXES: Axes = ("slots", None, "heads")
+_SHARDS: Axes = ("slots",)
+
+Blocks = dict[str, jax.Array]
+"""One layer's "keys" and "values", sharded by `BLOCK_AXES`. Positions that hold no token are 0."""
+
+
+class StoredSequences(struct.PyTreeNode):
+    """What the blocks hold, in NumPy arrays. Sequences that name one block share it."""
+
+    table: Any  # [Q, M] the block of each stretch of a sequence, as far as `computed` reaches; then NO_PAGE
+    computed: Any  # [Q] this and the next three are those of `DecodeState`
+    version: Any  # [Q]
+    tokens: Any  # [Q, L]
+    serial: Any  # [Q]
+    shard: Any  # [Q] the one that had its pages
+    shards: Any  # [] how many there were
+    block_size: Any  # []
+
+
+def to_blocks(core: DecodeCore, state: DecodeState) -> tuple[StoredSequences, list[Callable[[], Blocks]]]:
+    """The sequences, and for each layer a function that gathers its blocks, so that one is held at a time.
+
+    Nothing in the result depends on which pages the sequences happened to get, or on what those held before.
+    """
+    sizes, known = core.sizes, jax.tree.map(np.array, state.replace(pages=None, usage=None))
+    filled = _filled(known.computed, sizes)
+    used = filled > 0
+    pages, first_use, which = np.unique(known.table[used], return_index=True, return_inverse=True)
+    # Each shard has a run of `room` blocks, in the order that the table first names them.
+    order, home = np.lexsort((first_use, pages // sizes.pages)), pages // sizes.pages
+    counts = np.bincount(home, minlength=sizes.shards)
+    room = _rounded_up(int(counts.max()))
+    block = home * room + order.argsort() - (np.cumsum(counts) - counts)[home]
+
+    table = np.full_like(known.table, NO_PAGE)
+    table[used] = block[which]
+    source, length = np.zeros((2, sizes.shards * room), np.int32)
+    source[block] = pages % sizes.pages
+    np.maximum.at(length, table[used], filled[used])
+    sequences = StoredSequences(
+        table=table,
+        computed=known.computed,
+        version=known.version,
+        tokens=known.tokens,
+        serial=known.serial,
+        shard=np.maximum(table[:, 0], 0) // room,
+        shards=np.array(sizes.shards, np.int32),
+        block_size=np.array(sizes.tuning.page_size, np.int32),
+    )
+    wanted = [_by_shard(core.layout, column) for column in (source, length)]
+    return sequences, [
+        functools.partial(_gather, core.kernel, core.layout, layer, *wanted) for layer in state.pages
+    ]
+
+
+def from_blocks(
+    core: DecodeCore,
+    state: DecodeState,
+    sequences: StoredSequences,
+    layers: Iterable[Blocks],
+    running: np.ndarray,
+) -> DecodeState:
+    """A state with these sequences, in the memory of `state`. Those that find no room have nothing computed.
+
+    With the sizes that they were stored from, all keep their shards and share what they shared. Otherwise
+    those that `running[Q]` marks come first, oldest first.
+    """
+    sizes, layout = core.sizes, core.layout
+    filled = _filled(sequences.computed, sizes)
+    contents, kind = _distinct_pages(sequences, filled > 0, sizes)
+    table = _placed(kind, _homes(sequences, running, sizes), np.lexsort((sequences.serial, ~running)), sizes)
+
+    kept = table != NO_PAGE
+    home, page = np.divmod(table[kept], sizes.pages)
+    room = int(page.max(initial=0)) + 1
+    held, length = np.zeros((2, sizes.shards * room), np.int32)
+    held[home * room + page] = kind[kept]
+    np.maximum.at(length, home * room + page, filled[kept])
+    pages = state.pages
+    if kept.any():
+        source = np.where(np.arange(sizes.tuning.page_size) < length[:, None], contents[held], -1)
+        wanted = _by_shard(layout, source.astype(np.int32))
+        pages = tuple(
+            # Waiting keeps the next layer's blocks off the devices until these have gone.
+            jax.block_until_ready(_scatter(core.kernel, layout, layer, blocks, wanted))
+            for layer, blocks in zip(state.pages, layers, strict=True)
+        )
+
+    tokens = sequences.tokens[:, : sizes.max_length]
+    fields = {
+        "table": table,
+        "computed": (filled * kept).sum(axis=1),
+        "version": sequences.version,
+        "tokens": np.pad(tokens, ((0, 0), (0, sizes.max_length - tokens.shape[1]))),
+        "serial": sequences.serial,
+    }
+    return state.replace(
+        pages=pages, **{name: place(x.astype(np.int32), layout.sharding()) for name, x in fields.items()}
+    )
+
+
+def _filled(computed: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """[Q, M] The tokens that a sequence has in each of its pages."""
+    size = sizes.tuning.page_size
+    return np.clip(computed[:, None] - np.arange(sizes.table_width) * size, 0, size)
+
+
+def _rounded_up(count: int) -> int:
+    """At most a quarter more, and one of few sizes, so that the gather seldom compiles."""
+    unit = 2 ** max(count.bit_length() - 3, 2)
+    return max(-(-count // unit), 1) * unit
+
+
+def _distinct_pages(
+    sequences: StoredSequences, used: np.ndarray, sizes: Sizes
+) -> tuple[np.ndarray, np.ndarray]:
+    """The K different pages that the `used[Q, M]` entries need. Those made of the same blocks are one.
+
+    Returns:
+        The `[K, page size]` place of each position among the blocks' tokens, and each entry's `[Q, M]` index
+        into K, or -1.
+    """
+    size, block_size = sizes.tuning.page_size, int(sequences.block_size)
+    stretch, offset = np.divmod(np.arange(sizes.table_width * size).reshape(-1, size), block_size)
+    nth = stretch - stretch[:, :1]  # [M, page size] which of its page's blocks has each position
+    spanned = np.minimum(stretch[:, :1] + np.arange(nth.max() + 1), stretch[:, -1:])
+    sequence, entry = np.nonzero(used)
+    table = np.pad(sequences.table, ((0, 0), (0, spanned.max() + 1)), constant_values=NO_PAGE)
+    made_of = np.column_stack([entry, table[sequence[:, None], spanned[entry]]])
+    distinct, which = np.unique(made_of, axis=0, return_inverse=True)
+    kind = np.full(used.shape, -1)
+    kind[used] = which.ravel()
+    entry, blocks = distinct[:, 0], distinct[:, 1:]
+    return np.take_along_axis(blocks, nth[entry], axis=1) * block_size + offset[entry], kind
+
+
+def _homes(sequences: StoredSequences, running: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """[Q] The shard to try first. On another mesh they are dealt in runs, which keeps siblings together."""
+    if sequences.shards == sizes.shards:
+        return sequences.shard
+    counted = running & (sequences.computed > 0)
+    return np.maximum(np.cumsum(counted) - 1, 0) * sizes.shards // max(counted.sum(), 1)
+
+
+def _placed(kind: np.ndarray, homes: np.ndarray, order: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """[Q, M] Pages for the sequences, in `order`: at home, or else on the emptiest shard, or else none."""
+    table = np.full(kind.shape, NO_PAGE)
+    page_of: list[dict[int, int]] = [{} for _ in range(sizes.shards)]
+    for sequence in order[kind[order, 0] >= 0]:
+        wanted = kind[sequence][kind[sequence] >= 0].tolist()
+        for shard in homes[sequence], np.argmin([len(pages) for pages in page_of]):
+            pages = page_of[shard]
+            if len(pages) + sum(each not in pages for each in wanted) <= sizes.pages:
+                numbers = [pages.setdefault(each, len(pages)) for each in wanted]
+                table[sequence, : len(wanted)] = shard * sizes.pages + np.array(numbers)
+                break
+    return table
+
+
+def _by_shard(layout: Layout, array: np.ndarray) -> jax.Array:
+    return place(array, layout.sharding(_SHARDS, array.shape))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gather(kernel: PagedKernel, layout: Layout, pages: Any, source: jax.Array, length: jax.Array) -> Blocks:
+    """The first `length[blocks]` tokens of the pages `source[blocks]`, which are numbered within a shard."""
+
+    def local(pages: Any, source: jax.Array, length: jax.Array) -> Blocks:
+        block, offset = jnp.indices((len(source), kernel.page_size))
+        is_token = (offset < length[:, None])[..., None, None]
+        read = kernel.read(pages, source[block].ravel(), offset.ravel())
+        keys, values = (jnp.where(is_token, x.reshape(*offset.shape, *x.shape[1:]), 0) for x in read)
+        return {"keys": keys, "values": values}
+
+    return layout.per_shard(local, (page_axes(kernel), _SHARDS, _SHARDS), BLOCK_AXES)(pages, source, length)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _scatter(kernel: PagedKernel, layout: Layout, pages: Any, blocks: Blocks, source: jax.Array) -> Any:
+    """Fills each shard's first pages with the blocks' tokens at `source[pages, page size]`, or 0 for -1."""
+    shards, axes = layout.ways("slots"), layout.cut_over("slots")
+
+    def local(pages: Any, blocks: Blocks, source: jax.Array) -> Any:
+        count, block_size = blocks["keys"].shape[:2]
+        block, offset = jnp.divmod(source.ravel(), block_size)
+        owner = block // count
+
+        def taken(blocks: Blocks, origin: Any, found: Blocks) -> Blocks:
+            is_here = (owner == origin)[:, None, None]
+            return {
+                name: jnp.where(is_here, blocks[name][block % count, offset], found[name]) for name in found
+            }
+
+        def pass_on(_: jax.Array, carry: tuple[Any, Blocks]) -> tuple[Any, Blocks]:
+            piece = jax.lax.ppermute(carry[0], axes, [(each, (each + 1) % shards) for each in range(shards)])
+            return piece, taken(piece[0], piece[1], carry[1])
+
+        here = layout.shard_index("slots")
+        found = taken(blocks, here, {name: jnp.zeros((), x.dtype) for name, x in blocks.items()})
+        if axes:  # blocks that changed shards go round a ring, so that no device holds a whole layer
+            has_moved = jax.lax.psum(((owner >= 0) & (owner != here)).sum(), axes) > 0
+            _, found = jax.lax.fori_loop(0, has_moved * (shards - 1), pass_on, ((blocks, here), found))
+        page, position = (index.ravel() for index in jnp.indices(source.shape))
+        return kernel.write(pages, page, position, found["keys"], found["values"])
+
+    paged = page_axes(kernel)
+    return layout.per_shard(local, (paged, BLOCK_AXES, _SHARDS), paged)(pages, blocks, source)
