@@ -43,7 +43,7 @@ def tiny_core(*, page_size=4, layout=ONE_DEVICE, dtype=np.float32, attention="au
 
 
 def paused(core, history=0):
-    """Groups whose members share their prompt's pages. The `history` chooses the pages, and their leftovers."""
+    """Groups whose members share their prompt's pages. `history` chooses the pages and their leftovers."""
     sizes, content, accident = core.sizes, np.random.default_rng(0), np.random.default_rng(history + 1)
     size, shape = sizes.tuning.page_size, (MODEL.num_layers, 2, MODEL.num_kv_heads, MODEL.head_size)
     free = [list(shard * sizes.pages + accident.permutation(sizes.pages)) for shard in range(sizes.shards)]
@@ -131,8 +131,9 @@ def main(folder):
     for found in restored(checkpoint, core)[0], KvCopy(core, state).put_back(paused(core, 1)):
         np.testing.assert_equal((contents(core, found), sharing(core, found)), (expected, shared))
 
-    others = on(3, 1, 1, page_size=8), on(2, 2, 1, {"slots": ("fsdp", "data")}), tiny_core()
-    for index, other in enumerate((*others, on(2, 1, 1, page_limit=11), core)):
+    # The first has too little room on one of its shards, so some sequences must move to the other.
+    others = on(2, 1, 1, page_limit=12), on(3, 1, 1, page_size=8), on(2, 2, 1, {"slots": ("fsdp", "data")})
+    for index, other in enumerate((*others, tiny_core(), core)):
         found, let_go = restored(checkpoint, other)
         np.testing.assert_equal((contents(other, found), let_go), (expected, []))
         assert len(set(sharing(other, found)[1])) == other.sizes.shards

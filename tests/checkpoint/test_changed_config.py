@@ -198,7 +198,9 @@ def fewer_rows(tmp_path_factory):
     pool = before.rollouts.pool.replace(serial=jax.device_put(np.array([7, 8, -2], np.int32)))
     before = before.replace(rollouts=before.rollouts.replace(pool=pool), kv=None)
     checkpoint = saved(tmp_path_factory.mktemp("checkpoints"), (before, *rest))
-    return dataclasses.replace(checkpoint, manifest=dataclasses.replace(checkpoint.manifest, format_version=1))
+    return dataclasses.replace(
+        checkpoint, manifest=dataclasses.replace(checkpoint.manifest, format_version=1)
+    )
 
 
 def test_a_format_1_pool_gains_blank_rows_ahead_of_its_probes(fewer_rows):
@@ -209,8 +211,8 @@ def test_a_format_1_pool_gains_blank_rows_ahead_of_its_probes(fewer_rows):
     by_row = flatten(pool.replace(serial=None, next_id=None, failed=None)) | {"by_row": tables["by_row"]}
     assert {"columns.mark", "own_prompt.tokens"} <= by_row.keys()
     for path, array in by_row.items():
-        assert ((array != FRESH).T == is_old).all(), path
-    assert ((tables["pairs"] == SAVED) == (is_old[:, None, None] & is_old)).all()
+        assert (is_old == (array != FRESH).T).all(), path
+    assert ((tables["pairs"] != FRESH) == (is_old[:, None, None] & is_old)).all()
     assert tables["other"].tolist() == [SAVED] * 3
 
     fresh, spec, _ = with_rows(FRESH, 4)

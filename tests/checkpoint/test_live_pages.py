@@ -78,5 +78,7 @@ def test_a_state_with_no_tokens_is_saved_and_restored(tmp_path):
 def test_kv_moves_between_meshes_and_is_saved_with_no_collective(tmp_path):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     command = [sys.executable, "-m", "tests.checkpoint.paged", str(tmp_path)]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

@@ -227,7 +227,8 @@ def test_a_change_that_no_checkpoint_holds_is_forgotten():
 
 def test_a_key_that_is_newer_than_the_run_had_its_default():
     record = stored(settings())
-    del record["sampling"]["top_k"]
+    for key in "top_k", "kv_bytes", "attention":
+        del record["sampling"][key]
     assert continued(record, 1).changes == []
 
 
