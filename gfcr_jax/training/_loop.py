@@ -24,7 +24,7 @@ from gfcr_jax.training._signals import Signals
 _log = logging.getLogger("gfcr_jax")
 _SHOWN = ("reward", "eval/accuracy")
 _LONG_STEP_SECONDS = 2
-_CHEAP_COPY_BYTES = 2**22
+_CHEAP_COPY_BYTES = 2**23
 _STEPS_BETWEEN_WARNINGS = 200
 
 
@@ -167,13 +167,14 @@ class _Loop:
         """What it takes to undo a step, by field of the state, or nothing if that is not worth its cost."""
         # A failed step leaves the weights alone, but not the pool, the transforms' states or the KV.
         rollouts, kv = self.run.state.rollouts, self.run.state.kv if self.config.checkpoint.kv else None
-        if sum(leaf.nbytes for leaf in jax.tree.leaves((rollouts, kv))) <= _CHEAP_COPY_BYTES:
-            return {"rollouts": HostCopy(rollouts)} | ({} if kv is None else {"kv": HostCopy(kv)})
-        if self.config.checkpoint.poll_every and any_process((self.step_seconds or 0) > _LONG_STEP_SECONDS):
-            return {"rollouts": HostCopy(rollouts)} | (
-                {} if kv is None else {"kv": KvCopy(self.run.core, kv)}
-            )
-        return {}
+        is_small = sum(leaf.nbytes for leaf in jax.tree.leaves((rollouts, kv))) <= _CHEAP_COPY_BYTES
+        is_long = (self.step_seconds or 0) > _LONG_STEP_SECONDS
+        if not (is_small or (self.config.checkpoint.poll_every and any_process(is_long))):
+            return {}
+        copies: dict[str, HostCopy | KvCopy] = {"rollouts": HostCopy(rollouts)}
+        if kv is not None:  # a few pages are copied sooner than the live ones are picked out
+            copies["kv"] = HostCopy(kv) if is_small else KvCopy(self.run.core, kv)
+        return copies
 
     def _evaluate(self) -> None:
         run = self.run

@@ -86,7 +86,7 @@ def contents(core, state):
     state, size = jax.device_get(state), core.sizes.tuning.page_size
     sequence, at = np.indices((core.sizes.sequences, core.sizes.max_length - 1)).reshape(2, -1)
     page = np.maximum(state.table[sequence, at // size], 0)
-    kv = np.array([jax.jit(core.kernel.read)(layer, page, at % size) for layer in state.pages])
+    kv = np.array([jax.jit(core.kernel.read)(layer, page, at % size) for layer in state.pages], np.float32)
     kv = np.where((at < state.computed[sequence])[:, None, None], kv, 0)
     kv = np.moveaxis(kv.reshape(*kv.shape[:2], core.sizes.sequences, -1, *kv.shape[3:]), 2, 0)
     return {name: getattr(state, name) for name in ("computed", "version", "tokens", "serial")} | {"kv": kv}

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gfcr_jax.attention._paged_ragged import RaggedKernel
 from gfcr_jax.checkpoint import KvCopy
 from tests.checkpoint.paged import contents, paused, restored, saved, sharing, tiny_core
 from tests.checkpoint.support import stored_bytes
@@ -57,6 +59,14 @@ def test_other_pages_get_every_token(checkpoint, state, change):
     found, let_go = restored(checkpoint, core)
     np.testing.assert_equal((contents(core, found), let_go), (contents(CORE, state), []))
     assert found.table[0, 0] == found.table[1, 0] == found.table[2, 0]
+
+
+def test_half_floats_move_to_the_interleaved_pages_of_a_tpu(tmp_path):
+    core, tpu = tiny_core(dtype=jnp.bfloat16), tiny_core(dtype=jnp.bfloat16)
+    vars(tpu)["kernel"] = RaggedKernel(**vars(core.kernel))  # only its attention needs larger heads
+    state = paused(core)
+    found, let_go = restored(saved(tmp_path, core, state), tpu)
+    np.testing.assert_equal((contents(tpu, found), let_go), (contents(core, state), []))
 
 
 def test_a_smaller_pool_keeps_the_oldest_running_rollouts(checkpoint, state):
