@@ -47,8 +47,9 @@ def main():
 
     run = folder / "run"
     gfcr.train(fixture_config(folder / "model"), run)
-    # These two name this machine.
+    # These three name this machine.
     (run / ".lock").unlink()
+    (run / "config.json").unlink()
     identity = json.loads((run / "run.json").read_text()) | {"model": "model"}
     (run / "run.json").write_text(json.dumps(identity, indent=2) + "\n")
     gfcr.export(run, folder / "export", base_model=str(folder / "model"))
