@@ -155,6 +155,11 @@ class Pool(struct.PyTreeNode):
         return (self.status != Status.EMPTY) & (self.reuses == 0)
 
     @property
+    def unfinished(self) -> jax.Array:
+        """[R, G] The members that keep their group from finishing: those that decode, or await a reply."""
+        return (self.status == Status.RUNNING) | (self.status == Status.WAITING)
+
+    @property
     def judged(self) -> jax.Array:
         """[R, G] The fresh, unassisted members with an outcome: the evidence of a prompt's difficulty."""
         return self.fresh & ~self.assisted & jnp.isfinite(self.outcome)

@@ -24,6 +24,9 @@ class Status:
     RUNNING: Final = 1  # waiting for a slot, decoding or paused
     STOPPED: Final = 2  # ended by itself
     TRUNCATED: Final = 3  # used up its budget
+    # Its turn has ended, and awaits the host's reply. It holds no slot, and its group cannot finish. It is
+    # STOPPED again at the step's end, so that a checkpoint never depends on a call that is under way.
+    WAITING: Final = 4
 
 
 class Origin:

@@ -49,6 +49,9 @@ class Verifier:
     """Maps a completion to its answer, or None, for majority votes."""
     num_tasks: int = 1
     """How many kinds of task it judges. `final_answer` is for the first."""
+    submit: Callable[[Pool, jax.Array, Context], Pool] | None = None
+    """`submit(pool, rows, context)` may start host work on the running groups `rows[R]`, whose rollouts have
+    all ended, while others decode. It changes only columns. It may be offered a group often, or never."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -91,6 +91,8 @@ class InStepScheduler:
     poll: Callable[[], jax.Array] | None = None
     """Asked every `poll_every` forward passes whether to give up, which sets `Pool.failed`."""
     poll_every: int = 0
+    after_burst: Callable[[Pool], Pool] | None = None
+    """Runs after a burst in which some group's last running rollout ended, if decoding goes on."""
 
     def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
         pause_at, stop = pool.decode_state.usage.steps + self.pause_every, self.engine.core.stop
@@ -123,8 +125,17 @@ class InStepScheduler:
             due = pool.decode_state.usage.steps == poll_at
             return pool.replace(failed=jax.lax.cond(due, self.poll, lambda: jnp.array(False)))
 
+        def burst(before: Pool) -> Pool:
+            pool = fill_and_generate(before)
+            if self.after_burst is None:
+                return pool
+            ended = _decodable(before).any(axis=1) & ~_decodable(pool).any(axis=1)
+            is_due, table = ended.any() & more_to_do(pool), pool.replace(decode_state=None)
+            table = jax.lax.cond(is_due, self.after_burst, lambda table: table, table)
+            return table.replace(decode_state=pool.decode_state)
+
         given = pool if stop is None else end_at_stop_strings(stop, pool)
-        decoded = jax.lax.while_loop(more_to_do, fill_and_generate, _reconcile(given))
+        decoded = jax.lax.while_loop(more_to_do, burst, _reconcile(given))
         state = decoded.decode_state.replace(signature=_signature(decoded))
         # Decoding drops no group. Returning the same array tells `chain` not to report a count of drops.
         return decoded.replace(decode_state=state, group_status=pool.group_status)

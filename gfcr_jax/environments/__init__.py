@@ -1,5 +1,6 @@
 """What a model can act on over several turns: environments and tools. Host code: nothing here imports JAX."""
 
+from gfcr_jax.environments._background import Permits
 from gfcr_jax.environments._calculator import calculator
 from gfcr_jax.environments._code_repair import code_repair
 from gfcr_jax.environments._episodes import Episode, Episodes
@@ -12,6 +13,7 @@ __all__ = [
     "Environment",
     "Episode",
     "Episodes",
+    "Permits",
     "Reply",
     "calculator",
     "code_repair",

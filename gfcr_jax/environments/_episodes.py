@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from gfcr_jax.data import Prompt, PromptFormat, Tokenizer
+from gfcr_jax.environments._background import Background, Permits
 from gfcr_jax.environments._observations import shortened
 from gfcr_jax.environments._protocol import Environment, Reply, declared
 from gfcr_jax.environments._session import Session
@@ -22,7 +23,8 @@ class Episode(NamedTuple):
     row: dict[str, Any]
     prompt: Prompt
     turns: list[tuple[str, list[int]]]  # ("model" | "environment" | "guidance", ids)
-    room: int  # tokens left in its budget
+    room: int  # tokens left before the limit
+    asked_before: bool = False  # whether this turn was submitted already, here or before a resume
 
 
 class Answer(NamedTuple):
@@ -56,7 +58,10 @@ class _Live:
 
 @dataclasses.dataclass(eq=False)
 class Episodes:
-    """Steps many episodes at once, each in an environment of its own."""
+    """Steps many episodes at once, each in an environment of its own, while the caller goes on.
+
+    An answer that awaits collection is only a cache. Where it is missing, the turn is answered again.
+    """
 
     make: Callable[[], Environment]
     format: PromptFormat
@@ -64,21 +69,23 @@ class Episodes:
     max_turns: int
     timeout: float
     max_observation_tokens: int
-    concurrency: int
+    permits: Permits
     replayable: bool
     read_action: Callable[[str, Prompt, list[tuple[str, list[int]]]], str] = lambda message, *_: message
 
     def __post_init__(self) -> None:
         self._stateless = bool(declared(self.make, "stateless", False))
         self._live: dict[int, _Live] = {}
+        self._calls = Background[Answer](self.permits)
 
     def openings(self, rows: list[dict[str, Any]]) -> list[str | None]:
         """Returns the text that each row's environment adds to its prompt."""
 
         def opening(row: dict[str, Any]) -> str | None:
-            session = self._open(row)
-            has_tools = session.has_tools
-            session.close()
+            with self.permits.one():
+                session = self._open(row)
+                has_tools = session.has_tools
+                session.close()
             require(
                 self.format.tools or not has_tools,
                 "The environment has tools, but its factory has no `schemas`, so no prompt would show them. "
@@ -91,24 +98,40 @@ class Episodes:
             )
             return session.opening
 
-        return map_in_threads(opening, rows, threads=self.concurrency)
+        return map_in_threads(opening, rows, threads=self.permits.count)
 
-    def advance(self, episodes: list[Episode], live: Collection[int]) -> list[Answer]:
-        """Answers each episode. First closes the environments of all others whose key is not in `live`."""
-        self._close(self._live.keys() - {*live, *(episode.key for episode in episodes)})
+    def submit(self, episodes: list[Episode], live: Collection[int]) -> None:
+        """Starts to answer each episode, unless that has begun. Discards the others that are not `live`."""
+        kept = {*live, *(episode.key for episode in episodes)}
+        self._calls.keep_only(kept)
+        for key in list(self._live):
+            if key not in kept and key not in self._calls and (left := self._live.pop(key, None)):
+                self._calls.start(Session.close, left.session)
+        for episode in episodes:
+            if not _same_turn(self._calls.request(episode.key), episode):
+                would_repeat = episode.asked_before and not self.replayable
+                self._calls.submit(episode.key, (lambda _: _LOST) if would_repeat else self._answer, episode)
+
+    def answered(self, keys: Collection[int], *, at_least_one: bool) -> list[int]:
+        """Those of the submitted episodes that `collect` would not wait for."""
+        return self._calls.ended(keys, at_least_one=at_least_one)
+
+    def collect(self, keys: Collection[int]) -> list[Answer]:
+        """Waits for the answers to these submitted episodes."""
         try:
-            return map_in_threads(self._answer, episodes, threads=self.concurrency)
+            return [self._calls.collect(key) for key in keys]
         except BaseException:
             self.close()  # The answers are gone, so no environment matches its transcript any more.
             raise
 
     def close(self) -> None:
-        """Closes every environment. A later `advance` makes new ones."""
-        self._close(list(self._live))
+        """Closes every environment, once its step has ended. A later `submit` makes new ones."""
+        self._calls.close()
+        map_in_threads(self._close, list(self._live), threads=self.permits.count)
 
-    def _close(self, keys: Collection[int]) -> None:
-        sessions = [self._live.pop(key).session for key in keys if key in self._live]
-        map_in_threads(Session.close, sessions, threads=self.concurrency)
+    def _close(self, key: int) -> None:
+        if live := self._live.pop(key, None):
+            live.session.close()
 
     def _open(self, row: dict[str, Any]) -> Session:
         return Session(self.make, row, self.timeout, "tool" if self.format.tools else "user")
@@ -117,7 +140,7 @@ class Episodes:
         *history, (action, last_token, _) = self._exchanges(episode)
         live = self._environment(episode, [] if self._stateless else history)
         if live is None:
-            self._close([episode.key])
+            self._close(episode.key)
             return _LOST
         reply = live.session.step(action)
         live.total_reward += reply.reward
@@ -127,7 +150,7 @@ class Episodes:
             tokens = []
         live.history.append(_Exchange(action, last_token, list(tokens)))
         if self._stateless or not tokens:
-            self._close([episode.key])
+            self._close(episode.key)
         done = not tokens
         return Answer(tokens, live.total_reward, done, False, reply.errors, reply.timeouts, at_turn_limit)
 
@@ -153,7 +176,7 @@ class Episodes:
         if live is not None:
             if live.history == history and _same_row(live.row, episode.row):
                 return live
-            self._close([episode.key])
+            self._close(episode.key)
         if history and not self.replayable:
             return None
         live = self._live[episode.key] = _Live(self._open(episode.row), episode.row, history)
@@ -183,6 +206,12 @@ class Episodes:
                 text = f"\n<tool_response>\n{text}\n</tool_response>\n"
             messages.append({**message, "content": text})
         return self.format.next_turn(prompt, messages, last_token) or [self.tokenizer.eos_ids[0]]
+
+
+def _same_turn(first: Episode | None, second: Episode) -> bool:
+    if first is None or (first.turns, first.prompt) != (second.turns, second.prompt):
+        return False
+    return _same_row(first.row, second.row)
 
 
 def _same_row(first: dict[str, Any], second: dict[str, Any]) -> bool:

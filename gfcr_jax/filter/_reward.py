@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,21 @@ from gfcr_jax.core import (
     Metrics,
     Pool,
     Rollout,
+    Spec,
     Transform,
     Verifier,
     recorded,
 )
 from gfcr_jax.errors import require
+from gfcr_jax.filter._reward_early import EarlyScores
 from gfcr_jax.filter._reward_functions import RewardFunctions
 from gfcr_jax.filter._tasks import judge_tasks, together
 from gfcr_jax.filter._without_gold import Labeller
 from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
+
+_SUBMITTED = "rewards/submitted"  # [R, G] whether its scoring began while other groups decoded
+# A judge may take as long for one group as for many, so a batch is scored early in at most so many calls.
+_EARLY_CALLS = 4
 
 
 @recorded
@@ -40,6 +46,7 @@ def reward(
     final_answer: Callable[[str], Hashable | None] | None = None,
     without_gold: Labeller | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    early: bool | Literal["auto"] = "auto",
 ) -> Transform:
     """Scores each rollout once, when its group finishes.
 
@@ -67,6 +74,9 @@ def reward(
         without_gold: `majority_vote()` or `self_judge()`, which stands in for the first function on the
             training rows whose `answer` is None. Evaluation never uses it.
         timeout: Seconds that one call of a Python function may take before the run stops; None for no limit.
+        early: Whether the host scores the groups that have ended while the others decode. A function then
+            gets a round's groups in several calls, one after another. "auto" does it only for `math`, `code`
+            and `sql`, whose values cannot depend on that.
 
     The completions are "1 1 1" and "2 2 2". Both are short, but only the first is correct:
 
@@ -83,8 +93,8 @@ def reward(
     """
     if isinstance(functions, Transform) and functions.verifier:
         require(
-            (weights, correct_at, num_tasks, final_answer, without_gold, timeout)
-            == (None, 1.0, None, None, None, DEFAULT_TIMEOUT),
+            (weights, correct_at, num_tasks, final_answer, without_gold, timeout, early)
+            == (None, 1.0, None, None, None, DEFAULT_TIMEOUT, "auto"),
             "filter.reward got the result of another filter.reward, and options too. Give them in one call.",
         )
         return functions
@@ -122,13 +132,51 @@ def reward(
         "filter.reward a final_answer, which maps a text to its answer.",
     )
 
+    require(
+        early == "auto" or isinstance(early, bool),
+        f"filter.reward: early must be True, False or 'auto', not {early!r}.",
+    )
+    require(
+        not (early is True and without_gold),
+        "filter.reward cannot score early under without_gold, which labels a round's groups first. Leave "
+        "out early=True.",
+    )
+    rules = scorer.rules() if scorer and not without_gold else []
+    is_early = [is_rule if early == "auto" else bool(early) for is_rule in rules]
+
+    def early_scores(host: Host) -> EarlyScores:
+        assert scorer is not None
+        return host.keep(_SUBMITTED, lambda: EarlyScores(scorer, is_early))
+
+    def submit(pool: Pool, rows: jax.Array, context: Context) -> Pool:
+        host, submitted = context.host, pool.columns[_SUBMITTED]
+
+        def start(rollouts: list[Rollout], step: np.ndarray, earned: np.ndarray) -> list[int]:
+            paid = _paid(np.array([earned[each.place] for each in rollouts]))
+            early_scores(host).submit(host, rollouts, int(step), context.spec.steps, paid)
+            return [1] * len(rollouts)
+
+        def send() -> tuple[jax.Array, jax.Array]:
+            sent, after = host.for_rollouts(
+                start, jnp.int32(0), pool, new, context.step, _earned(pool), pinned=True
+            )
+            return submitted | (sent > 0), after.failed
+
+        new = rows[:, None] & pool.fresh & ~pool.scored & ~submitted
+        is_enough = new.any(axis=1).sum() * _EARLY_CALLS >= context.spec.batch_groups
+        now_submitted, failed = jax.lax.cond(is_enough, send, lambda: (submitted, pool.failed))
+        return pool.replace(columns=pool.columns | {_SUBMITTED: now_submitted}, failed=failed)
+
+    def columns(spec: Spec) -> dict[str, Any]:
+        return {_SUBMITTED: np.zeros(spec.members, bool)} if any(is_early) else {}
+
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         due = pool.finished[:, None] & pool.fresh & ~pool.scored
         metrics: Metrics = {}
         values = jnp.full((*due.shape, len(functions)), jnp.nan)
         for index, function in listed.on_device.items():
             values = values.at[..., index].set(function(pool, context))
-        no_gold, earned = jnp.zeros_like(due), pool.columns.get(ENVIRONMENT_REWARD)
+        no_gold, host = jnp.zeros_like(due), context.host
         if without_gold:
             lacking, pool = context.host.for_rollouts(
                 lambda rollouts: [each.row["answer"] is None for each in rollouts], jnp.int32(0), pool, due
@@ -140,11 +188,15 @@ def reward(
         tasks = jnp.array(listed.declared)
         if scorer:
             like = jnp.zeros(len(on_host)), jnp.zeros((len(on_host), 2), int), jnp.zeros(len(functions), int)
-            (host_values, failures, found), pool = context.host.for_rollouts(
-                functools.partial(_score_on_host, listed, other_scorer, context.host, context.spec.steps),
-                *(like, pool, due, context.step, no_gold, values),
-                jnp.full(due.shape, jnp.nan) if earned is None else earned.sum(axis=-1),
+            collects = _SUBMITTED in pool.columns  # never in evaluation
+            with_gold = (lambda: early_scores(host)) if collects else (lambda: scorer)
+            (host_values, failures, found), pool = host.for_rollouts(
+                functools.partial(_score_on_host, listed, with_gold, other_scorer, host, context.spec.steps),
+                *(like, pool, due, context.step, no_gold, values, _earned(pool)),
+                pinned=collects,
             )
+            if collects:
+                metrics["scored_early"] = (due & pool.columns[_SUBMITTED]).sum()
             due, failures = due & ~pool.failed, failures.sum(axis=(0, 1))
             values, tasks = values.at[..., np.array(on_host)].set(host_values), tasks | (found > 0)
             for column, index in enumerate(on_host):
@@ -187,13 +239,27 @@ def reward(
         check=by_gold.verifier.check if by_gold and by_gold.verifier else listed.check_held_out,
         final_answer=final_answer,
         num_tasks=int(listed.declared.sum()),
+        submit=submit if any(is_early) else None,
     )
     check = functools.partial(listed.check, only_with_gold=without_gold is not None)
-    return Transform(name="rewards", phase="score", apply=apply, check=check, verifier=verifier)
+    return Transform(
+        name="rewards", phase="score", apply=apply, columns=columns, check=check, verifier=verifier
+    )
+
+
+def _earned(pool: Pool) -> jax.Array:
+    """[R, G] What the environment paid in each episode, or NaN if there is no environment."""
+    by_token = pool.columns.get(ENVIRONMENT_REWARD)
+    return jnp.full(pool.length.shape, jnp.nan) if by_token is None else by_token.sum(axis=-1)
+
+
+def _paid(earned: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in earned.tolist()]
 
 
 def _score_on_host(
     functions: RewardFunctions,
+    with_gold: Callable[[], Scorer | EarlyScores | None],
     without_first: Scorer | None,
     host: Host,
     steps: int,
@@ -210,14 +276,14 @@ def _score_on_host(
     no_gold, values, earned = (table[places] for table in tables)
     on_host = np.array(functions.on_host)
     failures = np.zeros((len(rollouts), len(on_host), 2), np.int32)
-    for scorer, chosen in ((functions.scorer, ~no_gold), (without_first, no_gold)):
+    for scorer, chosen in ((with_gold(), ~no_gold), (without_first, no_gold)):
         if scorer is None or not chosen.any():
             continue
-        paid = [None if math.isnan(value) else value for value in earned[chosen].tolist()]
+        paid = _paid(earned[chosen])
         scores = scorer.rollouts(host, list(itertools.compress(rollouts, chosen)), int(step), steps, paid)
         for name, value in scores.metrics.items():
             host.log(f"rewards/logged/{name}", value)
-        scored = slice(-len(scorer.names), None)  # all host functions, or all but the first
+        scored = slice(-scores.values.shape[1], None)  # all host functions, or all but the first
         values[np.ix_(chosen, on_host[scored])] = scores.values
         failures[0, scored] += scores.failures  # only the sum is reported, so rollout 0 holds all
     found = functions.tasks(np.isfinite(values[~no_gold]))

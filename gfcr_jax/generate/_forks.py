@@ -12,7 +12,6 @@ from gfcr_jax.core import (
     Pool,
     Rollout,
     Spec,
-    Status,
     Transform,
     fork,
     is_written_or_shared,
@@ -125,7 +124,7 @@ def fork_surprising(
                 for each, turn in zip(rollouts, turns, strict=True)
             ]
 
-        ended = ~(pool.status == Status.RUNNING).any(axis=1) & (pool.columns[_ROUNDS] < rounds)
+        ended = ~pool.unfinished.any(axis=1) & (pool.columns[_ROUNDS] < rounds)
         members = ended[:, None] & _may_fork(pool) & (pool.length > 0)
         answer_at, pool = context.host.for_rollouts(find_answers, jnp.int32(0), pool, members)
         members &= ~pool.failed

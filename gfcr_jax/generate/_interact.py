@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,13 +25,17 @@ from gfcr_jax.core import (
     Transform,
     recorded,
 )
-from gfcr_jax.environments import Episode, Episodes, declared
+from gfcr_jax.environments import Episode, Episodes, Permits, declared
 from gfcr_jax.errors import require
 from gfcr_jax.generate._ranks import INTERACT, TURN_PAUSE
 
 _OPENED = "interact/opened"  # [R] whether the text from the environment's reset is in the prompt
 _ANSWERED = "interact/answered"  # [R, G] the rollout's length when the environment last answered it
+_WAITED = "interact/waited"  # [R, G] tokens that others have gained since its turn was submitted, or -1
+_SAMPLED = "interact/sampled"  # [R, G] the rollout's sampled tokens at the last pause
 _FLAGS = ("done", "lost", "errors", "timeouts", "at_turn_limit")
+# Two pauses' calls then run at once, which halves the wait for them however fast the device is.
+_DEFAULT_LAG = 2 * TURN_PAUSE
 
 
 @recorded
@@ -42,10 +47,12 @@ def interact(
     max_observation_tokens: int = 512,
     concurrency: int = 32,
     replayable: bool = True,
+    collect: int | Literal["auto", "ready"] = "auto",
 ) -> Transform:
     """Gives each of the model's turns to an environment, and appends its observation, until it is done.
 
     Observations get no loss, and count against `sampling.max_new_tokens`. Rewards see the last turn.
+    A rollout that awaits its observation holds no slot, and the others decode meanwhile.
 
     Paper: This library's own design.
 
@@ -58,6 +65,10 @@ def interact(
         concurrency: The most steps that run at once in a process.
         replayable: Whether an environment may be rebuilt by replaying its actions, after a resume or for a
             fork. If not, or if it then answers differently, the group is dropped and counted.
+        collect: When an observation is appended. With a number, it is once other rollouts have gained so
+            many tokens, or have none to decode. The step then waits for it, so runs repeat exactly. With
+            "ready" it is at the first pause after it arrives, so runs depend on timing. "auto" is 128, or
+            "ready" if the environment is not `replayable`.
 
     The tools that every prompt will show, and the observation that follows a call:
 
@@ -85,6 +96,13 @@ def interact(
         "generate.interact: max_turns, max_observation_tokens and concurrency must be at least 1, and "
         "timeout above 0.",
     )
+    require(
+        collect in ("auto", "ready") or (type(collect) is int and collect >= 0),
+        f"generate.interact: collect must be a number of tokens, 'ready' or 'auto', not {collect!r}.",
+    )
+    takes_ready = collect == "ready" or (collect == "auto" and not replayable)
+    lag = collect if isinstance(collect, int) else _DEFAULT_LAG
+    permits = Permits(concurrency)  # shared with evaluation, which may start while a step's calls still run
     has_openings = not declared(make, "stateless", False)
 
     def new_episodes(host: Host) -> Episodes:
@@ -95,7 +113,7 @@ def interact(
             max_turns=max_turns,
             timeout=timeout,
             max_observation_tokens=max_observation_tokens,
-            concurrency=concurrency,
+            permits=permits,
             replayable=replayable,
             read_action=host.text.action,
         )
@@ -122,18 +140,27 @@ def interact(
             with_opening(group, text) if text else None for group, text in zip(groups, texts, strict=True)
         ]
 
-    def answer(
-        host: Host, width: int, rollouts: list[Rollout], ids: np.ndarray, room: np.ndarray
+    def exchange(
+        host: Host, width: int, rollouts: list[Rollout], live: np.ndarray, *tables: np.ndarray
     ) -> list[tuple]:
-        # `room` is the tokens left in each budget, and -1 where the episode is over.
-        live = dict(zip(ids[room >= 0].tolist(), room[room >= 0].tolist(), strict=True))
-        asked = [Episode(each.id, each.row, each.prompt, each.turns, live[each.id]) for each in rollouts]
-        results = []
-        for each in episodes(host).advance(asked, live):
-            tokens = each.tokens[:width]
-            flags = [getattr(each, name) for name in _FLAGS]
-            results.append((len(tokens), np.pad(tokens, (0, width - len(tokens))), each.total_reward, flags))
-        return results
+        """Submits the new turns, and collects some answers. A result starts with whether it is one."""
+        ids, asked_before, due, is_idle = tables
+        asked = [
+            Episode(
+                each.id, each.row, each.prompt, each.turns, width - len(each.tokens), asked_before[each.place]
+            )
+            for each in rollouts
+        ]
+        running = episodes(host)
+        running.submit(asked, ids[live].tolist())
+        keys = [each.id for each in rollouts if due[each.place]]
+        if takes_ready:
+            keys = running.answered(keys, at_least_one=bool(is_idle))
+        results = {each.id: (0, 0, np.zeros(width), 0.0, [0] * len(_FLAGS)) for each in rollouts}
+        for key, answer in zip(keys, running.collect(keys), strict=True):
+            count, flags = len(answer.tokens), [getattr(answer, name) for name in _FLAGS]
+            results[key] = 1, count, np.pad(answer.tokens, (0, width - count)), answer.total_reward, flags
+        return list(results.values())
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         host, spec, width = context.host, context.spec, context.spec.max_new_tokens
@@ -147,24 +174,40 @@ def interact(
                 columns=pool.columns | {_OPENED: pool.columns[_OPENED] | (new & ~pool.failed)}
             )
 
-        awaits_answer = (pool.status == Status.STOPPED) & (pool.length > pool.columns[_ANSWERED])
-        due = in_progress & awaits_answer & ~pool.failed
-        decoding = in_progress & (pool.status == Status.RUNNING)
-        room = jnp.where(due | decoding, jnp.maximum(pool.budget - pool.length, 0), -1)
-        like = jnp.int32(0), jnp.zeros(width, jnp.int32), jnp.float32(0), jnp.zeros(len(_FLAGS), jnp.int32)
-        (count, tokens, total, flags), pool = host.for_rollouts(
-            functools.partial(answer, host, width), like, pool, due, pool.id, room, pinned=True
+        in_progress &= pool.running[:, None] & ~pool.failed
+        new = in_progress & (pool.status == Status.STOPPED) & (pool.length > pool.columns[_ANSWERED])
+        waiting = new | (in_progress & (pool.status == Status.WAITING))
+        pool = pool.replace(status=jnp.where(new, Status.WAITING, pool.status))
+
+        sampled = (pool.token_mask & (pool.origin == Origin.SAMPLED)).sum(axis=-1)
+        gained = jnp.maximum(sampled - pool.columns[_SAMPLED], 0)
+        asked_before = waiting & (pool.columns[_WAITED] >= 0)
+        waited = jnp.where(asked_before, pool.columns[_WAITED] + gained.max(), jnp.where(waiting, 0, -1))
+        is_idle = _can_only_wait(pool, spec)
+        # An idle device takes only the oldest answers, so that it decodes them while the others arrive.
+        due = waiting & (takes_ready | (waited >= lag) | (is_idle & (waited == waited.max())))
+
+        number = jnp.int32(0)
+        like = number, number, jnp.zeros(width, jnp.int32), jnp.float32(0), jnp.zeros(len(_FLAGS), jnp.int32)
+        (collected, count, tokens, total, flags), pool = host.for_rollouts(
+            functools.partial(exchange, host, width),
+            *(like, pool, new | due, in_progress & pool.unfinished, pool.id, asked_before, due, is_idle),
+            pinned=True,
         )
-        due &= ~pool.failed
+        answered = (collected > 0) & ~pool.failed
         done, lost, errors, timeouts, at_turn_limit = jnp.unstack(flags, axis=-1)
-        goes_on, earned = due & (done + lost == 0), pool.columns[ENVIRONMENT_REWARD]
-        last_token = due[..., None] & (jnp.arange(width) == pool.length[..., None] - 1)
+        goes_on = answered & (done + lost == 0) & (pool.length + count < pool.budget)
+        earned = pool.columns[ENVIRONMENT_REWARD]
+        last_token = answered[..., None] & (jnp.arange(width) == pool.length[..., None] - 1)
         columns = {
             ENVIRONMENT_REWARD: jnp.where(last_token, (total - earned.sum(axis=-1))[..., None], earned),
-            _ANSWERED: jnp.where(due, pool.length, pool.columns[_ANSWERED]),
+            _ANSWERED: jnp.where(answered, pool.length, pool.columns[_ANSWERED]),
+            _WAITED: jnp.where(pool.failed, pool.columns[_WAITED], jnp.where(answered, -1, waited)),
+            _SAMPLED: sampled,
         }
+        status = jnp.where(goes_on, Status.RUNNING, jnp.where(answered, Status.STOPPED, pool.status))
         pool = pool.extend(goes_on, tokens, count, Origin.ENVIRONMENT).replace(
-            status=jnp.where(goes_on, Status.RUNNING, pool.status), columns=pool.columns | columns
+            status=status, columns=pool.columns | columns
         )
         metrics = {
             "observations": goes_on.sum(),
@@ -172,6 +215,7 @@ def interact(
             "errors": errors.sum(),
             "timeouts": timeouts.sum(),
             "at_turn_limit": at_turn_limit.sum(),
+            "overlapped_tokens": jnp.where(asked_before.any(), gained.sum(), 0),
         }
         return state, pool.abandon(lost.any(axis=1)), metrics
 
@@ -179,6 +223,8 @@ def interact(
         return {
             _OPENED: False,
             _ANSWERED: np.zeros(spec.members, np.int32),
+            _WAITED: np.full(spec.members, -1, np.int32),
+            _SAMPLED: np.zeros(spec.members, np.int32),
             ENVIRONMENT_REWARD: np.zeros((spec.members, spec.max_new_tokens), np.float32),
         }
 
@@ -200,3 +246,11 @@ def interact(
         apply=apply,
         check=check,
     )
+
+
+def _can_only_wait(pool: Pool, spec: Spec) -> jax.Array:
+    """[] Whether no rollout can decode, and the step cannot go on to its update either."""
+    decodes = (pool.running[:, None] & (pool.status == Status.RUNNING)).any()
+    whole_groups = pool.ready | (pool.running & ~pool.unfinished.any(axis=1))
+    may_leave_the_rest = spec.needs.carry_over & (whole_groups.sum() >= spec.batch_groups)
+    return ~decodes & ~may_leave_the_rest

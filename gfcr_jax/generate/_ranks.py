@@ -3,4 +3,4 @@
 PLAN, INTERACT, REFLECT, FORK = range(4)
 
 TURN_PAUSE = 64
-"""A turn that has ended waits at most this many forward passes for its reply, while others decode."""
+"""A turn that has ended is noticed within this many forward passes, while others decode."""

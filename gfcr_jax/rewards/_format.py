@@ -47,6 +47,9 @@ class _FormatGate(Reward):
         self._pattern = pattern
         self._otherwise = otherwise
 
+    def is_rule(self) -> bool:
+        return self._reward.is_rule()
+
     def check_setup(self, column_names: Collection[str]) -> None:
         self._reward.check_setup(column_names)
 

@@ -83,6 +83,10 @@ class Reward(abc.ABC):
         """Returns a quick function that raises UnusableRowError, or None if any row will do."""
         return None
 
+    def is_rule(self) -> bool:
+        """Whether it is thread-safe, and no verdict depends on the rest of the batch."""
+        return False
+
     def with_timeout(self, timeout: float | None) -> "Reward":
         """Returns this reward with a time limit on each call of the user's function, if it has one."""
         return self
@@ -114,6 +118,9 @@ class Reward(abc.ABC):
 
 class RuleReward(Reward):
     """A reward that checks each completion by itself against its row."""
+
+    def is_rule(self) -> bool:
+        return True
 
     @abc.abstractmethod
     def verify(self, row: Row, completion: str) -> Verdict:

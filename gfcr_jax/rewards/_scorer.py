@@ -61,6 +61,16 @@ class Scorer:
         """Gives None in these columns to any row that lacks them, as one of another task may."""
         self._blank_row = self._blank_row | dict.fromkeys(names)
 
+    def rules(self) -> list[bool]:
+        """For each reward, whether it checks each completion by itself, whatever the rest of the batch."""
+        return [item.is_rule() for item in self._rewards]
+
+    def only(self, chosen: Iterable[bool]) -> "Scorer":
+        """A scorer of the chosen rewards, with the columns added so far."""
+        scorer = Scorer(list(itertools.compress(self._rewards, chosen)))
+        scorer.add_columns(self._blank_row)
+        return scorer
+
     def __call__(
         self,
         rows: Sequence[Row],

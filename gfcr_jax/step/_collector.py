@@ -29,6 +29,7 @@ from gfcr_jax.core import (
 from gfcr_jax.errors import require
 from gfcr_jax.step._admission import Cursor, admit, offer
 from gfcr_jax.step._closed_groups import describe_closed, describe_sources
+from gfcr_jax.step._host_work import EarlyScoring, past_waiting_groups, without_waiting
 from gfcr_jax.step._mix import Mix
 from gfcr_jax.step._probes import Probes
 
@@ -89,7 +90,7 @@ class Collector:
     ):
         self.chain, self.spec, self.mix = chain, spec, mix
         self.temperature, self.max_groups = temperature, max_groups
-        self._probes = Probes(chain, spec)
+        self._probes, self._early = Probes(chain, spec), EarlyScoring(chain, spec)
 
     def blank(self) -> Pool:
         pool = Pool.empty(self.spec, self.chain.columns(self.spec))
@@ -110,7 +111,7 @@ class Collector:
         def next_round(progress: Progress) -> Progress:
             return self.advance(progress, *run_round(progress.replace(metrics={})))
 
-        with must_decode(context) as context:  # `run_round` reads this one
+        with must_decode(self._early.between_bursts(context)) as context:  # `run_round` reads this one
             first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
         return self.end(jax.lax.while_loop(self.unfilled, next_round, first), context)
 
@@ -147,8 +148,10 @@ class Collector:
         """Runs the generate phase once."""
         rollouts, before = opened.rollouts, opened.rollouts.pool
         context = _of_round(context, rollouts, opened.index).fold_in(opened.passes)
+        context = past_waiting_groups(context)
         states, pool, metrics = self._apply(rollouts.transforms, before, context, "generate")
-        moved = ((pool.length != before.length) | (pool.status != before.status)).any()
+        moved = ((pool.length != before.length) | (pool.status != before.status)).any(axis=1)
+        pool = self._early.at_pause(pool, moved, context)
         # A pass for every token is the most that real work can need, even through one slot.
         bounded = opened.passes < min(2 * pool.tokens.size, 2**30)
         earlier = {
@@ -158,7 +161,7 @@ class Collector:
             rollouts=rollouts.replace(pool=pool, transforms=states),
             metrics=opened.metrics | jax.tree.map(jnp.add, earlier, metrics),
             passes=opened.passes + 1,
-            again=bool(self.spec.needs.pause_every) & moved & bounded & ~pool.failed,
+            again=bool(self.spec.needs.pause_every) & moved.any() & bounded & ~pool.failed,
         )
 
     def generate_all(self, opened: Round, context: Context) -> Round:
@@ -232,7 +235,7 @@ class Collector:
         transforms = self.chain.end_step(rollouts.transforms, _of_round(context, rollouts, -1))
         # A failed step is taken again, and must not end twice.
         transforms = jax.tree.map(functools.partial(jnp.where, pool.failed), rollouts.transforms, transforms)
-        pool = pool.replace(age=pool.age + (in_flight & ~pool.failed))
+        pool = without_waiting(pool).replace(age=pool.age + (in_flight & ~pool.failed))
         return rollouts.replace(pool=pool, transforms=transforms), batch, metrics
 
     def _apply(self, states: Any, pool: Pool, context: Context, *phases: Any) -> tuple[Any, Pool, Metrics]:
@@ -313,4 +316,4 @@ def _of_round(context: Context, rollouts: Rollouts, index: jax.Array | int) -> C
 
 
 def _without_work(pool: Pool) -> jax.Array:
-    return pool.running & ~(pool.status == Status.RUNNING).any(axis=1)
+    return pool.running & ~pool.unfinished.any(axis=1)

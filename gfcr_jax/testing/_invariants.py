@@ -46,7 +46,7 @@ def _batch(batch: Any) -> Iterator[tuple[Any, str]]:
     members, tokens = batch.status != Status.EMPTY, _tokens(batch)
     written, replayed = tokens & is_written(batch.origin) & members[..., None], batch.reuses > 0
     has_forks = (batch.parent[:, None, :] == np.arange(members.shape[1])[:, None]).any(axis=-1)
-    yield not (batch.status == Status.RUNNING).any(), "The batch holds a rollout that is still running."
+    yield not batch.unfinished.any(), "The batch holds a rollout that is still running."
     yield (
         not (batch.valid | (batch.weight != 0))[~members].any(),
         "An empty place is valid or has a weight. Mask the edit with pool.status != Status.EMPTY.",

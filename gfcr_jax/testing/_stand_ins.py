@@ -89,6 +89,7 @@ class Ticker:
     lengths: Script
     step: jax.Array
     pause_every: int
+    after_burst: Callable[[Pool], Pool] | None = None
 
     def __call__(self, pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
         def more_to_do(carry: tuple[Pool, jax.Array]) -> jax.Array:
@@ -97,9 +98,18 @@ class Ticker:
             short = until_groups is None or done < until_groups
             return _active(pool).any() & short & (ticks < (self.pause_every or 2**30))
 
+        def tick(carry: tuple[Pool, jax.Array]) -> tuple[Pool, jax.Array]:
+            before, ticks = carry
+            pool = self._tick(before)
+            if self.after_burst:
+                ended = _active(before).any(axis=1) & ~_active(pool).any(axis=1)
+                is_due = ended.any() & more_to_do((pool, ticks + 1))
+                pool = jax.lax.cond(is_due, self.after_burst, lambda pool: pool, pool)
+            return pool, ticks + 1
+
         spent = _active(pool) & (pool.length >= _budget(pool))
         start = pool.replace(status=jnp.where(spent, Status.TRUNCATED, pool.status)), jnp.int32(0)
-        decoded, _ = jax.lax.while_loop(more_to_do, lambda carry: (self._tick(carry[0]), carry[1] + 1), start)
+        decoded, _ = jax.lax.while_loop(more_to_do, tick, start)
         return decoded.replace(group_status=pool.group_status)
 
     def _tick(self, pool: Pool) -> Pool:

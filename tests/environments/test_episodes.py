@@ -8,7 +8,7 @@ import pytest
 
 from gfcr_jax import UserError
 from gfcr_jax.data import PromptFormat
-from gfcr_jax.environments import Reply, calculator, code_repair, tools
+from gfcr_jax.environments import Permits, Reply, calculator, code_repair, tools
 from gfcr_jax.environments._episodes import Episode, Episodes
 from gfcr_jax.environments._observations import MARK, shortened
 
@@ -42,17 +42,22 @@ def counter():
 def episodes(tokenizer):
     def build(make, chat="auto", **options):
         format = PromptFormat(tokenizer, chat=chat, tools=getattr(make, "schemas", ()))
-        limits = {"max_turns": 5, "timeout": 30, "max_observation_tokens": 99, "concurrency": 4}
+        limits = {"max_turns": 5, "timeout": 30, "max_observation_tokens": 99, "permits": Permits(4)}
         return Episodes(make, format, tokenizer, **{**limits, "replayable": True, **options})
 
     return build
+
+
+def advance(runner, asked, live):
+    runner.submit(asked, live)
+    return runner.collect([each.key for each in asked])
 
 
 def play(runner, turns, action, *, key=0, start=10, room=999):
     """Adds a model turn and its answer to `turns`."""
     turns.append(("model", [*action.encode(), 0]))
     row = {"start": start, "missing": float("nan"), "array": np.arange(2)}
-    (answer,) = runner.advance([Episode(key, row, f"Q from {start}", list(turns), room)], live=range(9))
+    (answer,) = advance(runner, [Episode(key, row, f"Q from {start}", list(turns), room)], live=range(9))
     turns.append(("environment", answer.tokens))
     return answer
 
@@ -123,12 +128,13 @@ def test_guidance_is_part_of_the_action_only_when_it_starts_the_same_message(epi
 
 
 def test_environments_that_are_no_longer_live_are_closed(episodes, counter):
-    runner = episodes(counter)
+    runner = episodes(counter, permits=Permits(1))  # so that the next step follows the closing
     for key in range(3):
         play(runner, [], "1", key=key)
-    assert runner.advance([], live=[1]) == [] and counter.closed == 2
+    runner.submit([], live=[1])
+    assert not play(runner, [], "1", key=3).done and counter.closed == 2
     runner.close()
-    assert counter.closed == 3
+    assert counter.closed == 4
 
 
 def test_limits_on_turns_and_room_end_the_episode(episodes, counter):
@@ -175,7 +181,7 @@ def test_episodes_step_at_once_and_each_stays_on_one_thread(episodes):
             await asyncio.sleep(0)
 
     runner = episodes(Database)
-    answers = runner.advance([Episode(n, {}, "Q", [("model", [ord(str(n))])], 99) for n in range(4)], ())
+    answers = advance(runner, [Episode(n, {}, "Q", [("model", [ord(str(n))])], 99) for n in range(4)], ())
     runner.close()
     assert [bytes(answer.tokens)[7:8] for answer in answers] == [b"0", b"1", b"2", b"3"]
 
