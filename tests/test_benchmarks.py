@@ -65,6 +65,11 @@ def test_growth():
     assert float(plain[3]) < float(grown[3]) < 10 * float(plain[3])
 
 
+def test_overlap():
+    _, table = run("overlap", "default", "early", "--seconds=0.01", "--width=16", "--groups=2")
+    assert [row[0] for row in table] == ["default", "early"] and all(int(row[5]) > 0 for row in table)
+
+
 def test_selection():
     output, _ = run("selection", "--selectors=greso", "--steps=2")
     assert output.splitlines()[-1].split()[::2] == ["greso", "ms"]

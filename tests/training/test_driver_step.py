@@ -205,3 +205,34 @@ def test_april_learns_the_quickstart_through_the_driver(tmp_path):
         accuracy = [row["eval/accuracy"] for row in gfcr.train(config, tmp_path) if "eval/accuracy" in row]
     print(accuracy)
     assert accuracy[-1] - accuracy[0] >= 0.3
+
+
+@pytest.mark.full
+def test_both_schedulers_overlap_tools_and_rewards_alike():
+    class Echo:
+        def reset(self, row):
+            pass
+
+        def step(self, action):
+            return gfcr.environments.Reply("more", reward=len(action))
+
+        def close(self):
+            pass
+
+    run = Run(
+        gfcr.generate.interact(Echo, max_turns=2, collect=4),
+        gfcr.control.stop_at_answer("never", every=2),
+        gfcr.generate.april(),
+        gfcr.filter.reward("environment", early=True),
+    )
+    with contextlib.closing(run.in_step.sampler.host), contextlib.closing(run.driver_trainer()) as trainer:
+        in_step = list(run.steps(run.in_step, 3))
+        for found, expected in zip(run.steps(trainer, 3), in_step, strict=True):
+            for name in expected.keys() - {
+                "decode/prefills",
+                "decode/copied_tokens",
+                "decode/prefilled_tokens",
+            }:
+                np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
+    for name in ("interact/overlapped_tokens", "rewards/scored_early"):
+        assert sum(metrics[name] for metrics in in_step) > 0
