@@ -60,9 +60,25 @@ def test_the_ranking_stops_a_run_at_its_target_after_a_start_that_failed(tmp_pat
 
 
 def test_growth():
-    _, (plain, grown) = run("growth", "batch", "--steps=2", *SMALL)
-    assert float(grown[2]) > 3 * float(plain[2]) > 0
-    assert float(plain[3]) < float(grown[3]) < 10 * float(plain[3])
+    _, (plain, grown, _) = run("growth", "batch", "--steps=2", *SMALL)
+    assert float(grown[4]) > 3 * float(plain[4]) > 0
+    assert float(plain[6]) < float(grown[6]) < 10 * float(plain[6])
+
+
+@pytest.mark.parametrize("case", ["unused_limit", "long_prompt"])
+def test_growth_trains_about_as_many_tokens_on_both_sides(case):
+    _, (plain, grown, _) = run("growth", case, "--steps=1")
+    assert float(grown[5]) == pytest.approx(float(plain[5]), rel=0.2)
+    assert float(plain[5]) > 500
+
+
+def test_counters_and_that_they_meet_their_targets():
+    _, table = run("counters")
+    assert len(table) == 6
+    for _, platform, held, read, prefilled in table:
+        assert 1 <= float(held) <= 1.1
+        assert 1 <= float(read) <= (1.3 if platform == "cuda" else 1.1)
+        assert float(prefilled) == 1
 
 
 def test_overlap():

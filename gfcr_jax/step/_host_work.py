@@ -41,16 +41,14 @@ class EarlyScoring:
 
 
 def past_waiting_groups(context: Context) -> Context:
-    """The context with a `decode` whose `until_groups` leaves out the groups that await the host.
+    """The context with a `decode` whose counts of finished groups leave out those that await the host.
 
     The sampler counts every group that has nothing to decode.
     """
 
-    def decode(pool: Pool, *, until_groups: jax.Array | int | None = None) -> Pool:
-        if until_groups is not None:
-            only_waits = pool.running & ~_ended(pool) & ~(pool.status == Status.RUNNING).any(axis=1)
-            until_groups = until_groups + only_waits.sum()
-        return context.decode(pool, until_groups=until_groups)
+    def decode(pool: Pool, **counts: Any) -> Pool:
+        only_wait = (pool.running & ~_ended(pool) & ~(pool.status == Status.RUNNING).any(axis=1)).sum()
+        return context.decode(pool, **jax.tree.map(lambda count: count + only_wait, counts))
 
     return dataclasses.replace(context, decode=decode) if context.spec.needs.pause_every else context
 
