@@ -229,11 +229,8 @@ def test_both_schedulers_overlap_tools_and_rewards_alike():
     with contextlib.closing(run.in_step.sampler.host), contextlib.closing(run.driver_trainer()) as trainer:
         in_step = list(run.steps(run.in_step, 3))
         for found, expected in zip(run.steps(trainer, 3), in_step, strict=True):
-            for name in expected.keys() - {
-                "decode/prefills",
-                "decode/copied_tokens",
-                "decode/prefilled_tokens",
-            }:
+            # The engine's counters of KV may differ between the schedulers.
+            for name in ["decode/steps", *(name for name in expected if not name.startswith("decode/"))]:
                 np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
     for name in ("interact/overlapped_tokens", "rewards/scored_early"):
         assert sum(metrics[name] for metrics in in_step) > 0
