@@ -31,6 +31,8 @@ class InStepScheduler:
     poll: Callable[[], jax.Array] | None = None
     """Asked every `poll_every` forward passes whether to give up, which sets `Pool.failed`."""
     poll_every: int = 0
+    after_burst: Callable[[Pool], Pool] | None = None
+    """Runs after a burst in which some group's last running rollout ended, if decoding goes on."""
 
     def __call__(
         self, pool: Pool, *, until_groups: jax.Array | int | None = None, refill_at: int | None = None
@@ -66,9 +68,18 @@ class InStepScheduler:
             due = state.usage.steps // self.poll_every > steps // self.poll_every
             return pool.replace(failed=jax.lax.cond(due, self.poll, lambda: jnp.array(False))), has_current
 
+        def burst_and_hook(before: tuple[Pool, jax.Array]) -> tuple[Pool, jax.Array]:
+            pool, has_current = after = next_burst(before)
+            if self.after_burst is None:
+                return after
+            ended = _decodable(before[0]).any(axis=1) & ~_decodable(pool).any(axis=1)
+            is_due, table = ended.any() & more_to_do(after), pool.replace(decode_state=None)
+            table = jax.lax.cond(is_due, self.after_burst, lambda table: table, table)
+            return table.replace(decode_state=pool.decode_state), has_current
+
         sampled = pool.token_mask & (pool.origin == Origin.SAMPLED)
         has_current = (sampled & (pool.version == self.version)).any(axis=-1)
-        decoded, _ = jax.lax.while_loop(more_to_do, next_burst, (self._loaded(pool), has_current))
+        decoded, _ = jax.lax.while_loop(more_to_do, burst_and_hook, (self._loaded(pool), has_current))
         # Decoding drops no group. Returning the same array tells `chain` not to report a count of drops.
         state = decoded.decode_state.replace(requests=None)
         return decoded.replace(decode_state=state, group_status=pool.group_status)
