@@ -65,7 +65,12 @@ def rope_table(
         if scaling.rope_type == "yarn":
             gain = scaling.attention_factor or yarn_gain(scaling.factor)
     angles = positions.astype(jnp.float32)[:, None, None] * frequencies.astype(np.float32)
-    return gain * jnp.cos(angles), gain * jnp.sin(angles)
+    # XLA would compute these again for every head of every layer, and JAX 0.10 does so even past a barrier.
+    # It cannot past a matrix product.
+    table = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+    table = jnp.matmul(table, np.eye(head_size, dtype=np.float32), precision="highest")
+    cos, sin = jnp.split(gain * table, 2, axis=-1)
+    return cos, sin
 
 
 def rotate(x: jax.Array, table: tuple[jax.Array, jax.Array]) -> jax.Array:
