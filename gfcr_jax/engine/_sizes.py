@@ -86,7 +86,10 @@ class Sizes:
         tail = self.seats // _TAIL_RATIO
         widths = [tail] * (2 * tail >= self.tuning.free_tokens) + [self.seats] * (2 * self.seats <= widest)
         narrow = [Pass(tokens, PassShape(tokens=tokens, width=1, chunks=0)) for tokens in widths]
-        return [*narrow, Pass(self.seats, PassShape(tokens=widest, width=1, chunks=min(self.tuning.chunks, self.seats)))]
+        return [
+            *narrow,
+            Pass(self.seats, PassShape(tokens=widest, width=1, chunks=min(self.tuning.chunks, self.seats))),
+        ]
 
     def drafting_pass(self, drafts: int) -> Pass:
         """The pass that checks drafts. It is no wider than one that would run anyway, so it seats only a few.

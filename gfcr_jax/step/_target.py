@@ -20,7 +20,7 @@ class Defaults:
 
 _CPU = Defaults(
     dtype="float32",
-    decoding=Tuning(page_size=32, burst=4, chunk_tokens=64, chunks=8, free_tokens=8),
+    decoding=Tuning(page_size=16, burst=4, chunk_tokens=64, chunks=8, free_tokens=8),
     microbatch_tokens=512,
     logits_at_once=2**23,
 )

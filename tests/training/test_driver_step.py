@@ -51,7 +51,9 @@ class Run:
     def __init__(self, *parts):
         chain = gfcr.chain(*parts)
         spec = make_spec(chain, prompts=len(PROMPTS), tokens=16, prompt_tokens=3)
-        self.rig = Sampling(PROMPTS, slots=6, model=tiny_model(num_layers=1), rows=spec.rows, needs=spec.needs)
+        self.rig = Sampling(
+            PROMPTS, slots=6, model=tiny_model(num_layers=1), rows=spec.rows, needs=spec.needs
+        )
         sampler = Sampler(
             spec=spec, host=make_context(spec).host, engine=self.rig.engine, forward=self.rig.forward
         )
