@@ -30,7 +30,7 @@ MODEL = models.DecoderConfig(
 
 def tiny_core(*, page_size=4, layout=ONE_DEVICE, dtype=np.float32, attention="auto", **sizes):
     defaults = {"groups": 4, "members": 3, "max_prompt_tokens": 10, "max_length": 24, "slots": 12}
-    tuning = Tuning(page_size=page_size, burst=2, chunk_tokens=8, free_tokens=16)
+    tuning = Tuning(page_size=page_size, burst=2, chunk_tokens=8, chunks=1, free_tokens=16)
     return DecodeCore(
         config=MODEL,
         dtype=dtype,

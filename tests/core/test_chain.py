@@ -77,7 +77,7 @@ def test_a_chain_takes_the_largest_sizes_and_adds_spare_places():
             dataclasses.replace(reuse, name="again"),
         )
     )
-    assert (spec.rows, spec.launch, spec.members, spec.needs.carry_over) == (5, 5, 8, True)
+    assert (spec.rows, spec.launch, spec.members, spec.needs.carry_over) == (6, 5, 8, True)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.support import SMALL_PAGES, Sampling, dense_logprobs, small_config
 
 PROMPTS = [[3, 4, 5], [7, 2], [1, 0, 0, 2, 9, 8, 0, 6, 5], [2, 2, 6, 1, 4]]
 PROMPT_TOKENS = sum(len(prompt) - 1 for prompt in PROMPTS)
-PASS_BY_PASS = dataclasses.replace(SMALL_PAGES, burst=1)
+PASS_BY_PASS = dataclasses.replace(SMALL_PAGES, burst=1, chunk_tokens=16, chunks=4)
 
 
 def scripted(rig, lengths, **limits):
@@ -61,7 +61,7 @@ def test_decoding_stops_for_new_groups_only_once_slots_stand_idle(rig):
 def test_the_tail_of_a_round_runs_in_narrow_passes():
     rig = Sampling(PROMPTS, size=8, slots=32, eos=(99,), tuning=PASS_BY_PASS)
     pool = scripted(rig, [2] * 7 + [16])
-    assert pool.decode_state.usage.places <= (4 + 2) * 32 + 14 * 8  # four prompts, all rollouts, and the tail
+    assert pool.decode_state.usage.places <= (1 + 2) * 32 + 14 * 8  # the prompts, all rollouts, and the tail
     np.testing.assert_allclose(pool.behaviour_logprobs, dense_logprobs(rig.model, PROMPTS, pool), atol=1e-5)
 
 
@@ -84,7 +84,7 @@ def test_the_positions_needed_are_those_that_each_drawn_token_sees(rig):
     usage = scripted(rig, lengths).decode_state.usage
     starts = np.array([len(prompt) for prompt in PROMPTS])[:, None]
     seen = rig.model.config.num_layers * (lengths * starts + lengths * (lengths - 1) // 2).sum()
-    assert seen <= usage.kv_needed <= seen + 4  # a prefill of one token is counted with the draws
+    assert usage.kv_needed == seen + 2  # the second prompt prefills one token, which counts as a draw does
     assert usage.kv_read >= usage.kv_needed
 
 

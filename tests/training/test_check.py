@@ -64,7 +64,7 @@ def test_a_config_that_asks_for_other_hardware_than_the_slice_is_refused(keys, m
 
 def test_a_driver_that_cannot_hold_the_weights_and_kv_is_refused():
     with pytest.raises(gfcr.UserError, match=r"The Driver needs about.*Raise driver.devices"):
-        check(small_config(sampling__scheduler="driver"), Target("cpu", jax.devices()[:1], memory=2**20))
+        check(small_config(sampling__scheduler="driver"), Target("cpu", jax.devices()[:1], memory=2**18))
 
 
 @pytest.mark.parametrize(
