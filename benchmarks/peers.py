@@ -93,9 +93,12 @@ def install(peer: str, base: str, platform: str, out: Path) -> Path:
     return python
 
 
-def run(trainer: str, python: str | Path, job: Job, cache: str, log: Path) -> dict:
-    """Runs the job in a new process, and gives each step's seconds."""
+def run(
+    trainer: str, python: str | Path, job: Job, cache: str, log: Path, checkout: Path | None = None
+) -> dict:
+    """Runs the job in a new process, and gives each step's seconds. `checkout` holds another gfcr_jax."""
     settings = {"JAX_COMPILATION_CACHE_DIR": cache, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    settings |= {"PYTHONPATH": str(checkout.resolve())} if checkout else {}
     with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
         given, result = Path(folder, "job.json"), Path(folder, "result.json")
         given.write_text(json.dumps(dataclasses.asdict(job)))
@@ -139,17 +142,25 @@ def table(results: dict[str, dict], lengths: dict[str, int], matmul_rate: float)
 
 
 def compare(
-    shape: str, job: Job, pythons: dict[str, Path], out: Path, results: dict[str, dict], *, cached: bool
+    shape: str,
+    job: Job,
+    pythons: dict[str, Path],
+    out: Path,
+    results: dict[str, dict],
+    *,
+    cached: bool,
+    baseline: Path | None,
 ) -> None:
     """Fills `results` as each trainer ends, so that a failure loses none of them."""
     entries = [("gfcr_jax", "gfcr", True), ("gfcr_jax, no skipping", "gfcr", False)]
+    entries += [("baseline, no skipping", "gfcr", False)] * bool(baseline)
     for name, trainer, skips in entries + [(peer, peer, False) for peer in pythons]:
         python, log = pythons.get(trainer, sys.executable), out / f"{shape}_{trainer}.log"
         given = dataclasses.replace(job, skip_zero_advantage=skips)
         if trainer != "gfcr":
             given = in_drawn_order(given, results["gfcr_jax"])
         with tempfile.TemporaryDirectory() as cache:
-            results[name] = run(trainer, python, given, cache, log)
+            results[name] = run(trainer, python, given, cache, log, baseline if "baseline" in name else None)
             if cached and name in ("gfcr_jax", "tunix"):
                 again = run(trainer, python, dataclasses.replace(given, steps=1), cache, log)
                 results[name]["cached"] = again["steps"][0]["seconds"][0]
@@ -162,6 +173,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, help="its training set; without it only the sums are timed")
     parser.add_argument("--no-sums", action="store_true", help="time GSM8K alone")
     parser.add_argument("--peers", nargs="*", choices=list(PACKAGES), default=list(PACKAGES))
+    parser.add_argument("--baseline", type=Path, help="a checkout of another commit, to time as well")
     parser.add_argument("--trl-python", default=sys.executable, help="it decides which PyTorch pip finds")
     parser.add_argument("--tunix-python", default="python3.12", help="Tunix needs 3.12 or later")
     parser.add_argument("--steps", type=int, help="timed steps after the first (sums: 4, GSM8K: 2)")
@@ -170,6 +182,8 @@ def main() -> None:
     args = parser.parse_args()
     if "tunix" in args.peers and not shutil.which(args.tunix_python):
         parser.error(f"there is no {args.tunix_python}: give --tunix-python, or --peers trl")
+    if args.baseline and not (args.baseline / "gfcr_jax").is_dir():
+        parser.error(f"{args.baseline} has no gfcr_jax folder: give --baseline the root of a checkout")
     if args.no_sums and not args.gsm8k:
         parser.error("--no-sums leaves nothing to time: give --gsm8k too")
     args.out.mkdir(parents=True, exist_ok=True)
@@ -184,7 +198,8 @@ def main() -> None:
         job, lengths = make_job(problems, args.max_new_tokens or limit)
         results: dict[str, dict] = {}
         try:
-            compare(shape, job, pythons, args.out, results, cached=shape == "sums" and not args.no_restart)
+            cached = shape == "sums" and not args.no_restart
+            compare(shape, job, pythons, args.out, results, cached=cached, baseline=args.baseline)
         finally:
             (args.out / f"{shape}.json").write_text(json.dumps(results, indent=1))
             print(f"\n{shape}\n\n{table(results, lengths, float(rate))}", flush=True)

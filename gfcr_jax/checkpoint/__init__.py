@@ -4,7 +4,7 @@ from gfcr_jax.checkpoint._arrays import HostCopy
 from gfcr_jax.checkpoint._checkpoints import Checkpoints
 from gfcr_jax.checkpoint._describe import describe
 from gfcr_jax.checkpoint._export import export
-from gfcr_jax.checkpoint._kv import KvCopy
+from gfcr_jax.checkpoint._kv import KvCopy, compile_saving
 from gfcr_jax.checkpoint._model_traits import traits_of
 from gfcr_jax.checkpoint._profile import RunningProfile, profile_text, read_profile
 from gfcr_jax.checkpoint._restore import items_of, restore, restore_stores

@@ -25,6 +25,11 @@ def kv_items(core: DecodeCore, kv: DecodeState) -> dict[str, Any]:
     return {"kv": placed} | {f"kv_{index}": layer for index, layer in enumerate(layers)}
 
 
+def compile_saving(core: DecodeCore, kv: DecodeState) -> None:
+    """Compiles what saving needs, so that a run which is told to stop does not wait for that."""
+    to_blocks(core, kv)[1][0]()
+
+
 def restore_kv(
     checkpoint: Checkpoint,
     fresh: DecodeState,

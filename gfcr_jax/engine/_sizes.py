@@ -71,7 +71,8 @@ class Sizes:
     def pages(self) -> int:
         """A shard's pages: the most that it could use, or as many as it has room for."""
         holders = -(-self.sequences // self.shards) if self.reuse_kv else 0
-        prompts = self.groups * -(-self.max_prompt_tokens // self.tuning.page_size)
+        # Members that wait for a slot hold their group's prompt.
+        prompts = self.groups * -(-self.max_prompt_tokens // self.tuning.page_size) if self.members > 1 else 1
         useful = max(holders, self.seats) * self.table_width + prompts
         return useful if self.page_limit is None else min(useful, self.page_limit)
 

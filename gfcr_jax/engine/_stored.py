@@ -22,6 +22,7 @@ from gfcr_jax.models import Axes, Layout, place
 
 BLOCK_AXES: Axes = ("slots", None, "heads")
 _SHARDS: Axes = ("slots",)
+_PAGES_AT_ONCE = 64
 
 Blocks = dict[str, jax.Array]
 """One layer's "keys" and "values", sharded by `BLOCK_AXES`. Positions that hold no token are 0."""
@@ -52,7 +53,7 @@ def to_blocks(core: DecodeCore, state: DecodeState) -> tuple[StoredSequences, li
     # Each shard has a run of `room` blocks, in the order that the table first names them.
     order, home = np.lexsort((first_use, pages // sizes.pages)), pages // sizes.pages
     counts = np.bincount(home, minlength=sizes.shards)
-    room = _rounded_up(int(counts.max()))
+    room = max(int(counts.max()), 1)
     block = home * room + order.argsort() - (np.cumsum(counts) - counts)[home]
 
     table = np.full_like(known.table, NO_PAGE)
@@ -70,10 +71,7 @@ def to_blocks(core: DecodeCore, state: DecodeState) -> tuple[StoredSequences, li
         shards=np.array(sizes.shards, np.int32),
         block_size=np.array(sizes.tuning.page_size, np.int32),
     )
-    wanted = [_by_shard(core.layout, column) for column in (source, length)]
-    return sequences, [
-        functools.partial(_gather, core.kernel, core.layout, layer, *wanted) for layer in state.pages
-    ]
+    return sequences, [functools.partial(_live_blocks, core, layer, source, length) for layer in state.pages]
 
 
 def from_blocks(
@@ -128,10 +126,23 @@ def _filled(computed: np.ndarray, sizes: Sizes) -> np.ndarray:
     return np.clip(computed[:, None] - np.arange(sizes.table_width) * size, 0, size)
 
 
-def _rounded_up(count: int) -> int:
-    """At most a quarter more, and one of few sizes, so that the gather seldom compiles."""
-    unit = 2 ** max(count.bit_length() - 3, 2)
-    return max(-(-count // unit), 1) * unit
+def _live_blocks(core: DecodeCore, pages: Any, source: np.ndarray, length: np.ndarray) -> Blocks:
+    """`_gather` in pieces of one size, joined on the host, so that no number of pages needs a compilation."""
+    layout, room = core.layout, len(source) // core.sizes.shards
+    padded = (np.pad(x.reshape(-1, room), ((0, 0), (0, -room % _PAGES_AT_ONCE))) for x in (source, length))
+    pieces: dict[str, dict[Any, list[np.ndarray]]] = {"keys": {}, "values": {}}
+    for piece in zip(*(np.split(x, x.shape[1] // _PAGES_AT_ONCE, axis=1) for x in padded), strict=True):
+        gathered = _gather(core.kernel, layout, pages, *(_by_shard(layout, x.ravel()) for x in piece))
+        for name, blocks in gathered.items():
+            for shard in blocks.addressable_shards:
+                pieces[name].setdefault(shard.device, []).append(np.asarray(shard.data))
+
+    def joined(name: str) -> jax.Array:
+        shards = [jax.device_put(np.concatenate(own)[:room], device) for device, own in pieces[name].items()]
+        like = gathered[name]
+        return jax.make_array_from_single_device_arrays((len(source), *like.shape[1:]), like.sharding, shards)
+
+    return {name: joined(name) for name in pieces}
 
 
 def _distinct_pages(

@@ -9,7 +9,9 @@ _MOST_ROUNDS = 4  # that refilling cuts a step into; each one calls the rewards 
 
 
 @recorded
-def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | None = None) -> Transform:
+def april(
+    oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | None = None, refill: bool = True
+) -> Transform:
     """Launches more groups than the batch needs, and stops decoding as soon as the batch is full.
 
     Unfinished and surplus groups stay in the pool, and the next step continues them. Each token keeps its
@@ -27,6 +29,8 @@ def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | N
             By default a paused rollout keeps its pages and resumes at no cost.
         max_age: Discard groups still unfinished after this many steps. There is no limit by default,
             because a limit biases training towards short rollouts.
+        refill: Whether new groups may start in the middle of a step, which the paper's do not. It needs an
+            `oversample` above 1.
 
     Prompt 0 fills the first batch after two tokens. Prompt 1 gets its third token from the next policy:
 
@@ -41,7 +45,7 @@ def april(oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | N
     """
     require(oversample >= 1, f"generate.april: oversample must be at least 1, not {oversample}.")
     require(max_age is None or max_age >= 0, f"generate.april: max_age must be 0 or more, not {max_age}.")
-    refills = oversample > 1
+    refills = refill and oversample > 1
 
     def needs(spec: Spec) -> Needs:
         launch = math.ceil(oversample * spec.batch_groups)

@@ -177,7 +177,7 @@ class DriverScheduler:
             np.argwhere(decodable & ~spent).tolist(), key=lambda at: table.serial[at[0]]
         ):
             place = row, member
-            if place in previous and _is_unedited(previous[place], table, place):
+            if place in previous and _is_unedited(previous[place], table, place, self._prompt(table, row)):
                 rollout = previous.pop(place)
                 rollout.budget = int(table.budget[place])
                 if rollout.sequence is not None:
@@ -300,10 +300,12 @@ class DriverScheduler:
             self._decoding.pop(sequence).sequence = None
 
 
-def _is_unedited(rollout: _Running, table: Pool, place: tuple[int, int]) -> bool:
+def _is_unedited(rollout: _Running, table: Pool, place: tuple[int, int], prompt: np.ndarray) -> bool:
     # Tokens decoded ahead under another budget may have passed the new one, or stopped short of it.
     return (
         rollout.id == table.id[place]
+        and rollout.temperature == float(table.temperature[place[0]])
+        and np.array_equal(rollout.prompt, prompt)
         and np.array_equal(rollout.in_pool, table.tokens[place][: table.length[place]])
         and not (rollout.fresh and rollout.budget != table.budget[place])
     )

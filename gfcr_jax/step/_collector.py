@@ -29,7 +29,7 @@ from gfcr_jax.core import (
 from gfcr_jax.errors import require
 from gfcr_jax.step._admission import Cursor, admit, offer
 from gfcr_jax.step._closed_groups import describe_closed, describe_sources
-from gfcr_jax.step._host_work import EarlyScoring, past_waiting_groups, without_waiting
+from gfcr_jax.step._host_work import EarlyScoring, must_wait, past_waiting_groups, without_waiting
 from gfcr_jax.step._live_tokens import over_live_tokens
 from gfcr_jax.step._mix import Mix
 from gfcr_jax.step._probes import Probes
@@ -153,6 +153,7 @@ class Collector:
         states, pool, metrics = self._apply(rollouts.transforms, before, context, "generate")
         moved = ((pool.length != before.length) | (pool.status != before.status)).any(axis=1)
         pool = self._early.at_pause(pool, moved, context)
+        has_work = moved.any() | must_wait(pool, self.spec)
         # A pass for every token is the most that real work can need, even through one slot.
         bounded = opened.passes < min(2 * pool.tokens.size, 2**30)
         earlier = {
@@ -162,7 +163,7 @@ class Collector:
             rollouts=rollouts.replace(pool=pool, transforms=states),
             metrics=opened.metrics | jax.tree.map(jnp.add, earlier, metrics),
             passes=opened.passes + 1,
-            again=bool(self.spec.needs.pause_every) & moved.any() & bounded & ~pool.failed,
+            again=bool(self.spec.needs.pause_every) & has_work & bounded & ~pool.failed,
         )
 
     def generate_all(self, opened: Round, context: Context) -> Round:

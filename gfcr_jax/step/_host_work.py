@@ -53,6 +53,13 @@ def past_waiting_groups(context: Context) -> Context:
     return dataclasses.replace(context, decode=decode) if context.spec.needs.pause_every else context
 
 
+def must_wait(pool: Pool, spec: Spec) -> jax.Array:
+    """[] Whether nothing can decode, and the round needs an answer that the host has yet to give."""
+    status = jnp.where(pool.running[:, None], pool.status, Status.EMPTY)
+    has_a_batch = spec.needs.carry_over & ((pool.ready | _ended(pool)).sum() >= spec.batch_groups)
+    return (status == Status.WAITING).any() & ~(status == Status.RUNNING).any() & ~has_a_batch
+
+
 def without_waiting(pool: Pool) -> Pool:
     """The pool as a step leaves it. The next may run in another process, or with another chain."""
     return pool.replace(status=jnp.where(pool.status == Status.WAITING, Status.STOPPED, pool.status))

@@ -1,7 +1,6 @@
 """The devices that a step is built for, and the defaults that suit them."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +33,7 @@ _ACCELERATOR = Defaults(
 # Of what the weights leave free. Evaluation may hold as much again, and activations need the rest.
 _KV_SHARE = 0.4
 _LEAST_KV_SHARE = 0.1
+_KV_BYTES_IF_UNKNOWN = 4 * 2**30  # as on a CPU, whose memory may differ between the hosts of one run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +86,9 @@ class Target:
 
         It never depends on what is free at the moment, so that a resumed run gets the same pool.
         """
-        memory = self.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return int(max(_KV_SHARE * (memory - resident), _LEAST_KV_SHARE * memory))
+        if self.memory is None:
+            return _KV_BYTES_IF_UNKNOWN
+        return int(max(_KV_SHARE * (self.memory - resident), _LEAST_KV_SHARE * self.memory))
 
     @property
     def defaults(self) -> Defaults:

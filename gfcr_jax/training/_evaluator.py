@@ -21,6 +21,7 @@ from gfcr_jax.core import (
     start_members,
 )
 from gfcr_jax.data import PromptSet
+from gfcr_jax.errors import require
 from gfcr_jax.step import Collector, Params, Policy, Round, finish_groups
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._problems import first_rows, problem_numbers
@@ -79,6 +80,11 @@ class Evaluator:
             pool, columns = jax.device_get(self._sample_rows(params, policy, self.table, first, step))
             if pool.failed:
                 raise host.failure()
+            require(
+                not pool.running.any(),
+                "Evaluation ended with rollouts unfinished, which would count as wrong. A transform with "
+                "in_evaluation=True that sends rollouts back to decode needs Needs(pause_every=...).",
+            )
             parts.append([column[: self.count - first] for column in columns])
             if self.final_answer:
                 sampled = np.zeros_like(pool.correct)

@@ -16,6 +16,7 @@ from gfcr_jax.checkpoint import (
     Identity,
     RunFolder,
     RunningProfile,
+    compile_saving,
     items_of,
     read_profile,
     restore,
@@ -116,6 +117,8 @@ class Run:
             self.folder.check_same_run(identity)
             self._resume(may_change)
             self._check_schedule(job.recipe.minibatches)
+        if self.state.kv is not None and config.checkpoint.kv:
+            compile_saving(self.core, self.state.kv)
         self._saved_step, self._saved_notes = self.step, self._notes()
         any_process(False)  # no file changes until the slowest process has read it
         with failing_together():

@@ -10,7 +10,8 @@ from gfcr_jax import models
 from gfcr_jax.checkpoint._checkpoints import Checkpoints
 from gfcr_jax.checkpoint._kv import KvCopy, kv_items, restore_kv
 from gfcr_jax.core import GroupStatus, Pool, Status
-from gfcr_jax.engine import NO_PAGE, DecodeCore, Sizes, Truncation, Tuning, to_blocks
+from gfcr_jax.engine import NO_PAGE, DecodeCore, Sizes, Truncation, Tuning
+from gfcr_jax.engine._stored import _gather
 from gfcr_jax.models import ONE_DEVICE, make_layout, place
 from gfcr_jax.storage import locate
 from tests.support import make_spec
@@ -125,8 +126,8 @@ def main(folder):
     core = on(2, 1, 2)
     state = paused(core)
     expected, shared, checkpoint = contents(core, state), sharing(core, state), saved(folder, core, state)
-    gather = to_blocks(core, state)[1][0]
-    program = gather.func.lower(*gather.args).compile().as_text()
+    wanted = place(np.zeros(8, np.int32), core.layout.sharding(("slots",), (8,)))
+    program = _gather.lower(core.kernel, core.layout, state.pages[0], wanted, wanted).compile().as_text()
     assert not [name for name in ("all-gather", "all-reduce", "all-to-all", "permute") if name in program]
     for found in restored(checkpoint, core)[0], KvCopy(core, state).put_back(paused(core, 1)):
         np.testing.assert_equal((contents(core, found), sharing(core, found)), (expected, shared))

@@ -98,8 +98,8 @@ def test_served_text_ends_with_the_string():
     assert list(up_to_stop(iter(pieces), ("</a>", "z"))) == [*pieces[:2], ([3], "a>")]
 
 
-def sampling(tokenizer, strings, **engine):
-    rig = Sampling(PROMPTS, model=tiny_model(vocab_size=VOCAB), size=8, tokens=8, slots=6, **engine)
+def sampling(tokenizer, strings, slots=6, **engine):
+    rig = Sampling(PROMPTS, model=tiny_model(vocab_size=VOCAB), size=8, tokens=8, slots=slots, **engine)
     rig.engine.core = dataclasses.replace(rig.engine.core, stop=stop_strings(strings, tokenizer, VOCAB))
     return rig
 
@@ -187,7 +187,7 @@ def test_a_whole_string_that_a_rollout_is_given_ends_it_only_if_the_model_wrote_
 def test_drafts_past_a_string_are_not_kept(plain, tokenizer):
     free, drafting = (
         plain.decode(started(plain)),
-        sampling(tokenizer, STOP, draft=speculate(3).draft),
+        sampling(tokenizer, STOP, slots=4, draft=speculate(3).draft),  # so few that every pass drafts
     )
     truth = jnp.where(free.token_mask, free.tokens, -1)
     pool = drafting.decode(started(drafting).replace(columns={EARLIER_ANSWERS: truth}))

@@ -13,6 +13,7 @@ from gfcr_jax import generate
 from gfcr_jax.core import Status
 from gfcr_jax.environments import Permits, Reply
 from gfcr_jax.environments._background import Background
+from gfcr_jax.generate._ranks import TURN_PAUSE
 from gfcr_jax.testing import ScriptedRun, by_prompt
 
 PATIENCE = 20  # seconds, after which a test fails in place of hanging
@@ -58,6 +59,21 @@ class Episode:
 
     def close(self):
         pass
+
+
+@pytest.mark.slow
+def test_a_round_outlasts_a_call_when_the_only_other_episode_ends_without_a_word():
+    world = World()
+
+    class Releasing(Episode):
+        def close(self):
+            if self.turns:  # prompt 1's episode is over, and its answer is about to be collected
+                threading.Timer(0.5, world.released.set).start()
+
+    interact = generate.interact(lambda: Releasing(world), collect="ready")
+    run = ScriptedRun(interact, outcomes=[[1], [1]], lengths=[[1], [TURN_PAUSE + 2]], max_new_tokens=128)
+    batch, metrics = run.step()
+    assert (metrics["rounds"], batch.ready.sum(), world.steps["p0", 2]) == (1, 2, 1)
 
 
 @pytest.mark.slow

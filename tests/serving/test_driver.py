@@ -83,8 +83,10 @@ def edit_first_tokens(pool):
         lambda pool: pool.abandon(pool.running),
         lambda pool: pool.replace(id=pool.id + 100),
         lambda pool: pool.replace(budget=pool.length + jnp.arange(4) % 2),
+        lambda pool: pool.replace(prompt_id=pool.prompt_id[::-1]),
+        lambda pool: pool.replace(temperature=pool.temperature / 2),
     ],
-    ids=["tokens", "one_dropped", "all_dropped", "replaced", "budgets"],
+    ids=["tokens", "one_dropped", "all_dropped", "replaced", "budgets", "prompts", "temperature"],
 )
 def test_it_follows_what_transforms_do_to_paused_rollouts(decode, rig, edit):
     assert_same(decode(edit(decode(rig.start(), until_groups=1))), rig.decode(edit(rig.decode(until=1))))

@@ -24,8 +24,9 @@ def test_memory_by_part_matches_the_arithmetic():
     weights = 4 * sum(leaf.size for leaf in jax.tree.leaves(gfcr.models.load(small_config().model)))
     assert report.memory["weights"] == weights
     assert report.memory["optimiser"] == pytest.approx(2 * weights, rel=0.01)
-    # Five slots and one prefix, of 96 positions, in 2 layers of keys and values 64 wide.
-    assert report.memory["KV"] == pytest.approx(6 * 96 * 2 * 2 * 64 * 4, rel=0.01)
+    # Five slots of 5 pages and 11 prompts of 3, with 16 positions in 2 layers of keys and values 64 wide.
+    # The tables and tokens add 3%.
+    assert report.memory["KV"] == pytest.approx(1.03 * (5 * 5 + 11 * 3) * 16 * 2 * 2 * 64 * 4, rel=0.01)
     assert report.memory["temporaries"] > weights
     assert "total" in str(report)
 

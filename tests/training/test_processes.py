@@ -74,12 +74,13 @@ def assert_same_steps(found, expected):
 @pytest.mark.slow
 def test_two_processes_stop_together_and_one_goes_on_as_if_it_had_run_alone(start, tmp_path):
     run = tmp_path / "run"
-    statuses, errors = start(run, run, fault="sigterm", flags=[NO_EVAL])
+    # Where APRIL pauses depends on the number of shards, and nothing in GRPO does.
+    statuses, errors = start(run, run, fault="sigterm", flags=[NO_EVAL, "--config.pipeline=grpo"])
     assert statuses == [42, 42], errors
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["2"]
     assert len(list((tmp_path / "scored").iterdir())) == 2
 
-    config = small_config(pipeline="april", steps=4, checkpoint__poll_every=2)
+    config = small_config(pipeline="grpo", steps=4, checkpoint__poll_every=2)
     assert_same_steps(gfcr.train(config, run), gfcr.train(config, tmp_path / "alone"))
 
 
@@ -116,9 +117,13 @@ def test_stop_together_relaunch_slowly_then_move_to_another_mesh(start, tmp_path
     assert main(["export", str(run), str(tmp_path / "model")]) == 0
     assert 0 < abs(models.load(tmp_path / "model").head() - models.load(quickstart.MODEL).head()).max() < 0.01
 
-    assert start(run, flags=[NO_EVAL])[0] == start(tmp_path / "alone", flags=[NO_EVAL])[0] == [0]
+    statuses, (errors,) = start(run, flags=[NO_EVAL])
+    assert statuses == [0]
+    assert "Discarding" not in errors
     assert [row["step"] for row in metrics(run)] == [0, 1, 2, 3, 4]
-    assert_same_steps(metrics(run)[1:], metrics(tmp_path / "alone"))
+    *_, before, last = metrics(run)
+    spent = last["tokens/trained"] + last["tokens/no_gradient"] + last["tokens/dropped"]
+    assert 0 < before["tokens/in_flight"] == spent + last["tokens/in_flight"] - last["tokens/generated"]
 
 
 @pytest.mark.full
