@@ -132,13 +132,16 @@ def coin(rate):
     return right
 
 
-@functools.cache
-def tiny_model(seed=0, vocab_size=11, **options):
+def tiny_config(vocab_size=11, **options):
     sizes = {"hidden_size": 16, "mlp_size": 32, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2}
-    config = models.DecoderConfig(
+    return models.DecoderConfig(
         vocab_size=vocab_size, head_size=4, max_positions=512, rope_theta=100.0, **sizes | options
     )
-    return models.Decoder(config, nnx.Rngs(seed))
+
+
+@functools.cache
+def tiny_model(seed=0, vocab_size=11, **options):
+    return models.Decoder(tiny_config(vocab_size, **options), nnx.Rngs(seed))
 
 
 class Sampling:

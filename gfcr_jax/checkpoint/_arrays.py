@@ -75,13 +75,13 @@ def is_written_here(name: str) -> bool:
     return name.split("/")[1:2] == [f"ocdbt.process_{jax.process_index()}"]
 
 
-def read(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Flat:
-    """Some of a tree's arrays, each with the sharding asked for. A larger shape is padded with zeros."""
+def read(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct], *, padded: bool = False) -> Flat:
+    """Some of a tree's arrays, each with the sharding asked for. If `padded`, zeros fill a larger shape."""
     if not wanted:
         return {}
     places = {
         path: ocp.ArrayRestoreArgs(
-            restore_type=jax.Array, sharding=like.sharding, global_shape=like.shape, strict=False
+            restore_type=jax.Array, sharding=like.sharding, global_shape=like.shape, strict=not padded
         )
         for path, like in wanted.items()
     }

@@ -66,7 +66,7 @@ class Checkpoint:
                 shape[axes.index("slots")] = -(-(shape[axes.index("slots")] + spare) // shards) * shards
             sharding = layout.sharding(axes, shape) or jax.sharding.SingleDeviceSharding(jax.devices()[0])
             wanted[path] = jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype), sharding=sharding)
-        return _arrays.read(self.path / item, wanted)
+        return _arrays.read(self.path / item, wanted, padded="slots" in axes)
 
 
 class Checkpoints:

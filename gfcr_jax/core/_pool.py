@@ -160,6 +160,11 @@ class Pool(struct.PyTreeNode):
         return (self.status == Status.RUNNING) | (self.status == Status.WAITING)
 
     @property
+    def ended(self) -> jax.Array:
+        """[R] The running groups with no unfinished member, which finish when the generate phase is over."""
+        return self.running & ~self.unfinished.any(axis=1)
+
+    @property
     def judged(self) -> jax.Array:
         """[R, G] The fresh, unassisted members with an outcome: the evidence of a prompt's difficulty."""
         return self.fresh & ~self.assisted & jnp.isfinite(self.outcome)
@@ -180,6 +185,12 @@ class Pool(struct.PyTreeNode):
         return (
             jnp.zeros((len(self.serial), 1), jnp.int32) if self.own_prompt is None else self.own_prompt.record
         )
+
+    def can_only_wait(self, spec: Spec) -> jax.Array:
+        """[] Whether no rollout can decode, and the step cannot go on to its update either."""
+        decodes = (self.running[:, None] & (self.status == Status.RUNNING)).any()
+        may_leave_the_rest = spec.needs.carry_over & ((self.ready | self.ended).sum() >= spec.batch_groups)
+        return ~decodes & ~may_leave_the_rest
 
     def prompts(self, table: PromptTable) -> RowPrompts:
         """The prompt that the model sees in each row."""

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -183,7 +182,7 @@ def interact(
         gained = jnp.maximum(sampled - pool.columns[_SAMPLED], 0)
         asked_before = waiting & (pool.columns[_WAITED] >= 0)
         waited = jnp.where(asked_before, pool.columns[_WAITED] + gained.max(), jnp.where(waiting, 0, -1))
-        is_idle = _can_only_wait(pool, spec)
+        is_idle = pool.can_only_wait(spec)
         # An idle device takes only the oldest answers, so that it decodes them while the others arrive.
         due = waiting & (takes_ready | (waited >= lag) | (is_idle & (waited == waited.max())))
 
@@ -246,11 +245,3 @@ def interact(
         apply=apply,
         check=check,
     )
-
-
-def _can_only_wait(pool: Pool, spec: Spec) -> jax.Array:
-    """[] Whether no rollout can decode, and the step cannot go on to its update either."""
-    decodes = (pool.running[:, None] & (pool.status == Status.RUNNING)).any()
-    whole_groups = pool.ready | (pool.running & ~pool.unfinished.any(axis=1))
-    may_leave_the_rest = spec.needs.carry_over & (whole_groups.sum() >= spec.batch_groups)
-    return ~decodes & ~may_leave_the_rest

@@ -52,7 +52,7 @@ class Servicer:
         self.capacity = _REQUESTS_PER_SLOT * engine.max_concurrent_decodes
         self.failed = threading.Event()
         self._places = threading.Semaphore(self.capacity)
-        self._arrivals, self._serials = itertools.count(), itertools.count()
+        self._arrivals = itertools.count()
         self._encoding = threading.Lock()  # a fast tokenizer refuses two threads at once
         self._inboxes: set[queue.SimpleQueue[int | None]] = set()
         self.driver = Driver(engine, on_error=self._end_all_requests)
@@ -131,7 +131,7 @@ class Servicer:
             self.temperature,
             generated=0,
             budget=budget,
-            serial=next(self._serials) % 2**31,
+            serial=arrival % 2**31,
             matched=matched,
         )
         sequence = Sequence(np.array(prompt, np.int32), request, receive)

@@ -196,7 +196,7 @@ class Collector:
         pool = run(finish_groups(rollouts.pool), "score")
         pool = start_members(run(pool.drop(self.spec.is_probe & ~pool.failed), "reopen"))
         # After a failure the finished groups go back, so that a resumed run scores them again.
-        pool = pool.with_group_status(_without_work(pool), GroupStatus.FINISHED)
+        pool = pool.with_group_status(pool.ended, GroupStatus.FINISHED)
         pool = pool.with_group_status(pool.finished & pool.failed, GroupStatus.RUNNING)
         pool = run(pool, "reuse", "drop", "advantage")
         pool = overwrite_rows(pool, start.ready & pool.ready, start)
@@ -300,7 +300,7 @@ def finish_groups(pool: Pool) -> Pool:
 
     A reopened group finishes more than once, and must not keep the penalties of the last time.
     """
-    rows = _without_work(pool) & ~pool.failed  # after a failure, an episode may still await its next turn
+    rows = pool.ended & ~pool.failed  # after a failure, an episode may still await its next turn
     members = rows[:, None] & (pool.status != Status.EMPTY)
     has_score = jnp.isfinite(pool.score)
     valid = has_score | ~pool.scored
@@ -321,7 +321,3 @@ def _of_round(context: Context, rollouts: Rollouts, index: jax.Array | int) -> C
     """The context of a round, or at -1 of `end_step`."""
     prompts = context.prompts.replace(tasks=rollouts.pool.tasks)
     return dataclasses.replace(context.fold_in(index + 1), history=rollouts.history, prompts=prompts)
-
-
-def _without_work(pool: Pool) -> jax.Array:
-    return pool.running & ~pool.unfinished.any(axis=1)

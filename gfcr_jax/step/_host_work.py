@@ -29,15 +29,15 @@ class EarlyScoring:
         decode: Any = context.decode
         if submit is None or self._pauses or not hasattr(decode, "after_burst"):
             return context
-        decode = dataclasses.replace(decode, after_burst=lambda pool: submit(pool, _ended(pool), context))
+        decode = dataclasses.replace(decode, after_burst=lambda pool: submit(pool, pool.ended, context))
         return dataclasses.replace(context, decode=decode)
 
     def at_pause(self, pool: Pool, moved: jax.Array, context: Context) -> Pool:
         """Offers the ended groups that the generate phase left alone. `moved[R]` marks the others."""
         if self._submit is None or not self._pauses:
             return pool
-        goes_on = (moved & pool.running & ~_ended(pool)).any() & ~pool.failed
-        return self._submit(pool, _ended(pool) & ~moved & goes_on, context)
+        goes_on = (moved & pool.running & ~pool.ended).any() & ~pool.failed
+        return self._submit(pool, pool.ended & ~moved & goes_on, context)
 
 
 def past_waiting_groups(context: Context) -> Context:
@@ -47,7 +47,7 @@ def past_waiting_groups(context: Context) -> Context:
     """
 
     def decode(pool: Pool, **counts: Any) -> Pool:
-        only_wait = (pool.running & ~_ended(pool) & ~(pool.status == Status.RUNNING).any(axis=1)).sum()
+        only_wait = (pool.running & ~pool.ended & ~(pool.status == Status.RUNNING).any(axis=1)).sum()
         return context.decode(pool, **jax.tree.map(lambda count: count + only_wait, counts))
 
     return dataclasses.replace(context, decode=decode) if context.spec.needs.pause_every else context
@@ -55,15 +55,9 @@ def past_waiting_groups(context: Context) -> Context:
 
 def must_wait(pool: Pool, spec: Spec) -> jax.Array:
     """[] Whether nothing can decode, and the round needs an answer that the host has yet to give."""
-    status = jnp.where(pool.running[:, None], pool.status, Status.EMPTY)
-    has_a_batch = spec.needs.carry_over & ((pool.ready | _ended(pool)).sum() >= spec.batch_groups)
-    return (status == Status.WAITING).any() & ~(status == Status.RUNNING).any() & ~has_a_batch
+    return (pool.running[:, None] & (pool.status == Status.WAITING)).any() & pool.can_only_wait(spec)
 
 
 def without_waiting(pool: Pool) -> Pool:
     """The pool as a step leaves it. The next may run in another process, or with another chain."""
     return pool.replace(status=jnp.where(pool.status == Status.WAITING, Status.STOPPED, pool.status))
-
-
-def _ended(pool: Pool) -> jax.Array:
-    return pool.running & ~pool.unfinished.any(axis=1)

@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from gfcr_jax import models
 from gfcr_jax.checkpoint._checkpoints import Checkpoints
 from gfcr_jax.checkpoint._kv import KvCopy, kv_items, restore_kv
 from gfcr_jax.core import GroupStatus, Pool, Status
@@ -14,19 +13,9 @@ from gfcr_jax.engine import NO_PAGE, DecodeCore, Sizes, Truncation, Tuning
 from gfcr_jax.engine._stored import _gather
 from gfcr_jax.models import ONE_DEVICE, make_layout, place
 from gfcr_jax.storage import locate
-from tests.support import make_spec
+from tests.support import make_spec, tiny_config
 
-MODEL = models.DecoderConfig(
-    vocab_size=11,
-    hidden_size=16,
-    mlp_size=32,
-    num_layers=2,
-    num_heads=4,
-    num_kv_heads=2,
-    head_size=4,
-    max_positions=512,
-    rope_theta=100.0,
-)
+MODEL = tiny_config()
 
 
 def tiny_core(*, page_size=4, layout=ONE_DEVICE, dtype=np.float32, attention="auto", **sizes):

@@ -102,6 +102,7 @@ def test_a_paused_rollout_resumes_token_for_token_with_no_second_prefill(rig):
     np.testing.assert_array_equal(resumed.tokens, whole.tokens)
     np.testing.assert_array_equal(resumed.behaviour_logprobs, whole.behaviour_logprobs)
     usage = resumed.decode_state.usage
+    assert usage == whole.decode_state.usage
     assert (usage.prompt_tokens, usage.prefilled_tokens) == (sum(len(prompt) - 1 for prompt in PROMPTS), 0)
 
 
