@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -72,3 +73,22 @@ class PagedKernel(abc.ABC):
     @abc.abstractmethod
     def reads(self, work: Any, shape: PassShape) -> jax.Array:
         """How many KV positions one layer reads for the short sequences, needed or not."""
+
+
+class InterleavedKernel(PagedKernel):
+    """Pages are one array [pages, page size, 2 Hkv, D], in which each key head precedes its value head."""
+
+    heads_axis = 2
+
+    def empty(self, pages: int, kv_heads: int, *, scratch: bool = False) -> jax.Array:
+        return jnp.zeros((pages, self.page_size, 2 * kv_heads, self.head_size), self.dtype)
+
+    def write(
+        self, pages: jax.Array, page: jax.Array, offset: jax.Array, k: jax.Array, v: jax.Array
+    ) -> jax.Array:
+        interleaved = jnp.stack([k, v], axis=2).reshape(len(k), -1, self.head_size).astype(self.dtype)
+        return pages.at[page, offset].set(interleaved, mode="drop", wrap_negative_indices=False)
+
+    def read(self, pages: jax.Array, page: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        interleaved = pages[page, offset]
+        return interleaved[:, 0::2], interleaved[:, 1::2]

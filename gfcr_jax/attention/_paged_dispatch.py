@@ -9,11 +9,13 @@ from gfcr_jax.attention._paged import PagedKernel
 from gfcr_jax.attention._paged_bucketed import BucketedKernel
 from gfcr_jax.attention._paged_list import ListKernel
 from gfcr_jax.attention._paged_ragged import RaggedKernel, ragged_obstacle
+from gfcr_jax.attention._paged_triton import TritonKernel
 from gfcr_jax.errors import require
 
 _KERNELS: dict[str, Callable[..., PagedKernel]] = {
     "list": ListKernel,
     "ragged": RaggedKernel,
+    "triton": TritonKernel,
     "bucketed": BucketedKernel,
 }
 PAGED_KERNELS = tuple(_KERNELS)

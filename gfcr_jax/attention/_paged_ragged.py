@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from gfcr_jax.attention._paged import FlatBatch, PagedKernel, PassShape
+from gfcr_jax.attention._paged import FlatBatch, InterleavedKernel, PassShape
 
 _TABLE_BYTES = 512 * 1024  # half of a chip's scalar memory
 _BLOCK_BYTES = 4 * 1024**2  # the kernel holds two blocks of pages in vector memory
@@ -40,24 +40,8 @@ def ragged_obstacle(kv_heads: int, head_size: int, dtype: DTypeLike) -> str | No
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedKernel(PagedKernel):
-    """Pages are one array [pages, page size, 2 Hkv, D], in which each key head precedes its value head."""
-
+class RaggedKernel(InterleavedKernel):
     tile = 32
-    heads_axis = 2
-
-    def empty(self, pages: int, kv_heads: int, *, scratch: bool = False) -> jax.Array:
-        return jnp.zeros((pages, self.page_size, 2 * kv_heads, self.head_size), self.dtype)
-
-    def write(
-        self, pages: jax.Array, page: jax.Array, offset: jax.Array, k: jax.Array, v: jax.Array
-    ) -> jax.Array:
-        interleaved = jnp.stack([k, v], axis=2).reshape(len(k), -1, self.head_size).astype(self.dtype)
-        return pages.at[page, offset].set(interleaved, mode="drop", wrap_negative_indices=False)
-
-    def read(self, pages: jax.Array, page: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
-        interleaved = pages[page, offset]
-        return interleaved[:, 0::2], interleaved[:, 1::2]
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> tuple[RaggedCall, ...]:

@@ -1,0 +1,128 @@
+"""Paged attention on an NVIDIA GPU, as one Triton kernel that walks each sequence's pages."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from gfcr_jax.attention._paged import FlatBatch, InterleavedKernel, PassShape
+from gfcr_jax.attention._paged_items import MASKED, QueryTiles, Sums, chunk_tiles, short_tiles
+
+_LEAST_ROWS = 16  # of a matrix that tensor cores multiply
+
+
+class Walk(struct.PyTreeNode):
+    """What the kernel needs of a pass with B tokens."""
+
+    table: jax.Array  # [S, M]
+    tiles: tuple[QueryTiles, ...]  # of the short sequences, and of the chunks if there are any
+    covered: tuple[jax.Array, ...]  # [B] for each: the rows that are in one of its tiles
+    reads: jax.Array  # []
+
+
+@dataclasses.dataclass(frozen=True)
+class TritonKernel(InterleavedKernel):
+    tile = 64
+
+    programs: int = 4096
+    most_parts: int = 16
+    warps: int = 4
+    stages: int = 2
+
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3))
+    def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Walk:
+        tiles = [short_tiles(batch, shape)]
+        if shape.chunks:
+            tiles.append(chunk_tiles(batch, shape, self._chunk_queries))
+        covered = (each.places(0, 0, shape.tokens) >= 0 for each in tiles)
+        reads = tiles[0].pages(self.page_size, window)[1].sum() * self.page_size
+        return Walk(batch.table, tuple(tiles), tuple(covered), reads)
+
+    @functools.partial(jax.jit, static_argnums=(0, 4, 5))
+    def attend(
+        self, q: jax.Array, pages: jax.Array, work: Walk, shape: PassShape, window: int | None
+    ) -> jax.Array:
+        # A few long sequences would leave most of the GPU idle, so each is cut into parts.
+        parts = min(max(self.programs // (work.tiles[0].most_used * self.kv_heads), 1), self.most_parts)
+        output = jnp.zeros_like(q)
+        kinds = (shape.width, parts), (self._chunk_queries, 1)
+        for tiles, covered, (queries, parts) in zip(work.tiles, work.covered, kinds, strict=False):
+            mixed, log_total = self._call(q, pages, work.table, tiles, queries, parts, window)
+            merged = (mixed * jax.nn.softmax(log_total, axis=0)[..., None]).sum(axis=0)
+            output = jnp.where(covered[:, None, None], merged.astype(q.dtype), output)
+        return output
+
+    def reads(self, work: Walk, shape: PassShape) -> jax.Array:
+        return work.reads
+
+    @property
+    def _chunk_queries(self) -> int:
+        return max(self.tile // (self.heads // self.kv_heads), 1)
+
+    def _call(
+        self,
+        q: jax.Array,
+        pages: jax.Array,
+        table: jax.Array,
+        tiles: QueryTiles,
+        queries: int,
+        parts: int,
+        window: int | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each part's output [parts, B, H, D], and the log of its total weight. Only the tiles' rows are set."""
+        # Pallas is experimental and slow to import, so only those who use it depend on it.
+        from jax.experimental import pallas as pl
+        from jax.experimental.pallas import triton
+
+        share, size = self.heads // self.kv_heads, self.page_size
+        rows = max(pl.next_power_of_2(queries * share), _LEAST_ROWS)
+
+        def kernel(q: Any, pages: Any, table: Any, tiles: Any, output: Any, log_total: Any) -> None:
+            part, kv_head, index = (pl.program_id(axis) for axis in (2, 0, 1))
+            tile = jax.tree.map(lambda column: column[index], tiles)
+            query, head = jax.lax.div(jnp.arange(rows), share), jax.lax.rem(jnp.arange(rows), share)
+            place, used = (tile.row + query, kv_head * share + head), query < tile.count
+            vectors = *(each[:, None] for each in place), jnp.arange(self.head_size)[None]
+            own = triton.load(q.at[vectors], mask=used[:, None], other=0)
+
+            def add_page(column: jax.Array, sums: Sums) -> Sums:
+                page, position = table[tile.sequence, column], column * size + jnp.arange(size)
+                written = (position < tile.position + tile.count)[:, None]
+                k, v = (
+                    triton.load(pages.at[page, :, 2 * kv_head + which], mask=written, other=0)
+                    for which in range(2)
+                )
+                distance = tile.position + query[:, None] - position[None]
+                visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
+                scores = jnp.einsum("qd,kd->qk", own, k, preferred_element_type=jnp.float32)
+                scores = jnp.where(visible, scores, MASKED)
+                peak, total, mixed = sums
+                new_peak = jnp.maximum(peak, scores.max(axis=1))
+                weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+                new = jnp.dot(weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+                return new_peak, total * rescale + weights.sum(axis=1), mixed * rescale[:, None] + new
+
+            first, count = tile.pages(size, window)
+            begin, end = (first + jax.lax.div(count * each, parts) for each in (part, part + 1))
+            zeros = jnp.zeros(rows, jnp.float32)
+            start = zeros + MASKED, zeros, jnp.zeros((rows, self.head_size), jnp.float32)
+            peak, total, mixed = jax.lax.fori_loop(begin, end, add_page, start)
+            total = jnp.maximum(total, 1)  # a part may have no page
+            triton.store(output.at[part, *vectors], mixed / total[:, None], mask=used[:, None])
+            triton.store(log_total.at[part, *place], peak + jnp.log(total), mask=used)
+
+        def call(interpret: bool, *arguments: Any) -> Any:
+            return pl.pallas_call(
+                kernel,
+                [jax.ShapeDtypeStruct((parts, *q.shape[:axes]), jnp.float32) for axes in (3, 2)],
+                grid=(self.kv_heads, len(tiles.count), parts),
+                compiler_params=triton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
+                interpret=interpret,
+                name="paged_attention",
+            )(*arguments)
+
+        compiled, interpreted = (functools.partial(call, interpret) for interpret in (False, True))
+        return jax.lax.platform_dependent(q, pages, table, tiles, cpu=interpreted, default=compiled)
