@@ -30,7 +30,9 @@ def main(folder: str, *more: str) -> None:
     options = ["--no-deps", "--only-binary=:all:", "--python-version=3.12", f"--dest={folder}"]
     options += [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_17", "2014")]
     options += [f"--constraint={Path(__file__).parents[1] / 'constraints.txt'}"]
-    subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", *options, *MISSING, *more], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "--quiet", *options, *MISSING, *more], check=True
+    )
     print(f"{folder} holds {sum(file.stat().st_size for file in Path(folder).iterdir()) / 2**20:.1f} MiB.")
 
 

@@ -5,14 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hardware.workload import Workload, seconds
 
 from gfcr_jax import attention, models
 from gfcr_jax.errors import UserError
 from gfcr_jax.step import Target
-from hardware.workload import Workload, seconds
 
-PAGED = {"cuda": ("triton", "bucketed"), "rocm": ("bucketed",), "tpu": ("ragged", "list"), "cpu": ("list",)}
-PACKED = {"cuda": ("cudnn",), "tpu": ("splash",)}
+PAGED = {"cuda": ("triton", "bucketed"), "tpu": ("ragged", "list"), "cpu": ("list",)}
+PACKED = {"cuda": ("triton", "cudnn"), "tpu": ("splash",)}
 _REPEATS = 16  # in one program, so that the time to call it does not count
 
 
@@ -35,7 +35,7 @@ def paged(workload: Workload) -> dict:
     lengths = workload.prompt_tokens + workload.lengths(workload.groups * workload.group_size)
     return {
         name: _or_refusal(lambda name=name: time_paged(attention.paged_kernel(name, **heads), lengths))
-        for name in PAGED[target.platform]
+        for name in PAGED.get(target.kernels, ("bucketed",))
     }
 
 
@@ -97,7 +97,7 @@ def packed(workload: Workload) -> dict:
         errors = map(_error, with_gradients(name, qkv, packing), with_gradients(None, qkv, packing))
         return {"error": max(errors), "seconds": seconds(with_gradients, name, qkv, packing)}
 
-    names = (*PACKED.get(Target.local().platform, ()), "blockwise", "dense")
+    names = (*PACKED.get(Target.local().kernels, ()), "blockwise", "dense")
     return {name: _or_refusal(functools.partial(measure, name)) for name in names}
 
 

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
+from hardware.workload import Workload
 from throughput import stopwatch
 
 import gfcr_jax as gfcr
 from gfcr_jax import quickstart
-from hardware.workload import Workload
 
 _BATCHES = 16  # of prompts, so that none comes twice
 _KEPT = (
@@ -49,7 +50,9 @@ class Run:
     """An algorithm whose step is compiled ahead, and timed in two halves."""
 
     def __init__(self, workload: Workload, model: gfcr.models.Decoder, generator: gfcr.Transform, **settings):
-        digits = np.random.default_rng(0).integers(10, size=(_BATCHES * workload.groups, workload.prompt_tokens))
+        digits = np.random.default_rng(0).integers(
+            10, size=(_BATCHES * workload.groups, workload.prompt_tokens)
+        )
         rows = [{"prompt": "".join(row)} for row in digits.astype(str)]
         tokenizer = gfcr.data.load_tokenizer(quickstart.MODEL)
         self.decoding: dict[int, float] = {}
@@ -75,7 +78,9 @@ class Run:
 
     def compile(self, params) -> None:
         start, program = time.perf_counter(), self.algorithm.program
-        self.step = program.step.lower(jax.eval_shape(program.first_state, params, 0), *self.arguments).compile()
+        self.step = program.step.lower(
+            jax.eval_shape(program.first_state, params, 0), *self.arguments
+        ).compile()
         self.compiling = time.perf_counter() - start
 
     def take(self, count: int) -> list[dict]:
@@ -96,13 +101,14 @@ def random_model(workload: Workload) -> gfcr.models.Decoder:
 def steps(workload: Workload, rates: dict) -> dict:
     model = random_model(workload)
     sync, april = (Run(workload, model, each) for each in (gfcr.generate.sync(), gfcr.generate.april()))
-    params = jax.eval_shape(lambda: sync.algorithm.init().params)
+    params = nnx.to_pure_dict(nnx.state(model))
     with concurrent.futures.ThreadPoolExecutor() as threads:
         list(threads.map(lambda run: run.compile(params), (sync, april)))
     # A first step loads the kernels, and APRIL's also starts from an empty pool.
     rows = {"sync": sync.take(3), "april": april.take(5)}
     mean = {
-        name: {key: np.mean([row[key] for row in taken[1:]]) for key in taken[0]} for name, taken in rows.items()
+        name: {key: np.mean([row[key] for row in taken[1:]]) for key in taken[0]}
+        for name, taken in rows.items()
     }
     decoded = {name: each["tokens/generated"] / each["decoding_seconds"] for name, each in mean.items()}
     return {

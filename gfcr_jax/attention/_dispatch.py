@@ -10,12 +10,13 @@ from jax.typing import DTypeLike
 from gfcr_jax.attention._blockwise import blockwise_attention
 from gfcr_jax.attention._cudnn import cudnn_attention
 from gfcr_jax.attention._packing import Packing
+from gfcr_jax.attention._triton_call import triton_obstacle
 from gfcr_jax.errors import require
 from gfcr_jax.models import attention
 
-IMPLEMENTATIONS = ("dense", "blockwise", "splash", "cudnn")
+IMPLEMENTATIONS = ("dense", "blockwise", "splash", "triton", "cudnn")
 
-_KERNELS = {"tpu": "splash", "cuda": "cudnn"}
+_KERNELS = {"tpu": ["splash"], "cuda": ["triton", "cudnn"]}
 _SPLASH_MAX_TOKENS = 2**16  # two token offsets are packed into one int32
 _CUDNN_MAX_TOKENS = 2**15  # a mask of 2 GiB, and as much for the gradient that cuDNN computes for it
 _SPLASH_TOKENS_TIMES_WINDOW = 2**25  # keeps the stored masks of a window under 1 GiB
@@ -41,7 +42,7 @@ def packed_attention(
         v: [N, Hkv, D].
         packing: the group, rollout and position of each token.
         window: how many positions a query sees, its own included; None for all.
-        implementation: one of `IMPLEMENTATIONS`. "splash" compiles only for a TPU, "cudnn" only for CUDA.
+        implementation: one of `IMPLEMENTATIONS`. "splash" is for TPUs, and "triton" and "cudnn" for CUDA.
 
     Returns:
         [N, H, D] in the dtype of `q`. Values at padding are finite, and differ between implementations.
@@ -62,6 +63,10 @@ def packed_attention(
     if implementation == "cudnn":
         return cudnn_attention(q, k, v, packing, window)
     # Pallas is experimental and slow to import, so only those who use it depend on it.
+    if implementation == "triton":
+        from gfcr_jax.attention._triton import triton_attention
+
+        return triton_attention(q, k, v, packing, window)
     from gfcr_jax.attention._splash import splash_attention
 
     return splash_attention(q, k, v, packing, window)
@@ -73,18 +78,20 @@ def choose_implementation(
     """What "auto" stands for: the platform's kernel where it applies, else dense or blockwise by length.
 
     Args:
-        platform: "cpu", "tpu", "cuda" or "rocm".
+        platform: "cpu", "tpu", "cuda" or another kind of GPU.
         tokens: N, the length of a microbatch.
         head_size: D.
         dtype: that of q, k and v.
         windows: each layer's window, or None where it has none.
     """
-    kernel = _KERNELS.get(platform)
-    if kernel is not None and _obstacle(kernel, tokens, head_size, dtype) is None:
-        widest = max((_effective_window(window, tokens) or 0 for window in windows), default=0)
-        masks_are_large = kernel == "splash" and tokens * widest > _SPLASH_TOKENS_TIMES_WINDOW
-        needs_hopper = kernel == "cudnn" and head_size > 128
-        if not (masks_are_large or needs_hopper):
+    widest = max((_effective_window(window, tokens) or 0 for window in windows), default=0)
+    unsuited = {
+        "splash": tokens * widest > _SPLASH_TOKENS_TIMES_WINDOW,
+        # Larger heads need Hopper. Older JAX asks for the mask's gradient, at N x N memory for each head.
+        "cudnn": head_size > 128 or jax.__version_info__ < (0, 12),
+    }
+    for kernel in _KERNELS.get(platform, ()):
+        if _obstacle(kernel, tokens, head_size, dtype) is None and not unsuited.get(kernel):
             return kernel
     dense_tokens = _DENSE_CPU_TOKENS if platform == "cpu" else _DENSE_ACCELERATOR_TOKENS
     return "dense" if tokens <= dense_tokens else "blockwise"
@@ -99,6 +106,8 @@ def _obstacle(implementation: str, tokens: int, head_size: int, dtype: DTypeLike
     """Why an implementation cannot run this case, or None if it can."""
     if implementation == "splash" and tokens > _SPLASH_MAX_TOKENS:
         return f"takes at most {_SPLASH_MAX_TOKENS} tokens in a microbatch, not {tokens}"
+    if implementation == "triton":
+        return triton_obstacle(head_size, dtype)
     if implementation == "cudnn":
         if jnp.dtype(dtype) != jnp.bfloat16:
             return f"needs bfloat16, not {jnp.dtype(dtype)}"

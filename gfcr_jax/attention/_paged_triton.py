@@ -10,6 +10,7 @@ from flax import struct
 
 from gfcr_jax.attention._paged import FlatBatch, InterleavedKernel, PassShape
 from gfcr_jax.attention._paged_items import MASKED, QueryTiles, Sums, chunk_tiles, short_tiles
+from gfcr_jax.attention._triton_call import product, triton_call
 
 _LEAST_ROWS = 16  # of a matrix that tensor cores multiply
 
@@ -30,7 +31,6 @@ class TritonKernel(InterleavedKernel):
     programs: int = 4096
     most_parts: int = 16
     warps: int = 4
-    stages: int = 2
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Walk:
@@ -72,7 +72,7 @@ class TritonKernel(InterleavedKernel):
         parts: int,
         window: int | None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Each part's output [parts, B, H, D], and the log of its total weight. Only the tiles' rows are set."""
+        """Each part's output [parts, B, H, D], and its log total weight. Only the tiles' rows are set."""
         # Pallas is experimental and slow to import, so only those who use it depend on it.
         from jax.experimental import pallas as pl
         from jax.experimental.pallas import triton
@@ -80,7 +80,7 @@ class TritonKernel(InterleavedKernel):
         share, size = self.heads // self.kv_heads, self.page_size
         rows = max(pl.next_power_of_2(queries * share), _LEAST_ROWS)
 
-        def kernel(q: Any, pages: Any, table: Any, tiles: Any, output: Any, log_total: Any) -> None:
+        def paged_kernel(q: Any, pages: Any, table: Any, tiles: Any, output: Any, log_total: Any) -> None:
             part, kv_head, index = (pl.program_id(axis) for axis in (2, 0, 1))
             tile = jax.tree.map(lambda column: column[index], tiles)
             query, head = jax.lax.div(jnp.arange(rows), share), jax.lax.rem(jnp.arange(rows), share)
@@ -97,12 +97,12 @@ class TritonKernel(InterleavedKernel):
                 )
                 distance = tile.position + query[:, None] - position[None]
                 visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
-                scores = jnp.einsum("qd,kd->qk", own, k, preferred_element_type=jnp.float32)
+                scores = product("qd,kd->qk", own, k)
                 scores = jnp.where(visible, scores, MASKED)
                 peak, total, mixed = sums
                 new_peak = jnp.maximum(peak, scores.max(axis=1))
                 weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-                new = jnp.dot(weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+                new = product("qk,kd->qd", weights, v)
                 return new_peak, total * rescale + weights.sum(axis=1), mixed * rescale[:, None] + new
 
             first, count = tile.pages(size, window)
@@ -114,15 +114,8 @@ class TritonKernel(InterleavedKernel):
             triton.store(output.at[part, *vectors], mixed / total[:, None], mask=used[:, None])
             triton.store(log_total.at[part, *place], peak + jnp.log(total), mask=used)
 
-        def call(interpret: bool, *arguments: Any) -> Any:
-            return pl.pallas_call(
-                kernel,
-                [jax.ShapeDtypeStruct((parts, *q.shape[:axes]), jnp.float32) for axes in (3, 2)],
-                grid=(self.kv_heads, len(tiles.count), parts),
-                compiler_params=triton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
-                interpret=interpret,
-                name="paged_attention",
-            )(*arguments)
-
-        compiled, interpreted = (functools.partial(call, interpret) for interpret in (False, True))
-        return jax.lax.platform_dependent(q, pages, table, tiles, cpu=interpreted, default=compiled)
+        like = [jax.ShapeDtypeStruct((parts, *q.shape[:axes]), jnp.float32) for axes in (3, 2)]
+        grid, row_bytes = (self.kv_heads, len(tiles.count), parts), self.head_size * self.dtype.itemsize
+        return triton_call(
+            paged_kernel, like, grid, q, pages, table, tiles, row_bytes=row_bytes, warps=self.warps
+        )

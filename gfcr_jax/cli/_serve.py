@@ -99,7 +99,7 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
         config=config,
         dtype=jnp.dtype(args.dtype or defaults.dtype),
         sizes=sizes,
-        platform=target.platform,
+        platform=target.kernels,
         eos_ids=tokenizer.eos_ids,
         truncation=Truncation(args.top_k, args.top_p),
         stop=stop_strings(stop, tokenizer, config.vocab_size),

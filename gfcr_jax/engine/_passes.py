@@ -17,7 +17,7 @@ from gfcr_jax.engine._sampling import Truncation, draw, tempered
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import Requests
 from gfcr_jax.engine._stop import StopStrings
-from gfcr_jax.models import Axes, Decoder, Layout
+from gfcr_jax.models import Axes, Decoder, Layout, full_precision
 
 _SEATS: Axes = ("slots",)
 _HEADS: Axes = ("slots", "heads")
@@ -71,10 +71,11 @@ class PassRunner:
         """
         per_shard = self.layout.per_shard
         flat = per_shard(self._local_batch, (_SEATS, (), _SEATS), _SEATS)(seats, known, drafts)
-        pages, hidden = self._forward(model, pages, flat)
-        hidden = per_shard(self._local_rows, (_SEATS, _SEATS), _SEATS)(hidden, flat.first)
+        with full_precision(self.kernel.dtype):
+            pages, hidden = self._forward(model, pages, flat)
+            logits = model.logits(per_shard(self._local_rows, (_SEATS, _SEATS), _SEATS)(hidden, flat.first))
         vocab = "vocab" if model.config.vocab_size % self.layout.ways("vocab") == 0 else None
-        logits = self.layout.constrain(model.logits(hidden), "slots", vocab)
+        logits = self.layout.constrain(logits, "slots", vocab)
         extend = functools.partial(self._local_extend, self.layout.cut_over(vocab))
         inputs = _SEATS, ("slots", vocab), _SEATS, _SEATS, _SEATS
         return (

@@ -10,7 +10,15 @@ from flax import nnx
 
 from gfcr_jax.errors import UserError
 from gfcr_jax.models._config import DecoderConfig
-from gfcr_jax.models._layers import FusedLayer, Layer, RMSNorm, attention, random_matrix, weights_on_the_left
+from gfcr_jax.models._layers import (
+    FusedLayer,
+    Layer,
+    RMSNorm,
+    attention,
+    embed,
+    random_matrix,
+    weights_on_the_left,
+)
 from gfcr_jax.models._rope import rope_table
 
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
@@ -69,7 +77,7 @@ class Decoder(nnx.Module):
                 `attend` must then be pure; otherwise it may have side effects, such as collecting a cache.
         """
         config = self.config
-        x = self.embedding[...][tokens]
+        x = embed(self.embedding[...], tokens)
         if config.family.scaled_embedding:
             x *= config.hidden_size**0.5
         table = functools.partial(rope_table, positions, config.head_size)

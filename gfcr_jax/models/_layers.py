@@ -1,5 +1,6 @@
 """The parts of a decoder layer."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._rope import rotate
@@ -30,6 +32,22 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def random_matrix(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
+
+
+def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager:
+    """Inside this, float32 means float32. Otherwise TPUs multiply it as bfloat16, and GPUs as TF32."""
+    return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
+
+
+@jax.custom_jvp
+def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`table[tokens]`. Its gradient adds up in float32, since a common token has thousands of terms."""
+    return table[tokens]
+
+
+embed.defjvps(
+    lambda tangent, rows, table, tokens: tangent.astype(jnp.float32)[tokens].astype(rows.dtype), None
+)
 
 
 @jax.jit

@@ -11,6 +11,7 @@ import optax
 
 from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status, map_rows
 from gfcr_jax.errors import require
+from gfcr_jax.models import full_precision
 from gfcr_jax.objectives import Batch, Correction, Objective, has_kl
 from gfcr_jax.step._collector import sampled_tokens
 from gfcr_jax.step._live_tokens import over_live_tokens
@@ -150,7 +151,8 @@ class Learner:
             return loss_of(tables[0])[0], tables
 
         def accumulate(which: jax.Array, carry: tuple[Params, Tables]) -> tuple[Params, Tables]:
-            gradients, tables = jax.grad(microbatch_loss, has_aux=True)(params, carry[1], which)
+            with full_precision(policy.dtype):
+                gradients, tables = jax.grad(microbatch_loss, has_aux=True)(params, carry[1], which)
             return self.forward.layout.constrain_weights(optax.tree.add(carry[0], gradients)), tables
 
         plan = self.forward.plan(batch, prompts, computed)

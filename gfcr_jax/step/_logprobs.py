@@ -92,12 +92,13 @@ class PackedForward:
         """Log-probs and entropies of the tokens `wanted[R, G, T]`; 0 elsewhere."""
         plan = self.plan(pool, prompts, wanted)
         zeros = jnp.zeros_like(pool.behaviour_logprobs)
-        return jax.lax.fori_loop(
-            0,
-            self.passes(plan),
-            lambda which, tables: self.fill_pass(tables, model, pool, prompts, wanted, plan, which),
-            (zeros, zeros),
-        )
+        with models.full_precision(model.head().dtype):
+            return jax.lax.fori_loop(
+                0,
+                self.passes(plan),
+                lambda which, tables: self.fill_pass(tables, model, pool, prompts, wanted, plan, which),
+                (zeros, zeros),
+            )
 
 
 def round_up(value: int, multiple: int) -> int:

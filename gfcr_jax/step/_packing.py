@@ -2,7 +2,7 @@
 
 A microbatch reads `prompt[:-1], rollout, rollout, ..., next prompt[:-1], ...`. A rollout's inputs are the
 prompt's last token and its own tokens but the last, so each input predicts exactly one of its tokens.
-A rollout is never split; a group that is repeats its prompt in the next microbatch.
+A rollout is never split; a group that is repeats its prompt in each of its microbatches.
 """
 
 import jax
@@ -14,7 +14,7 @@ from gfcr_jax.core import Pool, PromptTable
 
 
 class Plan(struct.PyTreeNode):
-    """Where each of the n = R x G rollouts goes, in packing order. One that is left out takes no room."""
+    """Where each of the n = R x G rollouts goes, by microbatch and place. Those left out come last."""
 
     rollout: jax.Array  # [n] row x G + member
     microbatch: jax.Array  # [n]
@@ -25,25 +25,27 @@ class Plan(struct.PyTreeNode):
 def plan(pool: Pool, prompts: PromptTable, members: jax.Array, size: int) -> Plan:
     """Fills microbatches of `size` tokens with the rollouts that `members[R, G]` marks.
 
-    The longest prompts go first: they cost most to repeat, and the first group has a whole microbatch.
+    Groups go in turn, those with the longest prompts first, since they cost most to repeat. A group's longest
+    rollout goes first. Each joins its group's prompt where there is room, or else takes the first gap.
     """
-    prompt_lengths = pool.prompts(prompts).lengths(jnp.arange(len(members)))
-    order = jnp.arange(members.size).reshape(members.shape)[jnp.argsort(-prompt_lengths)].ravel()
-    rows = order // members.shape[1]
-    shared = prompt_lengths[rows] - 1
-    lengths = jnp.where(members, pool.length, 0).ravel()[order]
+    rows = jnp.repeat(jnp.arange(len(members)), members.shape[1])
+    shared = pool.prompts(prompts).lengths(rows) - 1
+    lengths = jnp.where(members, pool.length, 0).ravel()
+    order = jnp.lexsort((-lengths, rows, -shared))
 
-    def place(carry: tuple[jax.Array, ...], rollout: tuple[jax.Array, ...]) -> tuple[tuple, tuple]:
-        (microbatch, end, last_row), (row, prompt, length) = carry, rollout
-        end_here = end + length + jnp.where(row == last_row, 0, prompt)
-        fits = end_here <= size
-        placed = microbatch + ~fits, jnp.where(fits, end_here, prompt + length), row
-        carry = jax.tree.map(lambda new, old: jnp.where(length > 0, new, old), placed, carry)
-        return carry, carry[:2]
+    def place(filled: tuple[jax.Array, jax.Array], rollout: tuple[jax.Array, ...]) -> tuple[tuple, tuple]:
+        (ends, last_rows), (row, prompt, length) = filled, rollout
+        ends_with_it = ends + length + jnp.where(last_rows == row, 0, prompt)
+        microbatch = jnp.argmax((ends_with_it <= size) * (1 + (last_rows == row)))
+        chosen = (jnp.arange(len(ends)) == microbatch) & (length > 0)
+        filled = jnp.where(chosen, ends_with_it, ends), jnp.where(chosen, row, last_rows)
+        return filled, (jnp.where(length > 0, microbatch, len(ends)), ends_with_it[microbatch])
 
-    start = jnp.int32(0), jnp.int32(0), jnp.int32(-1)
-    (last, end, _), (microbatch, ends) = jax.lax.scan(place, start, (rows, shared, lengths))
-    return Plan(rollout=order, microbatch=microbatch, end=ends, count=last + (end > 0))
+    empty = jnp.zeros_like(rows)
+    rollouts = rows[order], shared[order], lengths[order]
+    (filled, _), (microbatch, ends) = jax.lax.scan(place, (empty, empty - 1), rollouts)
+    microbatch, ends, order = jax.lax.sort((microbatch, ends, order), num_keys=2)
+    return Plan(rollout=order, microbatch=microbatch, end=ends, count=(filled > 0).sum())
 
 
 def build(

@@ -78,7 +78,7 @@ class Settings:
     skip_zero_advantage: bool = _setting("learner.skip_zero_advantage", True, _SWITCH)
     remat: bool = _setting("learner.remat", False, _SWITCH)
     attention: str = _setting(
-        "learner.attention", "auto", one_of("auto", "dense", "blockwise", "splash", "cudnn")
+        "learner.attention", "auto", one_of("auto", "dense", "blockwise", "splash", "triton", "cudnn")
     )
     mesh_data: int | None = _setting("mesh.data", None, at_least(1))
     mesh_fsdp: int | None = _setting("mesh.fsdp", None, at_least(1))

@@ -21,6 +21,7 @@ from gfcr_jax.step._target import Target
 
 _DEFAULT_MAX_SLOTS = 256
 _DEFAULT_PROMPT_ROOM = 512
+_KERNEL_PLATFORMS = {"ragged": "tpu", "splash": "tpu", "triton": "cuda", "cudnn": "cuda"}
 
 
 class Setup:
@@ -117,11 +118,8 @@ class Setup:
         )
 
     def _core(self, host: Host, spec: Spec, truncation: Truncation) -> DecodeCore:
-        settings, shards, platform = self.settings, self.layout.ways("slots"), self.target.platform
-        require(
-            settings.sampling_attention != "ragged" or platform == "tpu",
-            f"sampling.attention='ragged' needs tpu, not {platform}. Use 'auto'.",
-        )
+        settings, shards = self.settings, self.layout.ways("slots")
+        self._require_kernel("sampling.attention", settings.sampling_attention)
         sizes = Sizes(
             groups=spec.rows,
             members=spec.members,
@@ -139,7 +137,7 @@ class Setup:
             eos_ids=host.tokenizer.eos_ids,
             stop=stop_strings(host.text.stop, host.tokenizer, self.model.vocab_size),
             truncation=truncation,
-            platform=platform,
+            platform=self.target.kernels,
             attention=settings.sampling_attention,
             layout=self.layout,
         )
@@ -161,7 +159,7 @@ class Setup:
         return computing + weights * stored // layout.ways("embed")
 
     def _forward(self, spec: Spec, truncation: Truncation) -> PackedForward:
-        defaults, platform = self.target.defaults, self.target.platform
+        defaults = self.target.defaults
         whole_batch = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens)
         usual = min(defaults.microbatch_tokens, whole_batch // self.layout.ways("tokens"))
         longest = spec.max_prompt_tokens + spec.max_new_tokens
@@ -172,16 +170,13 @@ class Setup:
         attention, model = self.settings.attention, self.model
         if attention == "auto":
             attention = choose_implementation(
-                platform,
+                self.target.kernels,
                 tokens=microbatch,
                 head_size=model.head_size,
                 dtype=self.dtype,
                 windows=model.windows,
             )
-        needed = {"splash": "tpu", "cudnn": "cuda"}.get(attention, platform)
-        require(
-            needed == platform, f"learner.attention={attention!r} needs {needed}, not {platform}. Use 'auto'."
-        )
+        self._require_kernel("learner.attention", attention)
         chunk = max(defaults.logits_at_once // model.vocab_size, 16)
         return PackedForward(
             microbatch_tokens=microbatch,
@@ -190,6 +185,13 @@ class Setup:
             remat=self.settings.remat,
             attention=attention,
             layout=self.layout,
+        )
+
+    def _require_kernel(self, key: str, kernel: str) -> None:
+        target, needed = self.target, _KERNEL_PLATFORMS.get(kernel)
+        found = "a GPU from before Ampere" if target.before_ampere else target.platform
+        require(
+            needed in (None, target.kernels), f"{key}={kernel!r} needs {needed}, not {found}. Use 'auto'."
         )
 
     def _require_room(self, prompt_tokens: int, name: str) -> None:

@@ -76,10 +76,15 @@ class Target:
 
     @property
     def before_ampere(self) -> bool:
-        """Such NVIDIA GPUs, the T4 and V100 among them, only emulate bfloat16 and lack cuDNN's attention."""
+        """Such NVIDIA GPUs, the T4 and V100 among them, only emulate bfloat16 and run no fused attention."""
         # A device of another process may not tell.
         capabilities = (getattr(device, "compute_capability", None) for device in self.devices)
         return self.platform == "cuda" and any(float(each) < 8 for each in capabilities if each)
+
+    @property
+    def kernels(self) -> str:
+        """The platform as attention's kernels are chosen for it."""
+        return "older_cuda" if self.before_ampere else self.platform
 
     def kv_bytes(self, resident: int) -> int:
         """The default room for KV on a device that holds `resident` bytes of weights and the like.

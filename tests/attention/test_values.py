@@ -18,6 +18,7 @@ ON_CPU = {
     "dense": functools.partial(packed_attention, implementation="dense"),
     "blockwise": functools.partial(packed_attention, implementation="blockwise"),
     "splash": functools.partial(splash_attention, interpret=True),
+    "triton": functools.partial(packed_attention, implementation="triton"),
     "cudnn": functools.partial(cudnn_attention, backend="xla"),
 }
 

@@ -1,0 +1,152 @@
+"""Flash attention over the packed layout as Triton kernels, which visit only the tiles with a visible key.
+
+The queries' and the keys' gradients have a kernel each, so that no sum depends on the order of the programs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from gfcr_jax.attention._packing import Packing, pad_to_blocks
+from gfcr_jax.attention._spans import Spans
+from gfcr_jax.attention._triton_call import product, triton_call
+
+_BLOCK = 64
+_WARPS = 4
+_HIDDEN_SCORE = -1e30  # finite, so that a query that has seen no key yet gives no NaN
+
+
+def triton_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, window: int | None
+) -> jax.Array:
+    tokens = len(q)
+    q, k, v, packing = pad_to_blocks(q, k, v, packing, _BLOCK)
+    spans = Spans.of(packing, window)
+    return _attend(q, k, v, spans, spans.tiles(_BLOCK))[:tokens]
+
+
+@jax.custom_vjp
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, tiles: jax.Array) -> jax.Array:
+    return _forward(q, k, v, spans, tiles)[0]
+
+
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, tiles: jax.Array
+) -> tuple[jax.Array, tuple]:
+    log_total = jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
+    mixed, log_total = _call(_forward_kernel, (q, log_total), tiles, q, k, v, spans)
+    return mixed, (q, k, v, spans, tiles, mixed, log_total)
+
+
+def _backward(saved: tuple, d_mixed: jax.Array) -> tuple:
+    q, k, v, spans, tiles, mixed, log_total = saved
+    # The softmax's gradient needs the sum of weights x d_weights over all keys, which equals this.
+    mean_d_weight = (mixed.astype(jnp.float32) * d_mixed).sum(axis=-1).T
+    inputs = q, k, v, spans, d_mixed, log_total, mean_d_weight
+    (d_q,), (d_k, d_v) = (
+        _call(_queries_kernel, (q,), tiles, *inputs),
+        _call(_keys_kernel, (k, v), tiles.T, *inputs),
+    )
+    return d_q, d_k, d_v, None, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _call(kernel: Callable[..., None], like: tuple, tiles: jax.Array, *inputs: Any) -> Any:
+    """Runs a program for each head and block of `like[0]`. It gets the list of its row of `tiles[B, B]`."""
+    visits = jnp.argsort(~tiles, axis=1, stable=True), tiles.sum(axis=1, dtype=jnp.int32)
+    grid, row_bytes = (like[0].shape[1], len(tiles)), inputs[0].shape[-1] * inputs[0].dtype.itemsize
+    return triton_call(kernel, like, grid, visits, *inputs, row_bytes=row_bytes, warps=_WARPS)
+
+
+def _forward_kernel(visits: Any, q: Any, k: Any, v: Any, spans: Any, output: Any, log_total: Any) -> None:
+    head, own_block = pl.program_id(0), pl.program_id(1)
+    rows = _rows(own_block)
+    kv_head, own, spans = jax.lax.div(head, q.shape[1] // k.shape[1]), q[rows, head], _read(spans, rows)
+
+    def add_tile(block: jax.Array, sums: tuple) -> tuple:
+        peak, total, mixed = sums
+        scores = product("qd,kd->qk", own, k[_rows(block), kv_head])
+        scores = jnp.where(spans.holds(_offsets(block)), scores, _HIDDEN_SCORE)
+        new_peak = jnp.maximum(peak, scores.max(axis=1))
+        weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+        mixed = mixed * rescale[:, None] + product("qk,kd->qd", weights, v[_rows(block), kv_head])
+        return new_peak, total * rescale + weights.sum(axis=1), mixed
+
+    zeros = jnp.zeros(_BLOCK, jnp.float32)
+    peak, total, mixed = _fold(visits, own_block, add_tile, (zeros + _HIDDEN_SCORE, zeros, _zeros(own)))
+    output[rows, head] = (mixed / total[:, None]).astype(output.dtype)
+    log_total[head, rows] = peak + jnp.log(total)
+
+
+def _queries_kernel(
+    visits: Any, q: Any, k: Any, v: Any, spans: Any, d_mixed: Any, log_total: Any, mean: Any, d_q: Any
+) -> None:
+    head, own_block = pl.program_id(0), pl.program_id(1)
+    rows = _rows(own_block)
+    kv_head, own, spans = jax.lax.div(head, q.shape[1] // k.shape[1]), q[rows, head], _read(spans, rows)
+    d_mixed, log_total, mean = d_mixed[rows, head], log_total[head, rows], mean[head, rows]
+
+    def add_tile(block: jax.Array, gradient: jax.Array) -> jax.Array:
+        keys, values = k[_rows(block), kv_head], v[_rows(block), kv_head]
+        weights = jnp.exp(product("qd,kd->qk", own, keys) - log_total[:, None])
+        weights = jnp.where(spans.holds(_offsets(block)), weights, 0)
+        d_scores = weights * (product("qd,kd->qk", d_mixed, values) - mean[:, None])
+        return gradient + product("qk,kd->qd", d_scores, keys)
+
+    d_q[rows, head] = _fold(visits, own_block, add_tile, _zeros(own)).astype(d_q.dtype)
+
+
+def _keys_kernel(
+    visits: Any, q: Any, k: Any, v: Any, spans: Any, d_mixed: Any, log_total: Any, mean: Any, *outputs: Any
+) -> None:
+    kv_head, own_block, share = pl.program_id(0), pl.program_id(1), q.shape[1] // k.shape[1]
+    place, offsets = (_rows(own_block), kv_head), _offsets(own_block)[:, None]
+    keys, values = k[place], v[place]
+
+    # The tiles are transposed here, so that each product's left side is the one that was just computed.
+    def add_tile(head: jax.Array, block: jax.Array, gradients: tuple) -> tuple:
+        rows = _rows(block)
+        queries, d_output, seen = q[rows, head], d_mixed[rows, head], _read(spans, rows)
+        own, shared = (
+            (s.first[None] <= offsets) & (offsets <= s.last[None]) for s in (seen.own, seen.shared)
+        )
+        weights = jnp.exp(product("kd,qd->kq", keys, queries) - log_total[head, rows][None])
+        weights = jnp.where(own | shared, weights, 0)
+        d_scores = weights * (product("kd,qd->kq", values, d_output) - mean[head, rows][None])
+        d_k, d_v = product("kq,qd->kd", d_scores, queries), product("kq,qd->kd", weights, d_output)
+        return gradients[0] + d_k, gradients[1] + d_v
+
+    def add_head(index: jax.Array, gradients: tuple) -> tuple:
+        return _fold(visits, own_block, functools.partial(add_tile, kv_head * share + index), gradients)
+
+    gradients = jax.lax.fori_loop(0, share, add_head, (_zeros(keys), _zeros(values)))
+    for output, gradient in zip(outputs, gradients, strict=True):
+        output[place] = gradient.astype(output.dtype)
+
+
+def _fold(visits: Any, own: jax.Array, add_tile: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+    """Runs `add_tile(block, carry)` for each block that shares a tile with the block `own`."""
+    blocks, counts = visits
+    return jax.lax.fori_loop(0, counts[own], lambda n, carry: add_tile(blocks[own, n], carry), start)
+
+
+def _rows(block: jax.Array) -> Any:
+    return pl.ds(block * _BLOCK, _BLOCK)
+
+
+def _offsets(block: jax.Array) -> jax.Array:
+    return block * _BLOCK + jnp.arange(_BLOCK)
+
+
+def _read(spans: Spans, rows: Any) -> Spans:
+    return jax.tree.map(lambda column: column[rows], spans)
+
+
+def _zeros(like: jax.Array) -> jax.Array:
+    return jnp.zeros(like.shape, jnp.float32)

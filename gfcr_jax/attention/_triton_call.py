@@ -1,0 +1,52 @@
+"""What the Triton kernels share: the cases that they take, and how they are launched."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+_MOST_ROW_BYTES = 512  # of one head's key; more would overflow the shared memory of the smaller GPUs
+_STAGES = 2
+
+
+def triton_obstacle(head_size: int, dtype: DTypeLike) -> str | None:
+    """Why the kernels cannot run this case, or None if they can."""
+    most = _MOST_ROW_BYTES // jnp.dtype(dtype).itemsize
+    if head_size & (head_size - 1) or not 16 <= head_size <= most:
+        return (
+            f"needs a head size that is a power of 2 from 16 to {most}, not {head_size}"
+        )
+    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:  # JAX plans to remove it
+        return f"needs Pallas's Triton backend, which JAX {jax.__version__} lacks"
+    return None
+
+
+def triton_call(
+    kernel: Callable[..., None],
+    like: Sequence[Any],
+    grid: tuple,
+    *inputs: Any,
+    row_bytes: int,
+    warps: int = 4,
+) -> Any:
+    """Runs `kernel(*inputs, *outputs)` at each point of `grid`, for outputs shaped `like` these.
+
+    A CPU interprets the kernel, which is slow but lets it be tested.
+    """
+    # Pallas is experimental and slow to import, so only those who use it depend on it.
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in like]
+    options = triton.CompilerParams(num_warps=warps, num_stages=_STAGES if row_bytes < _MOST_ROW_BYTES else 1)
+    call = functools.partial(pl.pallas_call, kernel, outputs, grid=grid, compiler_params=options)
+    return jax.lax.platform_dependent(*inputs, cpu=call(interpret=True), default=call())
+
+
+def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Multiplies in the dtype of `right` and accumulates in float32."""
+    return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
