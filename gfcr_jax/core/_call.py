@@ -30,9 +30,6 @@ def recorded(factory: Callable[_P, _T]) -> Callable[_P, _T]:
     {'size': 0.1}
     """
     signature = inspect.signature(factory)
-    # The library's newer options default to "auto", and go unrecorded then, lest stored runs look changed.
-    is_ours = str(getattr(factory, "__module__", "")).startswith("gfcr_jax.")
-    optional = {name for name, each in signature.parameters.items() if is_ours and _is_auto(each.default)}
 
     @functools.wraps(factory)
     def make(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -41,15 +38,6 @@ def recorded(factory: Callable[_P, _T]) -> Callable[_P, _T]:
             return result
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        arguments = {
-            name: value
-            for name, value in bound.arguments.items()
-            if not (name in optional and _is_auto(value))
-        }
-        return dataclasses.replace(result, made_by=Call(factory.__name__, arguments, result))
+        return dataclasses.replace(result, made_by=Call(factory.__name__, bound.arguments, result))
 
     return make
-
-
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value == "auto"
