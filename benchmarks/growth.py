@@ -21,7 +21,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 from throughput import stopwatch
 
@@ -122,7 +121,7 @@ def measured_steps(case: str, flags: list[str], *, grown: bool) -> Iterator[tupl
     with algorithm:
         while True:
             start = time.perf_counter()
-            state, metrics = jax.block_until_ready(step(state, policy, table))
+            state, metrics = algorithm.step(state)
             whole, decoded = 1e3 * (time.perf_counter() - start), 1e3 * decoding[int(state.step)]
             tokens = int(metrics["tokens/generated"]), int(metrics["tokens/trained"])
             yield whole, decoded, whole - decoded, *tokens, mebibytes, compiling

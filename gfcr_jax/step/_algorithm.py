@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from gfcr_jax import core
+from gfcr_jax import allocator, core
 from gfcr_jax.core import History, Host, PromptTable, Transform
 from gfcr_jax.data import PromptSet
 from gfcr_jax.errors import StepFailed, UserError, describe, require
@@ -135,6 +135,8 @@ class Algorithm:
         self._latest = lambda: None
         host.errors.clear()
         host.logged.clear()
+        if self._app.setup.target.platform == "cpu":
+            allocator.keep_freed_memory()
         state, metrics = (self._runner or self.program).step(state, self.policy, self.prompts)
         self._latest = weakref.ref(state)
         metrics, step, failed = jax.device_get((metrics, state.step, state.rollouts.pool.failed))
@@ -171,6 +173,7 @@ class Algorithm:
 
     def close(self) -> None:
         """Ends whatever runs beside the step, such as environments. A later step starts them again."""
+        allocator.release_freed_memory()
         self.program.sampler.host.close()
         if self._runner:
             self._runner.close()

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gfcr_jax.allocator import release_freed_memory
 from gfcr_jax.checkpoint import (
     Checkpoints,
     Identity,
@@ -185,6 +186,7 @@ class Run:
                 if jax.process_index() == 0:
                     self._profile.update(self.state.rollouts.history)
                 items = items_of(self.state, self.core, with_kv=self.config.checkpoint.kv)
+                release_freed_memory()  # or the save's copies would come on top of the step's
                 self.checkpoints.save(self.step, items, notes, self._before_a_checkpoint_appears)
         self._saved_step, self._saved_notes = self.step, notes
 

@@ -69,6 +69,7 @@ def speculating(name):
 @pytest.mark.full
 def test_a_run_samples_the_same_answers_in_fewer_passes(tmp_path):
     keys = {"steps": 12, "optimizer__learning_rate": 0.0, "sampling__temperature": 0.5, "max_idle_steps": 0}
+    keys["sampling__slots"] = 2  # so few that every step drafts
     plain = gfcr.train(small_config(**keys), tmp_path / "plain")
     drafting = gfcr.train(small_config(**keys, pipeline=speculating("grpo")), tmp_path / "drafting")
     for key in ("tokens/generated", "reward"):
@@ -83,7 +84,7 @@ def test_a_run_samples_the_same_answers_in_fewer_passes(tmp_path):
 
 @pytest.mark.full
 def test_it_composes_with_forks_and_partial_rollouts(tmp_path):
-    config = small_config(steps=4, batch__group_size=4, optimizer__learning_rate=0.0)
+    config = small_config(steps=4, batch__group_size=4, sampling__slots=2, optimizer__learning_rate=0.0)
     config.pipeline = gfcr.chain(
         gfcr.replay.speculate(),
         gfcr.generate.fork_every(3),

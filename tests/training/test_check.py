@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import gfcr_jax as gfcr
-from gfcr_jax.attention import choose_implementation
+from gfcr_jax.attention import choose_implementation, choose_paged_kernel
 from gfcr_jax.cli import main
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.cluster import TpuSlice
@@ -77,11 +77,14 @@ def test_a_driver_that_cannot_hold_the_weights_and_kv_is_refused():
         ("rocm", ["gfx942"], "bfloat16"),
     ],
 )
-def test_gpus_before_ampere_compute_in_float32_and_so_without_cudnn(platform, capabilities, dtype):
+def test_gpus_before_ampere_compute_in_float32_and_with_no_fused_attention(platform, capabilities, dtype):
     target = Target(platform, [types.SimpleNamespace(compute_capability=each) for each in capabilities])
     assert target.defaults.dtype == dtype
-    chosen = choose_implementation(platform, tokens=2048, head_size=64, dtype=dtype, windows=[None])
-    assert (chosen == "cudnn") == (platform == "cuda" and not target.before_ampere)
+    case = {"head_size": 64, "dtype": "bfloat16"}
+    packed = choose_implementation(target.kernels, tokens=2048, windows=[None], **case)
+    paged = choose_paged_kernel(target.kernels, heads=8, kv_heads=2, **case)
+    is_fused = (platform, dtype) == ("cuda", "bfloat16")
+    assert (packed, paged) == (("triton", "triton") if is_fused else ("dense", "bucketed"))
 
 
 @pytest.mark.slow
@@ -110,7 +113,9 @@ import dataclasses, sys, jax, gfcr_jax
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.training._check import abstract_step
 from gfcr_jax.step._target import Target
+from jax._src.pallas.mosaic import tpu_info
 
+tpu_info.get_device_kind = lambda: "TPU v6 lite"  # the ragged kernel asks the mesh, whose devices are CPUs
 with loaded_config(sys.argv[1]) as config:
     config.check.model = dataclasses.replace(config.check.model, num_layers=1, windows=())
     # A callback lowers only for the backend that is present.

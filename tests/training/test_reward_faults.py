@@ -67,7 +67,7 @@ def test_each_fault_stops_the_run_at_a_checkpoint_or_is_counted(tmp_path):
         return [math.nan if index < missing else index % 2 for index in range(count - (fault == "short"))]
 
     def train():
-        reward = gfcr.filter.reward([mine, symbolic], timeout=3)
+        reward = gfcr.filter.reward([mine, symbolic], timeout=3, early=False)  # so `mine` runs first
         return gfcr.train(small_config(reward=reward, steps=7), tmp_path)
 
     first_line = mine.__code__.co_firstlineno
