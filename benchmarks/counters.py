@@ -89,7 +89,7 @@ def main(*papers: str) -> None:
         "| Lengths | Platform | KV held / live | Read / needed | Prefilled / needed |\n|---|---|---|---|---|"
     )
     for paper in papers or PAPERS:
-        for platform in ("tpu", "cuda", "cpu"):
+        for platform in ("tpu", "cuda", "rocm", "cpu"):
             figures = " | ".join(f"{value:.2f}" for value in count(paper, platform).values())
             print(f"| {paper} | {platform} | {figures} |", flush=True)
 

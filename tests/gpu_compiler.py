@@ -76,11 +76,18 @@ def h100s(count=1):
     return topologies.get_topology_desc(platform="cuda", target_config=card, topology=f"1x1x{count}").devices
 
 
+def as_on_an_h100():
+    """Pallas asks which card it lowers for, and with no mesh it would find the CPU."""
+    card = jax.sharding.AbstractDevice(device_kind=_H100_SXM["name"], num_cores=None, platform="cuda")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card))
+
+
 def compile_for_h100(jitted, *arguments):
     """Compiles for one card. Only the shapes and dtypes of the arguments' leaves are used."""
     sharding = jax.sharding.SingleDeviceSharding(h100s()[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
-    return jitted.lower(*shapes).compile()
+    with as_on_an_h100():
+        return jitted.lower(*shapes).compile()
 
 
 def open_loops(text):

@@ -74,11 +74,21 @@ def test_growth_trains_about_as_many_tokens_on_both_sides(case):
 
 def test_counters_and_that_they_meet_their_targets():
     _, table = run("counters")
-    assert len(table) == 6
+    assert len(table) == 8
     for _, platform, held, read, prefilled in table:
         assert 1 <= float(held) <= 1.1
-        assert 1 <= float(read) <= (1.3 if platform == "cuda" else 1.1)
+        assert 1 <= float(read) <= (1.3 if platform == "rocm" else 1.1)
         assert float(prefilled) == 1
+
+
+def test_accelerator_at_the_size_of_a_toy(tmp_path):
+    run("accelerator", "--toy", f"--out={tmp_path / 'results.json'}")
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert all(each["error"] < 1e-5 for kind in results["kernels"].values() for each in kind.values())
+    for step in results["steps"]["steps"]["sync"]:
+        assert step["sampling/sampling_logp_difference/max"] < 1e-4
+    assert results["steps"]["april_over_sync"] > 0 < results["transformers"]["tokens_a_second"]
+    assert results["quickstart"]["of_those_identical"] == results["quickstart"]["steps_taken_again"] > 0
 
 
 def test_overlap():

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.attention._paged import FlatBatch, InterleavedKernel, PassShape
-from gfcr_jax.attention._paged_items import MASKED, QueryTiles, Sums, chunk_tiles, short_tiles
-from gfcr_jax.attention._triton_call import product, triton_call
+from gfcr_jax.attention._paged_items import QueryTiles, Sums, chunk_tiles, short_tiles
+from gfcr_jax.attention._triton_call import add_keys, no_keys, triton_call
 
 _LEAST_ROWS = 16  # of a matrix that tensor cores multiply
+_PROGRAMS = 4096  # enough to keep a large GPU busy
+_MOST_PARTS = 16
 
 
 class Walk(struct.PyTreeNode):
@@ -28,10 +30,6 @@ class Walk(struct.PyTreeNode):
 class TritonKernel(InterleavedKernel):
     tile = 64
 
-    programs: int = 4096
-    most_parts: int = 16
-    warps: int = 4
-
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Walk:
         tiles = [short_tiles(batch, shape)]
@@ -46,7 +44,7 @@ class TritonKernel(InterleavedKernel):
         self, q: jax.Array, pages: jax.Array, work: Walk, shape: PassShape, window: int | None
     ) -> jax.Array:
         # A few long sequences would leave most of the GPU idle, so each is cut into parts.
-        parts = min(max(self.programs // (work.tiles[0].most_used * self.kv_heads), 1), self.most_parts)
+        parts = min(max(_PROGRAMS // (work.tiles[0].most_used * self.kv_heads), 1), _MOST_PARTS)
         output = jnp.zeros_like(q)
         kinds = (shape.width, parts), (self._chunk_queries, 1)
         for tiles, covered, (queries, parts) in zip(work.tiles, work.covered, kinds, strict=False):
@@ -97,25 +95,15 @@ class TritonKernel(InterleavedKernel):
                 )
                 distance = tile.position + query[:, None] - position[None]
                 visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
-                scores = product("qd,kd->qk", own, k)
-                scores = jnp.where(visible, scores, MASKED)
-                peak, total, mixed = sums
-                new_peak = jnp.maximum(peak, scores.max(axis=1))
-                weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-                new = product("qk,kd->qd", weights, v)
-                return new_peak, total * rescale + weights.sum(axis=1), mixed * rescale[:, None] + new
+                return add_keys(sums, own, k, v, visible)
 
             first, count = tile.pages(size, window)
             begin, end = (first + jax.lax.div(count * each, parts) for each in (part, part + 1))
-            zeros = jnp.zeros(rows, jnp.float32)
-            start = zeros + MASKED, zeros, jnp.zeros((rows, self.head_size), jnp.float32)
-            peak, total, mixed = jax.lax.fori_loop(begin, end, add_page, start)
+            peak, total, mixed = jax.lax.fori_loop(begin, end, add_page, no_keys(own))
             total = jnp.maximum(total, 1)  # a part may have no page
             triton.store(output.at[part, *vectors], mixed / total[:, None], mask=used[:, None])
             triton.store(log_total.at[part, *place], peak + jnp.log(total), mask=used)
 
         like = [jax.ShapeDtypeStruct((parts, *q.shape[:axes]), jnp.float32) for axes in (3, 2)]
         grid, row_bytes = (self.kv_heads, len(tiles.count), parts), self.head_size * self.dtype.itemsize
-        return triton_call(
-            paged_kernel, like, grid, q, pages, table, tiles, row_bytes=row_bytes, warps=self.warps
-        )
+        return triton_call(paged_kernel, like, grid, q, pages, table, tiles, row_bytes=row_bytes)

@@ -13,11 +13,9 @@ from jax.experimental import pallas as pl
 
 from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
-from gfcr_jax.attention._triton_call import product, triton_call
+from gfcr_jax.attention._triton_call import add_keys, no_keys, product, triton_call
 
 _BLOCK = 64
-_WARPS = 4
-_HIDDEN_SCORE = -1e30  # finite, so that a query that has seen no key yet gives no NaN
 
 
 def triton_attention(
@@ -61,7 +59,7 @@ def _call(kernel: Callable[..., None], like: tuple, tiles: jax.Array, *inputs: A
     """Runs a program for each head and block of `like[0]`. It gets the list of its row of `tiles[B, B]`."""
     visits = jnp.argsort(~tiles, axis=1, stable=True), tiles.sum(axis=1, dtype=jnp.int32)
     grid, row_bytes = (like[0].shape[1], len(tiles)), inputs[0].shape[-1] * inputs[0].dtype.itemsize
-    return triton_call(kernel, like, grid, visits, *inputs, row_bytes=row_bytes, warps=_WARPS)
+    return triton_call(kernel, like, grid, visits, *inputs, row_bytes=row_bytes)
 
 
 def _forward_kernel(visits: Any, q: Any, k: Any, v: Any, spans: Any, output: Any, log_total: Any) -> None:
@@ -70,16 +68,10 @@ def _forward_kernel(visits: Any, q: Any, k: Any, v: Any, spans: Any, output: Any
     kv_head, own, spans = jax.lax.div(head, q.shape[1] // k.shape[1]), q[rows, head], _read(spans, rows)
 
     def add_tile(block: jax.Array, sums: tuple) -> tuple:
-        peak, total, mixed = sums
-        scores = product("qd,kd->qk", own, k[_rows(block), kv_head])
-        scores = jnp.where(spans.holds(_offsets(block)), scores, _HIDDEN_SCORE)
-        new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        mixed = mixed * rescale[:, None] + product("qk,kd->qd", weights, v[_rows(block), kv_head])
-        return new_peak, total * rescale + weights.sum(axis=1), mixed
+        place = _rows(block), kv_head
+        return add_keys(sums, own, k[place], v[place], spans.holds(_offsets(block)))
 
-    zeros = jnp.zeros(_BLOCK, jnp.float32)
-    peak, total, mixed = _fold(visits, own_block, add_tile, (zeros + _HIDDEN_SCORE, zeros, _zeros(own)))
+    peak, total, mixed = _fold(visits, own_block, add_tile, no_keys(own))
     output[rows, head] = (mixed / total[:, None]).astype(output.dtype)
     log_total[head, rows] = peak + jnp.log(total)
 

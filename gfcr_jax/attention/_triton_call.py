@@ -1,4 +1,4 @@
-"""What the Triton kernels share: the cases that they take, and how they are launched."""
+"""What the Triton kernels share: the cases that they take, their launch, and the running softmax."""
 
 import functools
 import importlib.util
@@ -9,29 +9,24 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from gfcr_jax.attention._paged_items import MASKED, Sums
+
 _MOST_ROW_BYTES = 512  # of one head's key; more would overflow the shared memory of the smaller GPUs
-_STAGES = 2
+_WARPS, _STAGES = 4, 2
 
 
 def triton_obstacle(head_size: int, dtype: DTypeLike) -> str | None:
     """Why the kernels cannot run this case, or None if they can."""
     most = _MOST_ROW_BYTES // jnp.dtype(dtype).itemsize
     if head_size & (head_size - 1) or not 16 <= head_size <= most:
-        return (
-            f"needs a head size that is a power of 2 from 16 to {most}, not {head_size}"
-        )
+        return f"needs a head size that is a power of 2 from 16 to {most}, not {head_size}"
     if importlib.util.find_spec("jax.experimental.pallas.triton") is None:  # JAX plans to remove it
         return f"needs Pallas's Triton backend, which JAX {jax.__version__} lacks"
     return None
 
 
 def triton_call(
-    kernel: Callable[..., None],
-    like: Sequence[Any],
-    grid: tuple,
-    *inputs: Any,
-    row_bytes: int,
-    warps: int = 4,
+    kernel: Callable[..., None], like: Sequence[Any], grid: tuple, *inputs: Any, row_bytes: int
 ) -> Any:
     """Runs `kernel(*inputs, *outputs)` at each point of `grid`, for outputs shaped `like` these.
 
@@ -42,7 +37,9 @@ def triton_call(
     from jax.experimental.pallas import triton
 
     outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in like]
-    options = triton.CompilerParams(num_warps=warps, num_stages=_STAGES if row_bytes < _MOST_ROW_BYTES else 1)
+    options = triton.CompilerParams(
+        num_warps=_WARPS, num_stages=_STAGES if row_bytes < _MOST_ROW_BYTES else 1
+    )
     call = functools.partial(pl.pallas_call, kernel, outputs, grid=grid, compiler_params=options)
     return jax.lax.platform_dependent(*inputs, cpu=call(interpret=True), default=call())
 
@@ -50,3 +47,19 @@ def triton_call(
 def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """Multiplies in the dtype of `right` and accumulates in float32."""
     return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+
+def no_keys(q: jax.Array) -> Sums:
+    """The running softmax of `q[Q, D]` before any key."""
+    zeros = jnp.zeros(len(q), jnp.float32)
+    return zeros + MASKED, zeros, jnp.zeros(q.shape, jnp.float32)
+
+
+def add_keys(sums: Sums, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> Sums:
+    """Takes in `k` and `v[K, D]`. What a query gathers before its first `visible[Q, K]` key is scaled to 0."""
+    peak, total, mixed = sums
+    scores = jnp.where(visible, product("qd,kd->qk", q, k), MASKED)
+    new_peak = jnp.maximum(peak, scores.max(axis=1))
+    weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+    mixed = mixed * rescale[:, None] + product("qk,kd->qd", weights, v)
+    return new_peak, total * rescale + weights.sum(axis=1), mixed

@@ -10,6 +10,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from gfcr_jax.attention import Packing, choose_implementation, packed_attention
 from gfcr_jax.errors import UserError
 from tests.attention.layouts import with_gradients
+from tests.gpu_compiler import as_on_an_h100
 
 
 def trace(implementation, tokens=17408, head_size=128, dtype=jnp.bfloat16, window=None):
@@ -45,6 +46,13 @@ def test_splash_lowers_for_tpu_with_no_square_array(window):
     assert "17408x17408" not in text
 
 
+def test_triton_lowers_for_cuda_with_no_square_array():
+    with as_on_an_h100():
+        text = trace("triton").lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @__gpu$xla.gpu.triton") + text.count("custom_call @triton") == 3
+    assert "17408x17408" not in text
+
+
 def test_cudnn_lowers_for_cuda(monkeypatch):
     # JAX asks the installed cuDNN for its version while tracing.
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
@@ -61,10 +69,11 @@ def test_missing_cudnn_is_a_user_error():
 @pytest.mark.parametrize(
     ("implementation", "case", "message"),
     [
-        ("flash", {}, "one of dense, blockwise, splash, cudnn"),
+        ("flash", {}, "one of dense, blockwise, splash, triton, cudnn"),
         ("splash", {"tokens": 2**16 + 16}, 'at most 65536 tokens.*Use "blockwise"'),
         ("cudnn", {"tokens": 2**15 + 16}, 'at most 32768 tokens.*Use "blockwise"'),
         ("cudnn", {"dtype": jnp.float32}, 'needs bfloat16.*Use "blockwise"'),
+        ("triton", {"head_size": 96}, 'power of 2 from 16 to 256.*Use "blockwise"'),
         ("cudnn", {"head_size": 20}, 'multiple of 8.*Use "blockwise"'),
     ],
 )
@@ -85,9 +94,11 @@ def test_refusals_say_what_to_use(implementation, case, message):
         ("tpu", {"windows": (4096, None)}, "blockwise"),
         ("tpu", {"windows": (32768,)}, "splash"),
         ("tpu", {"tokens": 2**17}, "blockwise"),
-        ("cuda", {"windows": (4096, None)}, "cudnn"),
-        ("cuda", {"dtype": "float32"}, "blockwise"),
-        ("cuda", {"head_size": 256}, "blockwise"),
+        ("cuda", {"windows": (4096, None)}, "triton"),
+        ("cuda", {"head_size": 256}, "triton"),
+        ("cuda", {"head_size": 256, "dtype": "float32"}, "blockwise"),
+        ("cuda", {"head_size": 96}, "blockwise" if jax.__version_info__ < (0, 12) else "cudnn"),
+        ("older_cuda", {}, "blockwise"),
     ],
 )
 def test_auto(platform, case, expected):

@@ -43,18 +43,18 @@ def small(name, *, heads=6, head_size=16, dtype="float32"):
 
 
 @pytest.mark.parametrize("window", [None, 21])
-@pytest.mark.parametrize("name", ["list", pytest.param("bucketed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["list", "triton", pytest.param("bucketed", marks=pytest.mark.slow)])
 def test_decoding_drafts_and_chunks_in_one_pass(name, window):
     check(small(name), PassShape(tokens=200, width=3, chunks=3), window, [MIXED, DECODING, IDLE])
 
 
 @pytest.mark.parametrize("heads", [2, 6])
-@pytest.mark.parametrize("name", ["list", "bucketed"])
+@pytest.mark.parametrize("name", ["list", "triton", "bucketed"])
 def test_fewer_tokens_than_sequences(name, heads):
     check(small(name, heads=heads), PassShape(tokens=4, width=1, chunks=0), None, [DECODING, FULL, IDLE])
 
 
-@pytest.mark.parametrize("name", ["list", "bucketed"])
+@pytest.mark.parametrize("name", ["list", "triton", "bucketed"])
 def test_bfloat16(name):
     passes = [[(37, 1), (60, 9), (3, 1)]]
     check(small(name, heads=2, dtype=jnp.bfloat16), PassShape(12, 1, 1), 40, passes, tolerance=3e-2)
@@ -130,7 +130,8 @@ def read_over_needed(name, page_size, limit, lengths, window=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "page_size", "most"), [("list", 16, 1.1), ("ragged", 128, 1.11), ("bucketed", 128, 1.3)]
+    ("name", "page_size", "most"),
+    [("list", 16, 1.1), ("ragged", 128, 1.11), ("triton", 64, 1.1), ("bucketed", 128, 1.3)],
 )
 @pytest.mark.parametrize(("median", "limit"), [(6000, 17408), (650, 4096)])
 def test_reads_follow_the_live_tokens(name, page_size, most, median, limit):
@@ -143,7 +144,7 @@ def test_reads_follow_the_live_tokens(name, page_size, most, median, limit):
     )
 
 
-@pytest.mark.parametrize("name", ["list", "ragged", "bucketed"])
+@pytest.mark.parametrize("name", ["list", "ragged", "triton", "bucketed"])
 def test_pages_behind_a_window_are_not_read(name):
     assert read_over_needed(name, 128, 17408, np.full((1, 16), 17000), window=1024) < 1.2
 
@@ -220,7 +221,10 @@ def test_bucketed_lowers_for_amd_with_no_loop_and_no_vendor_kernel():
     ("platform", "case", "expected"),
     [
         ("cpu", {}, "list"),
-        ("cuda", {}, "bucketed"),
+        ("cuda", {}, "triton"),
+        ("cuda", {"head_size": 96}, "bucketed"),
+        ("cuda", {"head_size": 256, "dtype": "float32"}, "bucketed"),
+        ("older_cuda", {}, "bucketed"),
         ("rocm", {}, "bucketed"),
         ("tpu", {}, "ragged"),
         ("tpu", {"head_size": 64}, "list"),
@@ -234,7 +238,8 @@ def test_choice(platform, case, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("flash", "one of list, ragged, bucketed"), ("ragged", 'not 16. Use "list"')]
+    ("name", "message"),
+    [("flash", "one of list, ragged, triton, bucketed"), ("ragged", 'not 16. Use "list"')],
 )
 def test_refusals_say_what_to_use(name, message):
     with pytest.raises(UserError, match=message):

@@ -34,7 +34,6 @@ def step_for(target, pipeline="april", **keys):
     config.reward = gfcr.filter.jax_reward(lambda completion_ids: completion_ids[:, 0])
     config.model, config.pipeline, config.checkpoint.poll_every = "stand-in", pipeline, 0
     config.sampling.max_prompt_tokens, config.sampling.max_new_tokens = 128, 1920
-    config.learner.attention = "dense"
     config.update_from_flattened_dict({key.replace("__", "."): value for key, value in keys.items()})
     _, program, inputs, _ = abstract_step(config, target)
     return program, inputs
@@ -121,6 +120,15 @@ def test_the_step_lowers_for_a_tpu_with_the_ragged_kernel():
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=chip)):
         text = program.step.trace(*inputs).lower(lowering_platforms=("tpu",)).as_text()
     assert 'kernel_name = "ragged_paged_attention' in text
+
+
+@pytest.mark.slow
+def test_a_float32_step_asks_for_full_precision_in_every_product():
+    program, inputs = step_for(
+        Target("rocm", jax.devices()[:1]), "grpo", dtype="float32", learner__kl_weight=0.1
+    )
+    text = program.step.trace(*inputs).lower(lowering_platforms=("rocm",)).as_text()
+    assert {"HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line} == {True}
 
 
 @pytest.mark.full
