@@ -12,6 +12,7 @@ _KEEP = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
 # What glibc settles on by itself in a program that frees large blocks.
 _USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_in_force = _USUAL
 
 
 def keep_freed_memory() -> None:
@@ -20,12 +21,14 @@ def keep_freed_memory() -> None:
 
 def release_freed_memory() -> None:
     """Gives back what was kept, and keeps no more."""
-    _set(_USUAL)
-    if _LIBC:
+    if _LIBC and _in_force is _KEEP:
+        _set(_USUAL)
         _LIBC.malloc_trim(0)
 
 
 def _set(options: dict[int, int]) -> None:
+    global _in_force
+    _in_force = options
     if _LIBC:
         for option, value in options.items():
             _LIBC.mallopt(option, value)

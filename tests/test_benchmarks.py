@@ -88,6 +88,7 @@ def test_accelerator_at_the_size_of_a_toy(tmp_path):
     for step in results["steps"]["steps"]["sync"]:
         assert step["sampling/sampling_logp_difference/max"] < 1e-4
     assert results["steps"]["april_over_sync"] > 0 < results["transformers"]["tokens_a_second"]
+    assert results["quickstart"]["resumed_at"] == 41
     assert results["quickstart"]["of_those_identical"] == results["quickstart"]["steps_taken_again"] > 0
 
 

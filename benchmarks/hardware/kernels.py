@@ -8,12 +8,13 @@ import numpy as np
 from hardware.workload import Workload, seconds
 
 from gfcr_jax import attention, models
-from gfcr_jax.errors import UserError
 from gfcr_jax.step import Target
 
 PAGED = {"cuda": ("triton", "bucketed"), "tpu": ("ragged", "list"), "cpu": ("list",)}
 PACKED = {"cuda": ("triton", "cudnn"), "tpu": ("splash",)}
-_REPEATS = 16  # in one program, so that the time to call it does not count
+# Lengths, and tokens in the pass: of sequences that decode, idle, draft and read a prompt.
+_MIXED = np.array([[38, 9, 303, 140, 564, 1], [1, 0, 3, 140, 41, 1]], np.int32)
+_REPEATS = 8  # in one program, so that the time to call it does not count
 
 
 def rates(workload: Workload) -> dict:
@@ -28,46 +29,54 @@ def rates(workload: Workload) -> dict:
 
 
 def paged(workload: Workload) -> dict:
-    """A pass in which every rollout decodes its last token."""
+    """Times a pass in which every rollout decodes its last token. Another has a bit of everything."""
     target, model = Target.local(), workload.model
     heads = {"heads": model.num_heads, "kv_heads": model.num_kv_heads, "head_size": model.head_size}
     heads |= {"page_size": target.defaults.decoding.page_size, "dtype": target.defaults.dtype}
     lengths = workload.prompt_tokens + workload.lengths(workload.groups * workload.group_size)
-    return {
-        name: _or_refusal(lambda name=name: time_paged(attention.paged_kernel(name, **heads), lengths))
-        for name in PAGED.get(target.kernels, ("bucketed",))
-    }
+
+    def measure(name):
+        kernel = attention.paged_kernel(name, **heads)
+        decoding = paged_pass(kernel, lengths, np.ones_like(lengths), attention.PassShape(len(lengths), 1, 0))
+        mixed = paged_pass(kernel, *_MIXED, attention.PassShape(tokens=200, width=3, chunks=2), window=150)
+        return decoding | {"error": float(np.max([decoding["error"], mixed["error"]]))}
+
+    names = PAGED.get(target.kernels, ("bucketed",))
+    return {name: _or_failure(functools.partial(measure, name)) for name in names}
 
 
-def time_paged(kernel: attention.PagedKernel, lengths: np.ndarray) -> dict:
-    size, shape = kernel.page_size, attention.PassShape(tokens=len(lengths), width=1, chunks=0)
-    counts = -(-lengths // size)
-    table = np.zeros((len(lengths), counts.max()), np.int32)
-    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
-    batch = jax.device_put(attention.FlatBatch(table, lengths - 1, np.ones_like(lengths)))
-    q, k, v = _random_qkv(len(lengths), counts.sum() * size, kernel.heads, kernel.kv_heads, kernel.head_size)
+def paged_pass(kernel, lengths: np.ndarray, counts: np.ndarray, shape, window: int | None = None) -> dict:
+    """Sequences of these lengths attend from their last `counts` tokens, over scattered pages."""
+    size, held = kernel.page_size, -(-lengths // kernel.page_size)
+    table = np.zeros((len(lengths), held.max()), np.int32)
+    table[np.arange(held.max()) < held[:, None]] = np.random.default_rng(0).permutation(held.sum())
+    batch = jax.device_put(attention.FlatBatch(table, lengths - counts, counts))
+    q, k, v = _random_qkv(shape.tokens, held.sum() * size, kernel.heads, kernel.kv_heads, kernel.head_size)
     places = np.divmod(np.arange(len(k)), size)
-    pages = jax.jit(kernel.write)(kernel.empty(counts.sum(), kernel.kv_heads), *places, k, v)
+    pages = jax.jit(kernel.write)(kernel.empty(held.sum(), kernel.kv_heads), *places, k, v)
 
     @jax.jit
     def attend(q, pages, batch):
-        work, output = kernel.plan(batch, shape, None), q
+        work, output = kernel.plan(batch, shape, window), q
         for _ in range(_REPEATS):
-            output = kernel.attend(q + 0 * output, pages, work, shape, None)
+            output = kernel.attend(q + 0 * output, pages, work, shape, window)
         return output
 
     @jax.jit
-    def reference(q, k, v, table, lengths):
-        def one(sequence):
-            q, row, length = sequence
+    def reference(k, v, *queries):
+        def one(query):
+            q, row, position = query
             keys = (row[:, None] * size + jnp.arange(size)).ravel()
-            return _exact(q[None], k[keys], v[keys], jnp.arange(len(keys))[None] < length)[0]
+            distance = position - jnp.arange(len(keys))[None]
+            return _exact(q[None], k[keys], v[keys], (distance >= 0) & (distance < (window or len(keys))))[0]
 
-        return jax.lax.map(one, (q, table, lengths))
+        return jax.lax.map(one, queries)
 
+    positions = np.concatenate(list(map(np.arange, lengths - counts, lengths)))
+    expected = reference(k, v, q[: len(positions)], table.repeat(counts, axis=0), positions)
     time = seconds(attend, q, pages, batch, calls=3) / _REPEATS
     return {
-        "error": _error(attend(q, pages, batch), reference(q, k, v, table, lengths)),
+        "error": _error(attend(q, pages, batch)[: len(positions)], expected),
         "seconds": time,
         "bytes_a_second": 2 * k[0].nbytes * int(lengths.sum()) / time,
     }
@@ -95,10 +104,10 @@ def packed(workload: Workload) -> dict:
 
     def measure(name):
         errors = map(_error, with_gradients(name, qkv, packing), with_gradients(None, qkv, packing))
-        return {"error": max(errors), "seconds": seconds(with_gradients, name, qkv, packing)}
+        return {"error": float(np.max(list(errors))), "seconds": seconds(with_gradients, name, qkv, packing)}
 
     names = (*PACKED.get(Target.local().kernels, ()), "blockwise", "dense")
-    return {name: _or_refusal(functools.partial(measure, name)) for name in names}
+    return {name: _or_failure(functools.partial(measure, name)) for name in names}
 
 
 def _random_qkv(queries: int, keys: int, heads: int, kv_heads: int, size: int) -> tuple[jax.Array, ...]:
@@ -118,8 +127,8 @@ def _error(result: jax.Array, expected: jax.Array) -> float:
     return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
 
 
-def _or_refusal(measure) -> dict:
+def _or_failure(measure) -> dict:
     try:
         return measure()
-    except UserError as error:
-        return {"refused": str(error)}
+    except Exception as error:  # the other kernels' results still count
+        return {"failed": repr(error)}

@@ -110,6 +110,7 @@ def steps(workload: Workload, rates: dict) -> dict:
         name: {key: np.mean([row[key] for row in taken[1:]]) for key in taken[0]}
         for name, taken in rows.items()
     }
+    # As in APRIL's paper, every decoded token counts, though a later step may train it.
     decoded = {name: each["tokens/generated"] / each["decoding_seconds"] for name, each in mean.items()}
     return {
         "compiling_seconds": max(sync.compiling, april.compiling),

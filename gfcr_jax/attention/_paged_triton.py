@@ -32,11 +32,12 @@ class TritonKernel(InterleavedKernel):
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Walk:
+        reads = short_tiles(batch, shape).pages(self.page_size, window)[1].sum() * self.page_size
+        shape = self._fitting(shape)
         tiles = [short_tiles(batch, shape)]
         if shape.chunks:
             tiles.append(chunk_tiles(batch, shape, self._chunk_queries))
         covered = (each.places(0, 0, shape.tokens) >= 0 for each in tiles)
-        reads = tiles[0].pages(self.page_size, window)[1].sum() * self.page_size
         return Walk(batch.table, tuple(tiles), tuple(covered), reads)
 
     @functools.partial(jax.jit, static_argnums=(0, 4, 5))
@@ -46,7 +47,7 @@ class TritonKernel(InterleavedKernel):
         # A few long sequences would leave most of the GPU idle, so each is cut into parts.
         parts = min(max(_PROGRAMS // (work.tiles[0].most_used * self.kv_heads), 1), _MOST_PARTS)
         output = jnp.zeros_like(q)
-        kinds = (shape.width, parts), (self._chunk_queries, 1)
+        kinds = (self._fitting(shape).width, parts), (self._chunk_queries, 1)
         for tiles, covered, (queries, parts) in zip(work.tiles, work.covered, kinds, strict=False):
             mixed, log_total = self._call(q, pages, work.table, tiles, queries, parts, window)
             merged = (mixed * jax.nn.softmax(log_total, axis=0)[..., None]).sum(axis=0)
@@ -59,6 +60,12 @@ class TritonKernel(InterleavedKernel):
     @property
     def _chunk_queries(self) -> int:
         return max(self.tile // (self.heads // self.kv_heads), 1)
+
+    def _fitting(self, shape: PassShape) -> PassShape:
+        """Drafts that are too long for one tile go as chunks."""
+        if shape.width <= self._chunk_queries:
+            return shape
+        return PassShape(shape.tokens, self._chunk_queries, chunks=shape.tokens // self._chunk_queries)
 
     def _call(
         self,

@@ -56,7 +56,7 @@ def no_keys(q: jax.Array) -> Sums:
 
 
 def add_keys(sums: Sums, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> Sums:
-    """Takes in `k` and `v[K, D]`. What a query gathers before its first `visible[Q, K]` key is scaled to 0."""
+    """Takes in `k` and `v[K, D]`. What a query gathers before its first `visible` key is scaled to 0."""
     peak, total, mixed = sums
     scores = jnp.where(visible, product("qd,kd->qk", q, k), MASKED)
     new_peak = jnp.maximum(peak, scores.max(axis=1))

@@ -197,8 +197,12 @@ class Program:
         """Pins the state to the mesh, so that it leaves each step as it came in."""
         layout = self.sampler.forward.layout
         rest = layout.constrain(state.replace(params=None, opt_state=None, kv=None))
+        # Most generators need an odd number of rows. The shards then share out each group's members.
+        axes = (None, "groups") if self.sampler.spec.rows % layout.ways("groups") else ("groups",)
         pool = map_rows(
-            lambda _, column: layout.constrain(column, "groups"), rest.rollouts.pool, state.rollouts.pool
+            lambda _, column: layout.constrain(column, *axes[: column.ndim]),
+            rest.rollouts.pool,
+            state.rollouts.pool,
         )
         return rest.replace(
             params=layout.constrain_weights(state.params),

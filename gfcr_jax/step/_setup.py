@@ -102,9 +102,6 @@ class Setup:
             max_prompt_tokens=longest,
             max_new_tokens=settings.max_new_tokens,
         ).meeting(needs)
-        if spare := -spec.rows % self.layout.ways("groups"):  # or the pool could not be sharded
-            rows = spec.rows - spec.needs.probes + spare
-            spec = dataclasses.replace(spec, needs=dataclasses.replace(spec.needs, rows=rows))
         return dataclasses.replace(spec, max_prompt_tokens=limit) if spec.needs.own_prompts else spec
 
     def sampler(

@@ -48,6 +48,10 @@ def test_decoding_drafts_and_chunks_in_one_pass(name, window):
     check(small(name), PassShape(tokens=200, width=3, chunks=3), window, [MIXED, DECODING, IDLE])
 
 
+def test_triton_cuts_up_drafts_that_outgrow_a_tile():
+    check(small("triton", heads=16), PassShape(60, 20, 0), None, [[(37, 20), (9, 3), (70, 17), (5, 9)]])
+
+
 @pytest.mark.parametrize("heads", [2, 6])
 @pytest.mark.parametrize("name", ["list", "triton", "bucketed"])
 def test_fewer_tokens_than_sequences(name, heads):
