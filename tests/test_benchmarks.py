@@ -92,6 +92,11 @@ def test_accelerator_at_the_size_of_a_toy(tmp_path):
     assert results["quickstart"]["of_those_identical"] == results["quickstart"]["steps_taken_again"] > 0
 
 
+def test_generators():
+    _, (grpo, april, speculate) = run("generators", "--steps=2", *SMALL)
+    assert grpo[3] == speculate[3] and float(april[1]) > 0
+
+
 def test_overlap():
     _, table = run("overlap", "default", "early", "--seconds=0.01", "--width=16", "--groups=2")
     assert [row[0] for row in table] == ["default", "early"] and all(int(row[5]) > 0 for row in table)
