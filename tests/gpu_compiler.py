@@ -1,7 +1,7 @@
 """XLA's GPU compiler, on a machine with no GPU.
 
 It needs `jax[cuda13]`, which the tests' own environment lacks. So `run_with_gpu_compiler` calls a test's
-function in the interpreter that `GFCR_TEST_CUDA_PYTHON` names. There it may use `compile_for_h100`.
+function in the interpreter that `GFCR_TEST_CUDA_PYTHON` names. There it may use `compile_for`.
 """
 
 import json
@@ -43,6 +43,13 @@ _H100_SXM = {
     "dnn_version": "9.10.0",
     "cub_version": "3.1.2",
 }
+H100 = _H100_SXM, "major: 9 feature_extension: ACCELERATED_FEATURES"
+# Only in what decides whether a kernel compiles.
+L4 = (
+    _H100_SXM
+    | {"name": "NVIDIA L4", "shared_memory_per_core": 100 * _KIB, "shared_memory_per_block_optin": 99 * _KIB},
+    "major: 8 minor: 9",
+)
 
 
 def run_with_gpu_compiler(function, *arguments):
@@ -61,32 +68,33 @@ def run_with_gpu_compiler(function, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def h100s(count=1):
+def cards(count=1, card=H100):
     """Devices that can be compiled for, and not run on."""
-    fields = " ".join(f"{name}: {json.dumps(value)}" for name, value in _H100_SXM.items())
-    card = f"""
+    figures, capability = card
+    fields = " ".join(f"{name}: {json.dumps(value)}" for name, value in figures.items())
+    text = f"""
         platform_name: "CUDA"
-        device_description_str: "{_H100_SXM["name"]}"
+        device_description_str: "{figures["name"]}"
         dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
             {fields}
-            cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+            cuda_compute_capability {{ {capability} }}
         }}
     """
-    return topologies.get_topology_desc(platform="cuda", target_config=card, topology=f"1x1x{count}").devices
+    return topologies.get_topology_desc(platform="cuda", target_config=text, topology=f"1x1x{count}").devices
 
 
-def as_on_an_h100():
+def as_on(card):
     """Pallas asks which card it lowers for, and with no mesh it would find the CPU."""
-    card = jax.sharding.AbstractDevice(device_kind=_H100_SXM["name"], num_cores=None, platform="cuda")
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card))
+    device = jax.sharding.AbstractDevice(device_kind=card[0]["name"], num_cores=None, platform="cuda")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-def compile_for_h100(jitted, *arguments):
+def compile_for(card, jitted, *arguments):
     """Compiles for one card. Only the shapes and dtypes of the arguments' leaves are used."""
-    sharding = jax.sharding.SingleDeviceSharding(h100s()[0])
+    sharding = jax.sharding.SingleDeviceSharding(cards(1, card)[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
-    with as_on_an_h100():
+    with as_on(card):
         return jitted.lower(*shapes).compile()
 
 

@@ -23,7 +23,7 @@ class Walk(struct.PyTreeNode):
     table: jax.Array  # [S, M]
     tiles: tuple[QueryTiles, ...]  # of the short sequences, and of the chunks if there are any
     covered: tuple[jax.Array, ...]  # [B] for each: the rows that are in one of its tiles
-    reads: jax.Array  # []
+    reads: jax.Array  # [1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +32,12 @@ class TritonKernel(InterleavedKernel):
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def plan(self, batch: FlatBatch, shape: PassShape, window: int | None) -> Walk:
-        reads = short_tiles(batch, shape).pages(self.page_size, window)[1].sum() * self.page_size
+        reads = short_tiles(batch, shape).pages(self.page_size, window)[1].sum(keepdims=True) * self.page_size
         shape = self._fitting(shape)
         tiles = [short_tiles(batch, shape)]
         if shape.chunks:
             tiles.append(chunk_tiles(batch, shape, self._chunk_queries))
-        covered = (each.places(0, 0, shape.tokens) >= 0 for each in tiles)
+        covered = (each.places(each.row, 0, shape.tokens) >= 0 for each in tiles)
         return Walk(batch.table, tuple(tiles), tuple(covered), reads)
 
     @functools.partial(jax.jit, static_argnums=(0, 4, 5))
@@ -55,7 +55,7 @@ class TritonKernel(InterleavedKernel):
         return output
 
     def reads(self, work: Walk, shape: PassShape) -> jax.Array:
-        return work.reads
+        return work.reads[0]
 
     @property
     def _chunk_queries(self) -> int:
@@ -112,5 +112,5 @@ class TritonKernel(InterleavedKernel):
             triton.store(log_total.at[part, *place], peak + jnp.log(total), mask=used)
 
         like = [jax.ShapeDtypeStruct((parts, *q.shape[:axes]), jnp.float32) for axes in (3, 2)]
-        grid, row_bytes = (self.kv_heads, len(tiles.count), parts), self.head_size * self.dtype.itemsize
-        return triton_call(paged_kernel, like, grid, q, pages, table, tiles, row_bytes=row_bytes)
+        grid = self.kv_heads, len(tiles.count), parts
+        return triton_call(paged_kernel, like, grid, q, pages, table, tiles, q=q)

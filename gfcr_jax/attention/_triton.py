@@ -3,6 +3,7 @@
 The queries' and the keys' gradients have a kernel each, so that no sum depends on the order of the programs.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +14,16 @@ from jax.experimental import pallas as pl
 
 from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
-from gfcr_jax.attention._triton_call import add_keys, no_keys, product, triton_call
-
-_BLOCK = 64
+from gfcr_jax.attention._triton_call import add_keys, has_wide_heads, no_keys, product, triton_call
 
 
 def triton_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, window: int | None
 ) -> jax.Array:
-    tokens = len(q)
-    q, k, v, packing = pad_to_blocks(q, k, v, packing, _BLOCK)
+    tokens, block = len(q), 32 if has_wide_heads(q) else 64
+    q, k, v, packing = pad_to_blocks(q, k, v, packing, block)
     spans = Spans.of(packing, window)
-    return _attend(q, k, v, spans, spans.tiles(_BLOCK))[:tokens]
+    return _attend(q, k, v, spans, spans.tiles(block))[:tokens]
 
 
 @jax.custom_vjp
@@ -55,55 +54,76 @@ def _backward(saved: tuple, d_mixed: jax.Array) -> tuple:
 _attend.defvjp(_forward, _backward)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Inside a kernel, the head and the block of tokens whose outputs it computes."""
+
+    head: jax.Array
+    block: jax.Array
+    size: int
+    visits: Any  # references to [B, B] the blocks that share a tile with each, and [B] how many do
+
+    def rows(self, block: jax.Array) -> Any:
+        return pl.ds(block * self.size, self.size)
+
+    def offsets(self, block: jax.Array) -> jax.Array:
+        return block * self.size + jnp.arange(self.size)
+
+    def fold(self, add_tile: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+        """Runs `add_tile(block, carry)` for each block that shares a tile with its own."""
+        (blocks, counts), own = self.visits, self.block
+        return jax.lax.fori_loop(0, counts[own], lambda n, carry: add_tile(blocks[own, n], carry), start)
+
+
 def _call(kernel: Callable[..., None], like: tuple, tiles: jax.Array, *inputs: Any) -> Any:
-    """Runs a program for each head and block of `like[0]`. It gets the list of its row of `tiles[B, B]`."""
+    """Runs a program for each head and block of `like[0]`, over the tiles in its row of `tiles[B, B]`."""
     visits = jnp.argsort(~tiles, axis=1, stable=True), tiles.sum(axis=1, dtype=jnp.int32)
-    grid, row_bytes = (like[0].shape[1], len(tiles)), inputs[0].shape[-1] * inputs[0].dtype.itemsize
-    return triton_call(kernel, like, grid, visits, *inputs, row_bytes=row_bytes)
+
+    def packed_kernel(visits: Any, *references: Any) -> None:
+        kernel(_Program(pl.program_id(0), pl.program_id(1), len(like[0]) // len(tiles), visits), *references)
+
+    return triton_call(packed_kernel, like, (like[0].shape[1], len(tiles)), visits, *inputs, q=inputs[0])
 
 
-def _forward_kernel(visits: Any, q: Any, k: Any, v: Any, spans: Any, output: Any, log_total: Any) -> None:
-    head, own_block = pl.program_id(0), pl.program_id(1)
-    rows = _rows(own_block)
+def _forward_kernel(this: _Program, q: Any, k: Any, v: Any, spans: Any, output: Any, log_total: Any) -> None:
+    head, rows = this.head, this.rows(this.block)
     kv_head, own, spans = jax.lax.div(head, q.shape[1] // k.shape[1]), q[rows, head], _read(spans, rows)
 
     def add_tile(block: jax.Array, sums: tuple) -> tuple:
-        place = _rows(block), kv_head
-        return add_keys(sums, own, k[place], v[place], spans.holds(_offsets(block)))
+        place = this.rows(block), kv_head
+        return add_keys(sums, own, k[place], v[place], spans.holds(this.offsets(block)))
 
-    peak, total, mixed = _fold(visits, own_block, add_tile, no_keys(own))
+    peak, total, mixed = this.fold(add_tile, no_keys(own))
     output[rows, head] = (mixed / total[:, None]).astype(output.dtype)
     log_total[head, rows] = peak + jnp.log(total)
 
 
 def _queries_kernel(
-    visits: Any, q: Any, k: Any, v: Any, spans: Any, d_mixed: Any, log_total: Any, mean: Any, d_q: Any
+    this: _Program, q: Any, k: Any, v: Any, spans: Any, d_mixed: Any, log_total: Any, mean: Any, d_q: Any
 ) -> None:
-    head, own_block = pl.program_id(0), pl.program_id(1)
-    rows = _rows(own_block)
+    head, rows = this.head, this.rows(this.block)
     kv_head, own, spans = jax.lax.div(head, q.shape[1] // k.shape[1]), q[rows, head], _read(spans, rows)
     d_mixed, log_total, mean = d_mixed[rows, head], log_total[head, rows], mean[head, rows]
 
     def add_tile(block: jax.Array, gradient: jax.Array) -> jax.Array:
-        keys, values = k[_rows(block), kv_head], v[_rows(block), kv_head]
+        keys, values = k[this.rows(block), kv_head], v[this.rows(block), kv_head]
         weights = jnp.exp(product("qd,kd->qk", own, keys) - log_total[:, None])
-        weights = jnp.where(spans.holds(_offsets(block)), weights, 0)
+        weights = jnp.where(spans.holds(this.offsets(block)), weights, 0)
         d_scores = weights * (product("qd,kd->qk", d_mixed, values) - mean[:, None])
         return gradient + product("qk,kd->qd", d_scores, keys)
 
-    d_q[rows, head] = _fold(visits, own_block, add_tile, _zeros(own)).astype(d_q.dtype)
+    d_q[rows, head] = this.fold(add_tile, _zeros(own)).astype(d_q.dtype)
 
 
 def _keys_kernel(
-    visits: Any, q: Any, k: Any, v: Any, spans: Any, d_mixed: Any, log_total: Any, mean: Any, *outputs: Any
+    this: _Program, q: Any, k: Any, v: Any, spans: Any, d_mixed: Any, log_total: Any, mean: Any, *outputs: Any
 ) -> None:
-    kv_head, own_block, share = pl.program_id(0), pl.program_id(1), q.shape[1] // k.shape[1]
-    place, offsets = (_rows(own_block), kv_head), _offsets(own_block)[:, None]
-    keys, values = k[place], v[place]
+    place, offsets = (this.rows(this.block), this.head), this.offsets(this.block)[:, None]
+    keys, values, share = k[place], v[place], q.shape[1] // k.shape[1]
 
     # The tiles are transposed here, so that each product's left side is the one that was just computed.
     def add_tile(head: jax.Array, block: jax.Array, gradients: tuple) -> tuple:
-        rows = _rows(block)
+        rows = this.rows(block)
         queries, d_output, seen = q[rows, head], d_mixed[rows, head], _read(spans, rows)
         own, shared = (
             (s.first[None] <= offsets) & (offsets <= s.last[None]) for s in (seen.own, seen.shared)
@@ -115,25 +135,11 @@ def _keys_kernel(
         return gradients[0] + d_k, gradients[1] + d_v
 
     def add_head(index: jax.Array, gradients: tuple) -> tuple:
-        return _fold(visits, own_block, functools.partial(add_tile, kv_head * share + index), gradients)
+        return this.fold(functools.partial(add_tile, this.head * share + index), gradients)
 
     gradients = jax.lax.fori_loop(0, share, add_head, (_zeros(keys), _zeros(values)))
     for output, gradient in zip(outputs, gradients, strict=True):
         output[place] = gradient.astype(output.dtype)
-
-
-def _fold(visits: Any, own: jax.Array, add_tile: Callable[[jax.Array, Any], Any], start: Any) -> Any:
-    """Runs `add_tile(block, carry)` for each block that shares a tile with the block `own`."""
-    blocks, counts = visits
-    return jax.lax.fori_loop(0, counts[own], lambda n, carry: add_tile(blocks[own, n], carry), start)
-
-
-def _rows(block: jax.Array) -> Any:
-    return pl.ds(block * _BLOCK, _BLOCK)
-
-
-def _offsets(block: jax.Array) -> jax.Array:
-    return block * _BLOCK + jnp.arange(_BLOCK)
 
 
 def _read(spans: Spans, rows: Any) -> Spans:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from gfcr_jax.attention._paged_items import MASKED, Sums
 
-_MOST_ROW_BYTES = 512  # of one head's key; more would overflow the shared memory of the smaller GPUs
+_MOST_ROW_BYTES = 512  # of one head's key
 _WARPS, _STAGES = 4, 2
 
 
@@ -25,8 +25,13 @@ def triton_obstacle(head_size: int, dtype: DTypeLike) -> str | None:
     return None
 
 
+def has_wide_heads(q: jax.Array) -> bool:
+    """Whether a kernel must hold fewer rows at once, to fit the 99 KiB of shared memory that an L4 has."""
+    return q.shape[-1] * q.dtype.itemsize >= _MOST_ROW_BYTES
+
+
 def triton_call(
-    kernel: Callable[..., None], like: Sequence[Any], grid: tuple, *inputs: Any, row_bytes: int
+    kernel: Callable[..., None], like: Sequence[Any], grid: tuple, *inputs: Any, q: jax.Array
 ) -> Any:
     """Runs `kernel(*inputs, *outputs)` at each point of `grid`, for outputs shaped `like` these.
 
@@ -37,9 +42,7 @@ def triton_call(
     from jax.experimental.pallas import triton
 
     outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in like]
-    options = triton.CompilerParams(
-        num_warps=_WARPS, num_stages=_STAGES if row_bytes < _MOST_ROW_BYTES else 1
-    )
+    options = triton.CompilerParams(num_warps=_WARPS, num_stages=1 if has_wide_heads(q) else _STAGES)
     call = functools.partial(pl.pallas_call, kernel, outputs, grid=grid, compiler_params=options)
     return jax.lax.platform_dependent(*inputs, cpu=call(interpret=True), default=call())
 

@@ -91,17 +91,22 @@ def test_scratch_pages_keep_what_is_written_to_each(pages):
         assert (values[7, :, 3] == -value).all()
 
 
-@pytest.mark.parametrize("name", ["list", pytest.param("bucketed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["list", "triton", pytest.param("bucketed", marks=pytest.mark.slow)])
 def test_inside_shard_map(name):
     kernel, shape = small(name), PassShape(12, 2, 1)
     case = script(kernel, shape, [(37, 2), (20, 9)], columns=3, pages=8)
 
-    def local(q, pages, batch):
-        return kernel.attend(q, pages, kernel.plan(batch, shape, None), shape, None)
-
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "tensor"))
-    both = jax.P("data", "tensor")
-    run = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=(both, both, jax.P("data")), out_specs=both))
+    rows, both = jax.P("data"), jax.P("data", "tensor")
+    local = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
+
+    @jax.jit
+    def run(q, pages, batch):
+        """As a pass does, it plans in one map and attends in another."""
+        work = local(lambda batch: kernel.plan(batch, shape, None), in_specs=rows, out_specs=rows)(batch)
+        attend = local(lambda *x: kernel.attend(*x, shape, None), in_specs=(both, both, rows), out_specs=both)
+        return attend(q, pages, work)
+
     np.testing.assert_allclose(
         run(case.q, case.pages(kernel), case.batch)[:11], case.expected(None), atol=1e-5
     )

@@ -60,11 +60,18 @@ def test_an_accelerators_blocks_agree_with_numpy_and_a_block_of_padding_is_skipp
     assert not actual[0][1024:].any()
 
 
+def test_tritons_smaller_blocks_for_wide_heads_agree_with_numpy():
+    layout = pack(112, [(30, [45, 3]), (0, [9, 20])])
+    inputs = random_inputs(layout, 2, 1, 128)
+    actual = with_gradients(functools.partial(ON_CPU["triton"], window=None))(*inputs, layout.packing)
+    assert_agree(layout, actual, per_rollout(layout, *inputs, None), 1e-5)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["blockwise", "splash"])
+@pytest.mark.parametrize("name", ["blockwise", "splash", "triton"])
 def test_large_blocks_agree_with_dense_inside_a_sharded_rematerialised_loop(name):
     layout = pack(2064, [(600, [700, 30, 500]), (0, [9, 100])])
-    inputs = random_inputs(layout, 2, 1, 8)
+    inputs = random_inputs(layout, 2, 1, 16)
 
     @functools.partial(
         jax.shard_map,

@@ -86,7 +86,7 @@ def test_each_way_that_xla_writes_a_group_of_devices_is_read(groups, expected):
 
 
 def facts(platform, count, pipeline):
-    devices = gpu_compiler.h100s(count) if platform == "cuda" else jax.devices()
+    devices = gpu_compiler.cards(count) if platform == "cuda" else jax.devices()
     keys = {"mesh__tensor": TENSOR, "sampling__top_k": 20} if count > 1 else {}
     program, inputs = step_for(Target(platform, devices, 80 * 2**30), pipeline, **keys)
     compiled = program.step.lower(*inputs).compile()
