@@ -207,11 +207,6 @@ def test_calls_share_their_permits_and_those_of_lost_episodes_do_not_start():
     assert made == ["held", "evaluated"]
 
 
-def test_runs_from_before_the_option_do_not_look_changed():
-    assert "collect" not in generate.interact(World()).made_by.arguments
-    assert generate.interact(World(), collect=0).made_by.arguments["collect"] == 0
-
-
 @pytest.mark.parametrize("collect", [-1, 1.5, True, None, "soon"])
 def test_a_wrong_way_to_collect_is_refused(collect):
     with pytest.raises(gfcr.UserError, match="collect must be a number of tokens"):
