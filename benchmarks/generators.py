@@ -31,7 +31,7 @@ def measured_steps(pipeline, flags: list[str]):
     while True:
         state, metrics = algorithm.step(state)
         counts = (metrics[name] for name in ("tokens/generated", "decode/steps", "decode/places", "rounds"))
-        yield decoding[metrics["step"]], *counts
+        yield decoding.get(metrics["step"], 0), *counts  # APRIL may find a whole batch waiting
 
 
 def main() -> None:
