@@ -49,14 +49,15 @@ def unused_limit(config, folder: Path) -> tuple[dict, dict]:
     return {"batch.groups": 32, "sampling.max_new_tokens": 64}, {"sampling.max_new_tokens": 4096}
 
 
+def spread(completion_ids: list[list[int]], **columns) -> list[float]:
+    """Differs within a group, so that every rollout is trained."""
+    return [sum(ids) % 101 / 100 for ids in completion_ids]
+
+
 def long_prompt(config, folder: Path) -> tuple[dict, dict]:
     def rows(*lengths: int) -> list[dict[str, str]]:
         digits = np.random.default_rng(0).integers(10, size=(len(lengths), 2000)).astype(str)
         return [{"prompt": "".join(row[:length])} for row, length in zip(digits, lengths, strict=True)]
-
-    def spread(completion_ids: list[list[int]], **columns) -> list[float]:
-        """Differs within a group, so that every rollout is trained."""
-        return [sum(ids) % 101 / 100 for ids in completion_ids]
 
     # One token in 256 is EOS, so about a third of the rollouts reach the limit.
     sizes = {"vocab_size": 256, "hidden_size": 128, "mlp_size": 512, "head_size": 32}

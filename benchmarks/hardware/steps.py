@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from growth import spread
 from hardware.workload import Workload
 from throughput import stopwatch
 
@@ -41,15 +42,10 @@ def scripted(workload: Workload) -> gfcr.Transform:
     return gfcr.Transform(name="scripted", phase="prepare", apply=apply)
 
 
-def spread(completion_ids: list[list[int]], **columns) -> list[float]:
-    """Differs within a group, so that every rollout is trained."""
-    return [sum(ids) % 101 / 100 for ids in completion_ids]
-
-
 class Run:
     """An algorithm whose step is compiled ahead, and timed in two halves."""
 
-    def __init__(self, workload: Workload, model: gfcr.models.Decoder, generator: gfcr.Transform, **settings):
+    def __init__(self, workload: Workload, model: gfcr.models.Decoder, generator: gfcr.Transform):
         digits = np.random.default_rng(0).integers(
             10, size=(_BATCHES * workload.groups, workload.prompt_tokens)
         )
@@ -72,7 +68,6 @@ class Run:
             groups=workload.groups,
             group_size=workload.group_size,
             max_new_tokens=workload.limit,
-            **settings,
         )
         self.arguments = self.algorithm.policy, self.algorithm.prompts
 

@@ -68,7 +68,7 @@ def _forward(
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             total = rescale * total + weights.sum(axis=-1, keepdims=True)
-            return new_peak, total, rescale * mixed + _product("hgnm,hmd->hgnd", weights, v[j])
+            return new_peak, total, rescale * mixed + product("hgnm,hmd->hgnd", weights, v[j])
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         start = zeros + _HIDDEN_SCORE, zeros, jnp.zeros(q.shape, jnp.float32)
@@ -91,12 +91,12 @@ def _backward(saved: tuple, d_mixed: jax.Array) -> tuple:
         def add_tile(j: jax.Array, gradients: tuple) -> tuple:
             d_q, d_k, d_v = gradients
             weights = jnp.exp(_scores(q, k[j], spans, j) - log_total)
-            d_scores = weights * (_product("hgnd,hmd->hgnm", d_mixed, v[j]) - mean_d_weight)
+            d_scores = weights * (product("hgnd,hmd->hgnm", d_mixed, v[j]) - mean_d_weight)
             weights, d_scores = weights.astype(v.dtype), d_scores.astype(k.dtype)
             return (
-                d_q + _product("hgnm,hmd->hgnd", d_scores, k[j]),
-                d_k.at[j].add(_product("hgnd,hgnm->hdm", q, d_scores)),
-                d_v.at[j].add(_product("hgnd,hgnm->hdm", d_mixed, weights)),
+                d_q + product("hgnm,hmd->hgnd", d_scores, k[j]),
+                d_k.at[j].add(product("hgnd,hgnm->hdm", q, d_scores)),
+                d_v.at[j].add(product("hgnd,hgnm->hdm", d_mixed, weights)),
             )
 
         d_q, d_k, d_v = _fold_where(visible, add_tile, (jnp.zeros(q.shape, jnp.float32), *d_kv))
@@ -115,10 +115,10 @@ def _scores(q: jax.Array, k: jax.Array, spans: Spans, key_block: jax.Array) -> j
     """[h, g, n, m] One tile's scores, masked."""
     block = k.shape[1]
     visible = spans.holds(key_block * block + jnp.arange(block))
-    return jnp.where(visible, _product("hgnd,hmd->hgnm", q, k), _HIDDEN_SCORE)
+    return jnp.where(visible, product("hgnd,hmd->hgnm", q, k), _HIDDEN_SCORE)
 
 
-def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """Multiplies in the dtype of `right` and accumulates in float32."""
     return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 

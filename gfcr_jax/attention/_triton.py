@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from gfcr_jax.attention._blockwise import product
 from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
-from gfcr_jax.attention._triton_call import add_keys, has_wide_heads, no_keys, product, triton_call
+from gfcr_jax.attention._triton_call import add_keys, has_wide_heads, no_keys, triton_call
 
 
 def triton_attention(
@@ -44,10 +45,8 @@ def _backward(saved: tuple, d_mixed: jax.Array) -> tuple:
     # The softmax's gradient needs the sum of weights x d_weights over all keys, which equals this.
     mean_d_weight = (mixed.astype(jnp.float32) * d_mixed).sum(axis=-1).T
     inputs = q, k, v, spans, d_mixed, log_total, mean_d_weight
-    (d_q,), (d_k, d_v) = (
-        _call(_queries_kernel, (q,), tiles, *inputs),
-        _call(_keys_kernel, (k, v), tiles.T, *inputs),
-    )
+    (d_q,) = _call(_queries_kernel, (q,), tiles, *inputs)
+    d_k, d_v = _call(_keys_kernel, (k, v), tiles.T, *inputs)
     return d_q, d_k, d_v, None, None
 
 

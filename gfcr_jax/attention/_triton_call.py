@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from gfcr_jax.attention._blockwise import product
 from gfcr_jax.attention._paged_items import MASKED, Sums
 
 _MOST_ROW_BYTES = 512  # of one head's key
@@ -45,11 +46,6 @@ def triton_call(
     options = triton.CompilerParams(num_warps=_WARPS, num_stages=1 if has_wide_heads(q) else _STAGES)
     call = functools.partial(pl.pallas_call, kernel, outputs, grid=grid, compiler_params=options)
     return jax.lax.platform_dependent(*inputs, cpu=call(interpret=True), default=call())
-
-
-def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """Multiplies in the dtype of `right` and accumulates in float32."""
-    return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
 
 def no_keys(q: jax.Array) -> Sums:

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax.attention import PAGED_KERNELS
+from gfcr_jax.attention import IMPLEMENTATIONS, PAGED_KERNELS
 from gfcr_jax.data import checked_stop
 from gfcr_jax.errors import require
 from gfcr_jax.objectives import Correction
@@ -77,9 +77,7 @@ class Settings:
     correction_cap: float = _setting("learner.correction_cap", 2.0, above(1))
     skip_zero_advantage: bool = _setting("learner.skip_zero_advantage", True, _SWITCH)
     remat: bool = _setting("learner.remat", False, _SWITCH)
-    attention: str = _setting(
-        "learner.attention", "auto", one_of("auto", "dense", "blockwise", "splash", "triton", "cudnn")
-    )
+    attention: str = _setting("learner.attention", "auto", one_of("auto", *IMPLEMENTATIONS))
     mesh_data: int | None = _setting("mesh.data", None, at_least(1))
     mesh_fsdp: int | None = _setting("mesh.fsdp", None, at_least(1))
     mesh_tensor: int | None = _setting("mesh.tensor", None, at_least(1))

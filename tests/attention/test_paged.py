@@ -91,8 +91,24 @@ def test_scratch_pages_keep_what_is_written_to_each(pages):
         assert (values[7, :, 3] == -value).all()
 
 
-@pytest.mark.parametrize("name", ["list", "triton", pytest.param("bucketed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["list", pytest.param("bucketed", marks=pytest.mark.slow)])
 def test_inside_shard_map(name):
+    kernel, shape = small(name), PassShape(12, 2, 1)
+    case = script(kernel, shape, [(37, 2), (20, 9)], columns=3, pages=8)
+
+    def local(q, pages, batch):
+        return kernel.attend(q, pages, kernel.plan(batch, shape, None), shape, None)
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "tensor"))
+    both = jax.P("data", "tensor")
+    run = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=(both, both, jax.P("data")), out_specs=both))
+    np.testing.assert_allclose(
+        run(case.q, case.pages(kernel), case.batch)[:11], case.expected(None), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["list", "triton", pytest.param("bucketed", marks=pytest.mark.slow)])
+def test_a_plan_passes_from_one_shard_map_to_another(name):
     kernel, shape = small(name), PassShape(12, 2, 1)
     case = script(kernel, shape, [(37, 2), (20, 9)], columns=3, pages=8)
 
