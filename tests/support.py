@@ -27,7 +27,7 @@ from gfcr_jax.engine import DecodeCore, InStepScheduler, Sizes, Tuning
 from gfcr_jax.engine._jetstream import Engine
 from gfcr_jax.engine._sampling import Truncation
 from gfcr_jax.step._collector import finish_groups
-from gfcr_jax.step._logprobs import PackedForward
+from gfcr_jax.step._forward import Microbatch, PackedForward
 from gfcr_jax.testing import RIGHT, ScriptedRun
 from gfcr_jax.testing._stand_ins import NUMERALS, ListRows
 
@@ -144,6 +144,11 @@ def tiny_model(seed=0, vocab_size=11, **options):
     return models.Decoder(tiny_config(vocab_size, **options), nnx.Rngs(seed))
 
 
+def packed_forward(*sizes, usual=None, remat=False, truncation=NO_TRUNCATION):
+    forms = tuple(Microbatch(size, remat) for size in sizes)
+    return PackedForward(forms=forms, usual_tokens=usual or sizes[-1], logits_chunk=8, truncation=truncation)
+
+
 class Sampling:
     """The real engine and scheduler over some prompts. Small pages make every sequence span several."""
 
@@ -187,7 +192,7 @@ class Sampling:
             truncation=truncation,
         )
         self.engine = Engine(core, "tiny", draft=draft)
-        self.forward = PackedForward(microbatch_tokens=48, logits_chunk=8, truncation=truncation)
+        self.forward = packed_forward(48, truncation=truncation)
         self._decode = jax.jit(
             lambda model, pool, until, refill_at, seed, version: InStepScheduler(
                 engine=self.engine, model=model, prompts=self.table, key=jax.random.key(seed), version=version

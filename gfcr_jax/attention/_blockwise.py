@@ -12,9 +12,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
+from gfcr_jax.models import KEPT
 
 Carry = TypeVar("Carry")
 
@@ -76,7 +78,7 @@ def _forward(
         total = jnp.where(visible.any(), total, 1)  # a block of padding has no tile
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
-    mixed, log_total = jax.lax.map(attend_block, (q, spans, tiles))
+    mixed, log_total = checkpoint_name(jax.lax.map(attend_block, (q, spans, tiles)), KEPT)
     return mixed, (q, k, v, spans, tiles, mixed, log_total)
 
 

@@ -21,6 +21,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info
 
 from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
+from gfcr_jax.models import KEPT
 
 _OFFSET_BITS = 16
 _LANES = 128
@@ -51,7 +52,7 @@ def splash_attention(
         save_residuals=False,
         mask_value=splash_kernel.DEFAULT_MASK_VALUE,
         attn_logits_soft_cap=None,
-        residual_checkpoint_name=None,
+        residual_checkpoint_name=KEPT,
         mask_function=mask_function,
         interpret=interpret,
     )

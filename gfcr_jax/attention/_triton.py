@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 
 from gfcr_jax.attention._blockwise import product
 from gfcr_jax.attention._packing import Packing, pad_to_blocks
 from gfcr_jax.attention._spans import Spans
 from gfcr_jax.attention._triton_call import add_keys, has_wide_heads, no_keys, triton_call
+from gfcr_jax.models import KEPT
 
 
 def triton_attention(
@@ -36,7 +38,7 @@ def _forward(
     q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, tiles: jax.Array
 ) -> tuple[jax.Array, tuple]:
     log_total = jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
-    mixed, log_total = _call(_forward_kernel, (q, log_total), tiles, q, k, v, spans)
+    mixed, log_total = checkpoint_name(_call(_forward_kernel, (q, log_total), tiles, q, k, v, spans), KEPT)
     return mixed, (q, k, v, spans, tiles, mixed, log_total)
 
 

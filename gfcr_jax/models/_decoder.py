@@ -15,7 +15,6 @@ from gfcr_jax.models._layers import (
     Layer,
     RMSNorm,
     attention,
-    embed,
     random_matrix,
     weights_on_the_left,
 )
@@ -40,7 +39,7 @@ class Decoder(nnx.Module):
         shape, std = (config.vocab_size, config.hidden_size), config.hidden_size**-0.5
         self.config = config
         self.embedding = random_matrix(rngs, shape, std)  # [V, hidden]
-        # Unrolled, because a scan over stacked layers decodes more slowly on CPU.
+        # A list, because a loop over layers would copy their weights for each token that it decodes.
         self.layers = nnx.List([Layer(config, rngs) for _ in range(config.num_layers)])
         self.final_norm = RMSNorm(config.hidden_size, config)
         self.lm_head = None if config.tie_embeddings else random_matrix(rngs, shape, std)  # [V, hidden]
@@ -76,20 +75,14 @@ class Decoder(nnx.Module):
             remat: recompute each layer in the backward pass instead of keeping its activations.
                 `attend` must then be pure; otherwise it may have side effects, such as collecting a cache.
         """
-        config = self.config
-        x = embed(self.embedding[...], tokens)
-        if config.family.scaled_embedding:
-            x *= config.hidden_size**0.5
-        table = functools.partial(rope_table, positions, config.head_size)
-        global_rope = table(config.rope_theta, config.rope_scaling)
-        local_rope = global_rope if config.local_rope_theta is None else table(config.local_rope_theta, None)
+        x, ropes = layer_inputs(self.config, self.embedding[...][tokens], positions)
 
         def run_layer(index: int, layer: Layer, x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
             return layer.after_attention(x, attend(index, *layer.before_attention(x, rope)))
 
-        for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
+        for index, (layer, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
             run = functools.partial(run_layer, index)
-            x = (jax.checkpoint(run) if remat else run)(layer, x, local_rope if window else global_rope)
+            x = (jax.checkpoint(run) if remat else run)(layer, x, ropes[window])
         return self.final_norm(x)
 
     def head(self) -> jax.Array:
@@ -99,6 +92,17 @@ class Decoder(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Maps `hidden[N, hidden]` to float32 `logits[N, V]`."""
         return jnp.einsum("nd,vd->nv", hidden, self.head(), preferred_element_type=jnp.float32)
+
+
+def layer_inputs(
+    config: DecoderConfig, embedded: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, dict[int | None, tuple[jax.Array, jax.Array]]]:
+    """The first layer's input, and the rotary table for each of the layers' windows."""
+    table = functools.partial(rope_table, positions, config.head_size)
+    global_rope = table(config.rope_theta, config.rope_scaling)
+    local_rope = global_rope if config.local_rope_theta is None else table(config.local_rope_theta, None)
+    x = embedded * config.hidden_size**0.5 if config.family.scaled_embedding else embedded
+    return x, {window: local_rope if window else global_rope for window in config.windows}
 
 
 class _CpuDecoder(Decoder):

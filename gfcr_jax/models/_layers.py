@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from gfcr_jax.models._config import DecoderConfig
@@ -24,6 +25,9 @@ PROJECTIONS = {
     "down_proj": "mlp",
 }
 
+KEPT = "kept"
+"""Marks the results that are costly to compute again, which the learner keeps for its backward pass."""
+
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -37,17 +41,6 @@ def random_matrix(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> nnx.Par
 def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager:
     """Inside this, float32 means float32. Otherwise TPUs multiply it as bfloat16, and GPUs as TF32."""
     return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
-
-
-@jax.custom_jvp
-def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """`table[tokens]`. Its gradient adds up in float32, since a common token has thousands of terms."""
-    return table[tokens]
-
-
-embed.defjvps(
-    lambda tangent, rows, table, tokens: tangent.astype(jnp.float32)[tokens].astype(rows.dtype), None
-)
 
 
 @jax.jit
@@ -179,7 +172,7 @@ class Layer(nnx.Module):
 
     def project(self, x: jax.Array, *names: str) -> list[jax.Array]:
         """The outputs of the named linear layers, which all read `x`."""
-        return [getattr(self, name)(x) for name in names]
+        return [checkpoint_name(getattr(self, name)(x), KEPT) for name in names]
 
 
 def weights_on_the_left(x: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -60,19 +60,33 @@ class Layout:
         return NamedSharding(self.mesh, self._spec(fitting))
 
     def weight_sharding(
-        self, name: str, shape: Sequence[int], *, compute: bool = False
+        self, name: str, shape: Sequence[int], *leading: str | None, compute: bool = False
     ) -> NamedSharding | None:
         """The sharding of a weight or of its optimiser state. `name` is any path with its layer's name."""
-        axes = next((axes for part, axes in _WEIGHT_AXES.items() if part in name and len(shape) == 2), ())
-        return self.sharding(tuple("compute_embed" if compute and a == "embed" else a for a in axes), shape)
+        is_matrix = len(shape) == len(leading) + 2
+        axes = next((axes for part, axes in _WEIGHT_AXES.items() if part in name and is_matrix), ())
+        own = ("compute_embed" if compute and axis == "embed" else axis for axis in axes)
+        return self.sharding((*leading, *own), shape)
 
     def constrain(self, tree: Tree, *axes: str | None) -> Tree:
         """Inside `jax.jit`, shards the leading axes of every array in `tree`, and replicates the rest."""
         return self._constrain(tree, lambda path, shape: self.sharding(axes, shape))
 
-    def constrain_weights(self, tree: Tree, *, compute: bool = False) -> Tree:
-        """Inside `jax.jit`, shards a model, its parameters or gradients, or an optimiser's state."""
-        return self._constrain(tree, lambda path, shape: self.weight_sharding(path, shape, compute=compute))
+    def constrain_weights(self, tree: Tree, *leading: str | None, compute: bool = False) -> Tree:
+        """Inside `jax.jit`, shards a model, its parameters or gradients, or an optimiser's state.
+
+        Each array may have `leading` axes before a weight's own.
+        """
+        return self._constrain(
+            tree, lambda path, shape: self.weight_sharding(path, shape, *leading, compute=compute)
+        )
+
+    def for_learning(self, tensor: int) -> "Layout":
+        """The same devices with a `tensor` axis of this size. The rest of it goes to `fsdp`."""
+        if self.mesh is None:
+            return self
+        mesh = Mesh(self.mesh.devices.reshape(self.mesh.shape["data"], -1, tensor), MESH_AXES)
+        return Layout(mesh, tuple((dict(self.rules) | {"compute_embed": ()}).items()))
 
     def per_shard(
         self, function: Callable[..., Any], inputs: tuple[Axes, ...], output: Axes

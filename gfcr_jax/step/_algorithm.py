@@ -188,7 +188,7 @@ class Algorithm:
         setup, with_kl = self._app.setup, self.settings.kl_weight > 0
         return load_policy(
             self._model,
-            setup.layout,
+            setup.learner_layout,
             dtype=setup.dtype,
             lora=self._app.lora,
             seed=seed,
@@ -297,12 +297,6 @@ def _program(
     require(len(generators) < 2, f"The pipeline has the generators {' and '.join(generators)}. Keep one.")
     jax.eval_shape(lambda: chain.init(spec))  # a transform may refuse these sizes
     sampler = app.setup.sampler(app.host, spec, draft=chain.draft)
-    longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
-    require(
-        sampler.forward.microbatch_tokens >= longest,
-        f"learner.microbatch_tokens is {sampler.forward.microbatch_tokens}, but the longest prompt with "
-        f"a full response takes {longest}. Raise it, or leave it unset.",
-    )
     max_groups = settings.max_groups or max(_DEFAULT_MAX_BATCHES * spec.batch_groups, spec.launch)
     require(
         max_groups >= spec.launch,

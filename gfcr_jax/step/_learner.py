@@ -11,11 +11,11 @@ import optax
 
 from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status, map_rows
 from gfcr_jax.errors import require
-from gfcr_jax.models import full_precision
+from gfcr_jax.models import Sums, full_precision
 from gfcr_jax.objectives import Batch, Correction, Objective, has_kl
 from gfcr_jax.step._collector import sampled_tokens
+from gfcr_jax.step._forward import Microbatch, PackedForward, Tables
 from gfcr_jax.step._live_tokens import over_live_tokens
-from gfcr_jax.step._logprobs import PackedForward, Tables
 from gfcr_jax.step._policy import Params, Policy
 
 AppliedRate = Callable[[Any], Mean | None]
@@ -145,21 +145,20 @@ class Learner:
                 cap=self.correction_cap,
             )
 
-        def microbatch_loss(params: Params, tables: Tables, which: jax.Array) -> tuple[jax.Array, Tables]:
-            model = policy.model(params)
-            tables = self.forward.fill_pass(tables, model, batch, prompts, computed, plan, which)
-            return loss_of(tables[0])[0], tables
+        def accumulate(form: Microbatch, which: jax.Array, carry: tuple[Tables, Sums]) -> tuple[Tables, Sums]:
+            def with_loss(sums: Sums) -> tuple[tuple[jax.Array, Sums], Tables]:
+                tables, sums = fill(form, which, (carry[0], sums))
+                return (loss_of(tables[0])[0], sums), tables
 
-        def accumulate(which: jax.Array, carry: tuple[Params, Tables]) -> tuple[Params, Tables]:
-            with full_precision(policy.dtype):
-                gradients, tables = jax.grad(microbatch_loss, has_aux=True)(params, carry[1], which)
-            return self.forward.layout.constrain_weights(optax.tree.add(carry[0], gradients)), tables
+            (loss, _), backward, tables = jax.vjp(with_loss, carry[1], has_aux=True)
+            return tables, model.place(*backward((jnp.ones_like(loss), carry[1])))
 
         plan = self.forward.plan(batch, prompts, computed)
+        model = self.forward.scanned(policy.model(params), policy.learns)
+        fill = functools.partial(self.forward.fill_pass, model, batch, prompts, computed, plan)
         tables = batch.behaviour_logprobs if old is None else old, jnp.zeros_like(batch.behaviour_logprobs)
-        gradients, tables = jax.lax.fori_loop(
-            0, self.forward.passes(plan), accumulate, (optax.tree.zeros_like(params), tables)
-        )
+        with full_precision(policy.dtype):
+            tables, sums = self.forward.over_passes(plan, accumulate, (tables, model.no_sums(params)))
         loss, statistics = loss_of(tables[0])
 
         def mean(name: str, values: jax.Array) -> Mean:
@@ -169,7 +168,9 @@ class Learner:
             return over_live_tokens(lambda _, *tables: Mean.of(*tables), batch, values, where)
 
         means = {name: mean(name, values) for name, values in statistics.items()}
-        return gradients, loss, tables, {**means, "microbatches": plan.count}
+        places = plan.sizes.sum() * self.forward.layout.ways("tokens")
+        packing = {"microbatches": plan.count, "microbatches/fill": Mean(plan.tokens * 1.0, places * 1.0)}
+        return model.gradients(sums), loss, tables, means | packing
 
     def _rollouts_in_loss(self, version: jax.Array, batch: Pool) -> tuple[jax.Array, jax.Array]:
         """[B, G] The rollouts with a token in the loss, and those in which such a token has an advantage."""

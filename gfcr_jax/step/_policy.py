@@ -23,6 +23,10 @@ class Policy(struct.PyTreeNode):
     graph: nnx.GraphDef = struct.field(pytree_node=False)
     dtype: DTypeLike = struct.field(pytree_node=False)
 
+    @property
+    def learns(self) -> type[nnx.Param]:
+        return nnx.LoRAParam if self.frozen else nnx.Param
+
     def model(self, params: Params) -> models.Decoder:
         """The decoder with these trainable weights, in the compute dtype."""
         return nnx.merge(self.graph, _cast(params, self.dtype), self.frozen)

@@ -14,8 +14,8 @@ from gfcr_jax.engine import DecodeState, Engine, InStepScheduler, Usage
 from gfcr_jax.errors import Interrupted
 from gfcr_jax.models import Decoder
 from gfcr_jax.step._collector import Collector, Rollouts
+from gfcr_jax.step._forward import PackedForward
 from gfcr_jax.step._learner import Learner
-from gfcr_jax.step._logprobs import PackedForward
 from gfcr_jax.step._policy import Params, Policy
 from gfcr_jax.step._sample import take_sample
 from gfcr_jax.step._warm_start import warm_start
@@ -79,7 +79,8 @@ class Sampler:
             host=self.host,
             decode=InStepScheduler(
                 engine=self.engine,
-                model=self.engine.core.prepared(model),
+                # Pinned as it is stored, or XLA would gather the float32 weights and cast them afterwards.
+                model=self.engine.core.prepared(self.forward.layout.constrain_weights(model)),
                 prompts=prompts,
                 key=sampling_key,
                 version=version,
@@ -191,11 +192,11 @@ class Program:
         }
         if self.logged_groups:
             values["sample"] = take_sample(batch, self.logged_groups)
-        return self._place(state), self.sampler.forward.layout.constrain(values)
+        return self._place(state), engine.core.layout.constrain(values)
 
     def _place(self, state: State) -> State:
         """Pins the state to the mesh, so that it leaves each step as it came in."""
-        layout = self.sampler.forward.layout
+        layout, learner_layout = self.sampler.engine.core.layout, self.learner.forward.layout
         rest = layout.constrain(state.replace(params=None, opt_state=None, kv=None))
         # Most generators need an odd number of rows. The shards then share out each group's members.
         axes = (None, "groups") if self.sampler.spec.rows % layout.ways("groups") else ("groups",)
@@ -205,8 +206,8 @@ class Program:
             state.rollouts.pool,
         )
         return rest.replace(
-            params=layout.constrain_weights(state.params),
-            opt_state=layout.constrain_weights(state.opt_state),
+            params=learner_layout.constrain_weights(state.params),
+            opt_state=learner_layout.constrain_weights(state.opt_state),
             rollouts=rest.rollouts.replace(pool=pool),
             kv=None if state.kv is None else self.sampler.engine.core.place(state.kv),
         )

@@ -76,11 +76,12 @@ class Settings:
     )
     correction_cap: float = _setting("learner.correction_cap", 2.0, above(1))
     skip_zero_advantage: bool = _setting("learner.skip_zero_advantage", True, _SWITCH)
-    remat: bool = _setting("learner.remat", False, _SWITCH)
+    remat: bool | None = _setting("learner.remat", None, _SWITCH)
     attention: str = _setting("learner.attention", "auto", one_of("auto", *IMPLEMENTATIONS))
     mesh_data: int | None = _setting("mesh.data", None, at_least(1))
     mesh_fsdp: int | None = _setting("mesh.fsdp", None, at_least(1))
     mesh_tensor: int | None = _setting("mesh.tensor", None, at_least(1))
+    mesh_learner_tensor: int | None = _setting("mesh.learner_tensor", None, at_least(1))
     mesh_rules: Mapping[str, Any] | None = _setting("mesh.rules", None, _AXES)
 
     def __post_init__(self) -> None:

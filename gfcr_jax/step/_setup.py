@@ -13,14 +13,15 @@ from gfcr_jax.core import Drafter, Host, Needs, PromptTable, Spec
 from gfcr_jax.data import PromptSet, RolloutText
 from gfcr_jax.engine import DecodeCore, Engine, Sizes, Truncation, stop_strings
 from gfcr_jax.errors import require
-from gfcr_jax.models import ONE_DEVICE, DecoderConfig, make_layout, place
-from gfcr_jax.step._logprobs import PackedForward, round_up
+from gfcr_jax.models import ONE_DEVICE, DecoderConfig, Layout, make_layout, place
+from gfcr_jax.step._forward import Memory, Microbatch, PackedForward, microbatch_sizes, power_of_two, round_up
 from gfcr_jax.step._program import Sampler
 from gfcr_jax.step._settings import Settings
 from gfcr_jax.step._target import Target
 
 _DEFAULT_MAX_SLOTS = 256
 _DEFAULT_PROMPT_ROOM = 512
+_SMALL_TENSOR = 4
 _KERNEL_PLATFORMS = {"ragged": "tpu", "splash": "tpu", "triton": "cuda", "cudnn": "cuda"}
 
 
@@ -32,6 +33,8 @@ class Setup:
         frozen: Whether only adapters learn, which leaves more room for KV.
 
     Attributes:
+        layout: The sampler's.
+        learner_layout: The learner's, and that of stored weights.
         interrupt: While it is set, decoding stops at its next check and the step fails.
     """
 
@@ -52,6 +55,7 @@ class Setup:
         sizes = {"data": settings.mesh_data, "fsdp": settings.mesh_fsdp, "tensor": settings.mesh_tensor}
         layout = make_layout(target.devices, model, sizes, settings.mesh_rules or {})
         self.layout = ONE_DEVICE if target.is_default_device else layout
+        self.learner_layout = self._learner_layout()
         shards = self.layout.ways("slots")
         default_slots = min(settings.groups * settings.group_size, _DEFAULT_MAX_SLOTS)
         self.slots = settings.slots or round_up(default_slots, shards)
@@ -108,11 +112,12 @@ class Setup:
         self, host: Host, spec: Spec, *, draft: Drafter | None = None, greedy: bool = False
     ) -> Sampler:
         truncation = Truncation() if greedy else Truncation(self.settings.top_k, self.settings.top_p)
+        core = self._core(host, spec, truncation)
         return Sampler(
             spec=spec,
             host=host,
-            engine=Engine(self._core(host, spec, truncation), draft=draft),
-            forward=self._forward(spec, truncation),
+            engine=Engine(core, draft=draft),
+            forward=self._forward(spec, core),
             interrupt=self.interrupt,
             poll_every=self.poll_every,
         )
@@ -152,40 +157,89 @@ class Setup:
         return core.within(int(settings.kv_bytes))
 
     def _resident_bytes(self) -> int:
-        """Roughly what a device holds beside KV and activations, under Adam."""
-        layout, weights = self.layout, self.model.weight_count // self.layout.ways("mlp")
-        computing = weights * self.dtype.itemsize // layout.ways("compute_embed")
-        stored = self.dtype.itemsize if self._frozen else 16  # or weights, gradients and two moments
-        return computing + weights * stored // layout.ways("embed")
+        """Roughly what a device holds while it decodes, beside KV and activations."""
+        computing = self._memory(self.layout).gathered // self.layout.ways("compute_embed")
+        return computing + self._memory(self.learner_layout).state
 
-    def _forward(self, spec: Spec, truncation: Truncation) -> PackedForward:
-        defaults = self.target.defaults
-        whole_batch = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens)
-        usual = min(defaults.microbatch_tokens, whole_batch // self.layout.ways("tokens"))
-        longest = spec.max_prompt_tokens + spec.max_new_tokens
-        if spec.max_prompt_tokens > defaults.microbatch_tokens:
-            # A prompt is computed in each microbatch that holds any of its rollouts, so leave room for more.
-            longest += min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
-        microbatch = self.settings.microbatch_tokens or round_up(max(usual, longest), 16)
+    def _memory(self, layout: Layout) -> Memory:
+        return Memory(
+            model=self.model,
+            layout=layout,
+            itemsize=self.dtype.itemsize,
+            frozen=self._frozen,
+            has_reference=self.settings.kl_weight > 0,
+            limit=self.target.memory,
+        )
+
+    def _learner_layout(self) -> Layout:
+        """Summing activations over `tensor` is slow, so the learner cuts no more ways than memory needs."""
+        if self.layout.mesh is None:
+            return self.layout
+        given, (_, fsdp, tensor) = self.settings.mesh_learner_tensor, self.layout.mesh.devices.shape
+        if given:
+            require(
+                tensor % given == 0,
+                f"mesh.learner_tensor ({given}) must divide mesh.tensor ({tensor}). Change one of them.",
+            )
+            return self.layout.for_learning(given)
+        # Stored weights would stay whole along an `fsdp` axis that does not divide their hidden size.
+        usable = [
+            ways
+            for ways in range(1, tensor)
+            if tensor % ways == self.model.hidden_size % (fsdp * tensor // ways) == 0
+        ] + [tensor]
+        layouts = [self.layout.for_learning(ways) for ways in usable if ways <= max(_SMALL_TENSOR, usable[0])]
+        return next((each for each in layouts if self._memory(each).can_gather), layouts[-1])
+
+    def _forward(self, spec: Spec, core: DecodeCore) -> PackedForward:
+        settings, defaults, memory = self.settings, self.target.defaults, self._memory(self.learner_layout)
+        gather = memory.can_gather and self.layout.ways("compute_embed") == 1
+        room = memory.room(gather=gather, kv=core.sizes.pages * core.page_bytes * spec.needs.keep_kv)
+        without_remat = room // memory.token(remat=False, logits=defaults.keeps_logits)
+
+        def remat(tokens: int) -> bool:
+            return tokens > without_remat if settings.remat is None else settings.remat
+
+        # Recomputing costs a third more, which is more than all but very small microbatches lose.
+        needs_remat = remat(defaults.microbatch_tokens // 8)
+        usual, sizes = microbatch_sizes(
+            spec,
+            weights=self.model.weight_count,
+            shards=self.learner_layout.ways("tokens"),
+            best=defaults.microbatch_tokens,
+            fitting=room // memory.token(remat=True) if needs_remat else without_remat,
+            given=settings.microbatch_tokens,
+        )
+        forms = (
+            Microbatch(
+                tokens=size,
+                remat=remat(size),
+                keeps_logits=defaults.keeps_logits and size <= without_remat and not remat(size),
+                attention=self._attention(size),
+            )
+            for size in sizes
+        )
+        return PackedForward(
+            forms=tuple(forms),
+            usual_tokens=usual,
+            logits_chunk=power_of_two(memory.logits(defaults.logits_at_once) // self.model.vocab_size),
+            truncation=core.truncation,
+            layout=self.learner_layout,
+            gather=gather,
+        )
+
+    def _attention(self, tokens: int) -> str:
         attention, model = self.settings.attention, self.model
         if attention == "auto":
             attention = choose_implementation(
                 self.target.kernels,
-                tokens=microbatch,
+                tokens=tokens,
                 head_size=model.head_size,
                 dtype=self.dtype,
                 windows=model.windows,
             )
         self._require_kernel("learner.attention", attention)
-        chunk = max(defaults.logits_at_once // model.vocab_size, 16)
-        return PackedForward(
-            microbatch_tokens=microbatch,
-            logits_chunk=1 << (chunk.bit_length() - 1),
-            truncation=truncation,
-            remat=self.settings.remat,
-            attention=attention,
-            layout=self.layout,
-        )
+        return attention
 
     def _require_kernel(self, key: str, kernel: str) -> None:
         target, needed = self.target, _KERNEL_PLATFORMS.get(kernel)

@@ -128,7 +128,7 @@ def abstract_step(
         notes.append(
             f"data.train is unset, so this assumes {len(prompts):,} prompts of the longest size{model}."
         )
-    program, setup, layout = job.algorithm(prompts).program, job.setup, job.setup.layout
+    program, setup, layout = job.algorithm(prompts).program, job.setup, job.setup.learner_layout
     # The Driver's step is a Python loop, which cannot be compiled, so the jitted step stands in for it.
     program.keeps_kv = program.sampler.spec.needs.keep_kv
 

@@ -50,7 +50,7 @@ def evaluate(
 
 def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Policy, Params]:
     """The job's model, with the weights of a run or a checkpoint if one is given."""
-    layout, dtype = job.setup.layout, job.setup.dtype
+    layout, dtype = job.setup.learner_layout, job.setup.dtype
     if source is None:
         return load_policy(job.model, layout, dtype=dtype, lora=job.lora, seed=job.config.seed)
     return load_trained(source, dtype=dtype, base_model=job.model.name, layout=layout)[:2]

@@ -121,7 +121,7 @@ class Evaluator:
         reward = jnp.where(jnp.isfinite(pool.score), pool.reward, jnp.nan)
         # A transform may have asked for further places in each group.
         columns = (each[:, : spec.group_size] for each in (pool.correct, ~pool.judged, reward, pool.length))
-        return self.sampler.forward.layout.constrain((pool.replace(decode_state=None), tuple(columns)))
+        return self.sampler.engine.core.layout.constrain((pool.replace(decode_state=None), tuple(columns)))
 
 
 def _episodes(pipeline: Transform, spec: Spec) -> Transform:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gfcr_jax.engine._sampling import Truncation, draw, tempered_logits
-from gfcr_jax.step._head import head_logprobs
+from gfcr_jax.step._forward._head import head_logprobs
 
 
 def both_sides(logits, temperature, truncation, count=64):
@@ -14,7 +14,7 @@ def both_sides(logits, temperature, truncation, count=64):
     tokens, sampled = draw(
         keys, truncation.apply(tempered_logits(hidden, head, temperatures)), temperatures == 0
     )
-    learned, _ = head_logprobs(
+    learned, *_ = head_logprobs(
         hidden, head, tokens, temperatures, tokens >= 0, truncation=truncation, chunk=32
     )
     return np.asarray(tokens), np.asarray(sampled), np.asarray(learned)

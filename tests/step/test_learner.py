@@ -11,15 +11,14 @@ from gfcr_jax import UserError, objectives
 from gfcr_jax.core import GroupStatus, Origin, map_rows
 from gfcr_jax.step._collector import finish_groups
 from gfcr_jax.step._learner import Learner
-from gfcr_jax.step._logprobs import PackedForward
 from gfcr_jax.step._policy import Lora, split_model
 from tests.support import (
-    NO_TRUNCATION,
     Sampling,
     dense_logprobs,
     finished_pool,
     make_spec,
     numbers,
+    packed_forward,
     table,
     tiny_model,
 )
@@ -40,7 +39,7 @@ def learner(objective=None, *, size=32, optimizer=None, remat=False, **options):
     return Learner(
         objective=objective or objectives.grpo(),
         optimizer=optax.with_extra_args_support(optimizer or optax.sgd(1.0)),
-        forward=PackedForward(microbatch_tokens=size, logits_chunk=8, truncation=NO_TRUNCATION, remat=remat),
+        forward=packed_forward(size, remat=remat),
         **options,
     )
 

@@ -9,11 +9,18 @@ import gfcr_jax as gfcr
 from gfcr_jax import objectives
 from gfcr_jax.core import GroupStatus, Origin
 from gfcr_jax.step._learner import Learner
-from gfcr_jax.step._logprobs import PackedForward
 from gfcr_jax.step._policy import split_model
 from gfcr_jax.training._learning_rate import applied_rate
 from gfcr_jax.training._method import build_optimizer
-from tests.support import NO_TRUNCATION, dense_logprobs, finished_pool, make_spec, numbers, table, tiny_model
+from tests.support import (
+    dense_logprobs,
+    finished_pool,
+    make_spec,
+    numbers,
+    packed_forward,
+    table,
+    tiny_model,
+)
 
 PROMPTS = [[3, 4], [7]]
 RATE = 1e-9  # so that the second minibatch sees the weights of the first
@@ -32,7 +39,7 @@ def learned():
         objective=objectives.grpo(),
         optimizer=build_optimizer(settings),
         applied_rate=applied_rate(settings),
-        forward=PackedForward(microbatch_tokens=16, logits_chunk=8, truncation=NO_TRUNCATION),
+        forward=packed_forward(16),
         kl_weight=0.1,
         minibatches=2,
     )

@@ -1,0 +1,121 @@
+"""Teacher-forced log-probs of the pool's tokens, over packed microbatches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from gfcr_jax import models
+from gfcr_jax.attention import packed_attention
+from gfcr_jax.core import Pool, PromptTable
+from gfcr_jax.engine import Truncation
+from gfcr_jax.models import ONE_DEVICE, Layout, ScannedDecoder, Sums
+from gfcr_jax.step._forward import _packing
+from gfcr_jax.step._forward._head import head_logprobs
+from gfcr_jax.step._forward._sizes import round_up
+
+Tables = tuple[jax.Array, jax.Array]  # [R, G, T] log-probs and entropies
+Carry = TypeVar("Carry")
+
+
+class Microbatch(NamedTuple):
+    """One compiled form of a pass, for one shard."""
+
+    tokens: int
+    remat: bool = False
+    keeps_logits: bool = False
+    attention: str = "dense"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PackedForward:
+    """The static settings of the learner's forward pass."""
+
+    forms: tuple[Microbatch, ...]
+    """From the smallest to the largest, which holds any rollout."""
+    usual_tokens: int
+    """Smaller forms are for what is left at the end, and larger ones for rollouts that need them."""
+    logits_chunk: int
+    truncation: Truncation
+    layout: Layout = ONE_DEVICE
+    gather: bool = True
+    """Whether the weights are gathered once for all passes."""
+
+    def holding(self, tokens: int) -> "PackedForward":
+        """These settings, with a form of at least so many tokens."""
+        *smaller, largest = self.forms
+        if tokens <= largest.tokens:
+            return self
+        return dataclasses.replace(self, forms=(*smaller, largest._replace(tokens=round_up(tokens))))
+
+    def scanned(self, model: models.Decoder, learns: type[nnx.Param] | None = None) -> ScannedDecoder:
+        return ScannedDecoder.of(model, self.layout, gather=self.gather, learns=learns)
+
+    def plan(self, pool: Pool, prompts: PromptTable, wanted: jax.Array) -> _packing.Plan:
+        """Packs the rollouts that hold any of the tokens `wanted[R, G, T]`."""
+        sizes, shards = [form.tokens for form in self.forms], self.layout.ways("tokens")
+        return _packing.plan(pool, prompts, wanted.any(axis=-1), sizes, self.usual_tokens, shards)
+
+    def over_passes(
+        self, plan: _packing.Plan, run: Callable[[Microbatch, jax.Array, Carry], Carry], carry: Carry
+    ) -> Carry:
+        """Does `run(form, which, carry)` for each pass. In a pass, each shard takes one microbatch."""
+        # One loop for each form. Across a `switch`, XLA would copy the carry.
+        for form in reversed(self.forms):
+            first, end = (plan.sizes > form.tokens).sum(), (plan.sizes >= form.tokens).sum()
+            carry = jax.lax.fori_loop(first, end, functools.partial(run, form), carry)
+        return carry
+
+    def fill_pass(
+        self,
+        model: ScannedDecoder,
+        pool: Pool,
+        prompts: PromptTable,
+        wanted: jax.Array,
+        plan: _packing.Plan,
+        form: Microbatch,
+        which: jax.Array,
+        carry: tuple[Tables, Sums],
+    ) -> tuple[Tables, Sums]:
+        """Writes the wanted tokens of pass number `which` into the tables. Differentiable in the sums."""
+        (tables, sums), layout, shards = carry, self.layout, self.layout.ways("tokens")
+        by_shard = jax.vmap(lambda index: _packing.build(pool, prompts, plan, index, form.tokens))
+        tokens, rows, packed = layout.constrain(
+            jax.tree.map(jnp.ravel, by_shard(which * shards + jnp.arange(shards))), "tokens"
+        )
+
+        def attend(window: int | None, *qkv: jax.Array) -> jax.Array:
+            local = functools.partial(packed_attention, window=window, implementation=form.attention)
+            heads = "tokens", "heads"
+            return layout.per_shard(local, (heads, heads, heads, ("tokens",)), heads)(*qkv, packed)
+
+        hidden, sums = model.hidden(tokens, packed.positions, attend, sums, remat=form.remat)
+        token = rows, packed.member, jnp.maximum(packed.index, 0)
+        predicts = (packed.index >= 0) & wanted.at[token].get(mode="clip")
+        logprobs, entropy, head_sums = head_logprobs(
+            hidden,
+            model.head(),
+            pool.tokens.at[token].get(mode="clip"),
+            pool.temperature.at[rows].get(mode="clip"),
+            predicts,
+            truncation=self.truncation,
+            chunk=self.logits_chunk,
+            keep=form.keeps_logits,
+            layout=layout,
+            sums=sums.get(model.head_name),
+        )
+        token = jnp.where(predicts, rows, len(wanted)), *token[1:]
+        token, logprobs, entropy = layout.constrain((token, logprobs, entropy))
+        tables = tables[0].at[token].set(logprobs, mode="drop"), tables[1].at[token].set(entropy, mode="drop")
+        return tables, sums if head_sums is None else sums | {model.head_name: head_sums}
+
+    def __call__(self, model: models.Decoder, pool: Pool, prompts: PromptTable, wanted: jax.Array) -> Tables:
+        """Log-probs and entropies of the tokens `wanted[R, G, T]`; 0 elsewhere."""
+        plan, zeros = self.plan(pool, prompts, wanted), jnp.zeros_like(pool.behaviour_logprobs)
+        fill = functools.partial(self.fill_pass, self.scanned(model), pool, prompts, wanted, plan)
+        with models.full_precision(model.head().dtype):
+            return self.over_passes(plan, fill, ((zeros, zeros), {}))[0]

@@ -1,0 +1,50 @@
+"""The few sizes of microbatch that a step compiles."""
+
+from gfcr_jax.core import Spec
+
+_RATIO = 4  # from one size to the next
+_WORTH_COMPILING = 1.5  # a size between two others must be so many times smaller than the larger
+_COSTLY_PASS = 2**35  # in weights x tokens
+_BLOCK = 512
+
+
+def microbatch_sizes(
+    spec: Spec, *, weights: int, shards: int, best: int, fitting: int, given: int | None
+) -> tuple[int, list[int]]:
+    """The usual size, and all sizes in rising order. The largest holds any rollout with its prompt.
+
+    Args:
+        best: The size above which the device gains nothing.
+        fitting: The largest size that its memory holds.
+        given: The usual size, if the user chose it.
+    """
+    # The last pass is half empty on average. A large model gets a smaller size for it, and a small model,
+    # for which that is not worth compiling, gets only the smaller size.
+    is_costly = weights * best >= _COSTLY_PASS
+    most = _rounded_down(min(best if is_costly else best // _RATIO, fitting))
+    longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
+    if spec.max_prompt_tokens > (given or most):
+        # A prompt is computed in each microbatch that holds any of its rollouts, so leave room for more.
+        longest += min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
+    share = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens) // shards
+    usual = given or min(
+        most, max(_rounded_down(share) if share > _BLOCK else round_up(share), round_up(longest))
+    )
+
+    sizes = [round_up(usual // _RATIO), usual] if is_costly and not given else [usual]
+    while sizes[-1] * _RATIO * _WORTH_COMPILING <= longest:
+        sizes.append(sizes[-1] * _RATIO)
+    return usual, [*sizes, round_up(longest)] if longest > sizes[-1] else sizes
+
+
+def round_up(value: int, multiple: int = 16) -> int:
+    return -(-value // multiple) * multiple
+
+
+def power_of_two(limit: int) -> int:
+    """The largest up to `limit`, but at least 16."""
+    return 1 << (max(limit, 16).bit_length() - 1)
+
+
+def _rounded_down(tokens: int) -> int:
+    return tokens // _BLOCK * _BLOCK or power_of_two(max(tokens, _BLOCK // _RATIO))
