@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gfcr_jax.errors import StepFailed, UserError
+from gfcr_jax.xla_flags import allow_slow_host_calls
 
 if TYPE_CHECKING:
     from gfcr_jax import (
@@ -62,6 +63,9 @@ __all__ = [
     "testing",
     "train",
 ]
+
+# On import, because a program may well create an array before it builds a run.
+allow_slow_host_calls()
 
 # Names load on first use, so that `gfcr --help` and verifier processes never pay for JAX.
 _HOMES = {

@@ -26,7 +26,7 @@ def pytest_configure(config):
         flags = "--xla_backend_optimization_level=1"
         if IS_PINNED_JAX:
             flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-        os.environ.setdefault("XLA_FLAGS", flags)
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"  # a later flag wins
     if IS_PINNED_JAX:
         reuse_compiled_steps()
     gc.set_threshold(50_000)  # JAX's caches hold millions of objects, and each full collection walks them all

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gfcr_jax.cluster._membership import LOOPBACK, Membership, read_membership, whole_number
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.xla_flags import allow_slow_host_calls
 
 PLATFORMS = ("auto", "cpu", "tpu", "cuda", "rocm")
 
@@ -37,6 +38,7 @@ def initialize(platform: str = "auto", devices: int | None = None) -> None:
     require(devices is None or devices >= 1, f"config.devices is {devices}, but must be at least 1.")
     if devices is None and os.environ.get("GFCR_DEVICES"):
         devices = whole_number("GFCR_DEVICES")
+    allow_slow_host_calls()  # again, since a config file may have replaced XLA_FLAGS
 
     import jax
     from jax._src import xla_bridge

@@ -16,6 +16,7 @@ from gfcr_jax.core._pool import Pool, where_rows
 from gfcr_jax.core._prompts import OwnPrompts, read_record, write_record
 from gfcr_jax.core._rollout import Group, Rollout
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.xla_flags import warn_if_host_calls_are_limited
 
 _ROWS_PER_READ = 1024
 
@@ -256,6 +257,8 @@ def _rollout_columns(pool: Pool) -> tuple[jax.Array, ...]:
 def _once_a_process(run: Callable[..., Any], mesh: Mesh, pinned: bool) -> Callable[..., Any]:
     """Deals the marked rows out to the first device of each process, and adds up what they return."""
     first_devices = np.unique([device.process_index for device in mesh.devices.flat], return_index=True)[1]
+    if mesh.size > len(first_devices):
+        warn_if_host_calls_are_limited(mesh.devices.flat[0].platform)
 
     def on_each_device(rows: jax.Array, *args: jax.Array) -> Any:
         turn = jnp.arange(len(rows)) if pinned else jnp.cumsum(rows)
