@@ -21,6 +21,8 @@ def locate(name: str | os.PathLike[str]) -> epath.Path:
     if str(name).startswith("gs://"):
         require(importlib.util.find_spec("gcsfs"), "A gs:// path needs gcsfs: pip install gcsfs")
         os.environ.setdefault("EPATH_USE_TF", "0")
+        import gfcr_jax.cloud_storage  # noqa: F401 (gcsfs takes a second to import)
+
         return epath.Path(name)
     require("://" not in str(name), f"{name} must be a local or a gs:// path.")
     return epath.Path(Path(name).expanduser().resolve())
@@ -28,9 +30,7 @@ def locate(name: str | os.PathLike[str]) -> epath.Path:
 
 def bucket_of(path: epath.Path) -> Any:
     """The fsspec file system of a path in a bucket, or None for a local path."""
-    is_remote = str(path).startswith("gs://")
-    # Listings are not cached, because other processes write there too.
-    return fsspec.filesystem("gcs", use_listings_cache=False) if is_remote else None
+    return fsspec.filesystem("gcs") if str(path).startswith("gs://") else None
 
 
 def _file_system(path: epath.Path) -> Any:
@@ -63,6 +63,12 @@ def write_whole(path: epath.Path, text: str) -> None:
         unfinished.unlink(missing_ok=True)
 
 
+def make_folder(path: epath.Path) -> None:
+    """A bucket needs no folders, and an account with only an object role may not ask whether it exists."""
+    if not bucket_of(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def make_durable(path: epath.Path) -> None:
     """Flushes a file, or a folder's entries, to disk."""
     if bucket_of(path):
@@ -86,10 +92,16 @@ def names_in(folder: epath.Path) -> list[str]:
 
 def files_under(folder: epath.Path) -> list[str]:
     """The regular files and links at any depth, as sorted paths relative to `folder`."""
+    return sorted(details_under(folder))
+
+
+def details_under(folder: epath.Path) -> dict[str, dict[str, Any]]:
+    """What the file system says of each of `files_under(folder)`."""
     prefix = f"{str(folder).removeprefix('gs://')}/"
     found = _file_system(folder).find(str(folder), detail=True, on_error="raise")
-    files = [name for name, info in found.items() if info["type"] == "file" or info.get("islink")]
-    return sorted(name.removeprefix(prefix) for name in files if not name.endswith("/"))
+    files = {name: info for name, info in found.items() if info["type"] == "file" or info.get("islink")}
+    inside = (name for name in files if name.startswith(prefix) and not name.endswith("/"))
+    return {name.removeprefix(prefix): files[name] for name in inside}
 
 
 def move(source: epath.Path, target: epath.Path) -> None:

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+"""Finding a model's files, in a folder, in a bucket or on the Hugging Face Hub."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_utils
 
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.mirror import mirrored
 
 NameOrFolder = str | os.PathLike[str]
 
@@ -28,6 +29,8 @@ def fetch(name_or_folder: NameOrFolder, patterns: list[str]) -> Path:
     """A local folder that holds those of the model's files that match the glob `patterns`."""
     name = os.fspath(name_or_folder)
     require(name, "No model was given. Pass a Hugging Face name or a folder.")
+    if name.startswith("gs://"):
+        return mirrored(name, patterns)
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder

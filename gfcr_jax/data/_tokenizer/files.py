@@ -8,25 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.mirror import mirrored
 
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # The start of a class's name, or of a model type, for which transformers assumes SentencePiece's rules.
 _SENTENCEPIECE_FAMILY = re.compile(r"(code_?)?llama|gemma|mi[sx]tral|phi3", re.IGNORECASE)
+_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "additional_chat_templates/*.jinja")
 
 
 def load_backend(name_or_folder: str | os.PathLike[str]) -> tuple[Any, list[int]]:
     """Returns transformers' tokenizer, and every EOS id that the model's files declare."""
     name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (Path would drop a leading "./")
-    if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    source = str(mirrored(name, _FILES)) if name.startswith("gs://") else name
+    if not Path(source).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"{name}: no such folder. Give a model's folder, or its Hugging Face name.")
     transformers = _import_transformers()
     try:
-        config = _read_json(name, "config.json")
+        config = _read_json(source, "config.json")
         # AutoTokenizer imports PyTorch wherever it is installed, which takes seconds.
-        is_generic = _is_described_by_its_files(name, config)
+        is_generic = _is_described_by_its_files(source, config)
         loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
-        backend = loader.from_pretrained(name, trust_remote_code=False)
-        configs = [_read_json(name, "generation_config.json"), config, config.get("text_config") or {}]
+        backend = loader.from_pretrained(source, trust_remote_code=False)
+        configs = [_read_json(source, "generation_config.json"), config, config.get("text_config") or {}]
     except Exception as error:  # missing, gated and damaged files each raise a type of their own
         raise UserError(
             f"{name}: cannot load the tokenizer ({str(error).strip()}). Check the name, or that the folder "
