@@ -8,19 +8,23 @@ import concurrent.futures
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 
 from gfcr_jax.checkpoint._manifest import Shapes
 from gfcr_jax.errors import UserError
 from gfcr_jax.models import Layout
+from gfcr_jax.storage import make_folder
 
 Flat = dict[str, jax.Array]
+# TensorStore has its own client for buckets, which would give up after about a quarter of an hour.
+_RETRIES: dict[str, Any] = {"max_retries": 10**6}
 
 
 def dotted(*keys: object) -> str:
@@ -50,7 +54,7 @@ def layout_of(flat: Flat) -> Shapes:
 
 def start_writing(folder: epath.Path, flat: Flat) -> Callable[[], None]:
     """Returns once this process's shards are on the host, with a function that waits for their files."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     logging.getLogger("absl").addFilter(_is_not_a_failed_write)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:  # a notebook's thread has an event loop already
         writes = thread.submit(asyncio.run, _handler().async_save(folder, args=ocp.args.PyTreeSave(flat)))
@@ -131,9 +135,27 @@ def _assemble(shape: tuple[int, ...], sharding: Any, shards: dict[str, np.ndarra
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
 
 
+class _PatientArrays(ocp.type_handlers.ArrayHandler):
+    """Waits out a bucket's outage. Orbax has no setting for that."""
+
+    async def serialize(self, values: Any, infos: Sequence[Any], args: Any = None) -> Any:
+        return await super().serialize(values, _with_retries(infos), args)
+
+    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Any:
+        return await super().deserialize(_with_retries(infos), args)
+
+
+def _with_retries(infos: Sequence[Any]) -> Sequence[Any]:
+    # A tree's arrays share one context, so that their writes are gathered into few files.
+    context = tensorstore.Context({"gcs_request_retries": _RETRIES}, parent=infos[0].ts_context)
+    for info in infos:
+        info.ts_context = context
+    return infos
+
+
 def _handler() -> ocp.PyTreeCheckpointHandler:
     # Orbax's sharding and shard-size files are off, so that no process waits for them and any mesh can read.
-    arrays = ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False, array_metadata_store=None)
+    arrays = _PatientArrays(enable_write_sharding_file=False, array_metadata_store=None)
     registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 

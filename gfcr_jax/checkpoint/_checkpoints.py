@@ -21,7 +21,8 @@ import jax.numpy as jnp
 from etils import epath
 
 from gfcr_jax.checkpoint import _arrays
-from gfcr_jax.checkpoint._manifest import MANIFEST, Damaged, Manifest, checksums
+from gfcr_jax.checkpoint._checksums import checksums, first_fault
+from gfcr_jax.checkpoint._manifest import MANIFEST, Damaged, Manifest
 from gfcr_jax.cluster.agreement import failing_together, first_message, report_to_first
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.models import Axes, Layout
@@ -208,15 +209,13 @@ class Checkpoints:
     def _verified(self, step: int, item: str | None) -> Manifest:
         """Checks this process's share of the files."""
         path = self._path(step)
-        manifest, present = Manifest.read(path), set(files_under(path))
+        manifest = Manifest.read(path)
         if manifest.step != step:
             raise Damaged(f"it holds step {manifest.step}")
         names = [name for name in manifest.files if item is None or name.startswith(f"{item}/")]
-        for name in names[jax.process_index() :: jax.process_count()]:
-            if name not in present:
-                raise Damaged(f"{name} is missing")
-            if checksums(path, [name])[name] != manifest.files[name]:
-                raise Damaged(f"{name} does not match its checksum")
+        own = names[jax.process_index() :: jax.process_count()]
+        if fault := first_fault(path, {name: manifest.files[name] for name in own}):
+            raise Damaged(fault)
         return manifest
 
     def _finish(
@@ -271,10 +270,13 @@ class Checkpoints:
         for step in set(steps[: -self._keep]) - set(best):
             # Mark it unfinished first, so that a kill during removal leaves nothing that looks damaged.
             if bucket_of(self.folder):
-                (self._path(step) / MANIFEST).unlink()
+                (self._path(step) / MANIFEST).unlink(missing_ok=True)  # the request may be sent twice
             else:
                 move(self._path(step), self._draft(step))
-            remove_folder(self._draft(step))
+            try:
+                remove_folder(self._draft(step))
+            except OSError as error:  # a bucket deletes in batches, of which a part can fail in an outage
+                _log.warning("Cannot remove %s: %s. The next start tries again.", self._draft(step), error)
 
     def _best_first(self, steps: list[int]) -> list[int]:
         """The scored steps, sorted by the first of `_RANKINGS` that applies. Later steps win ties."""

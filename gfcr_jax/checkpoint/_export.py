@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from gfcr_jax import models
 from gfcr_jax.checkpoint._trained import checkpoint_path, load_trained
+from gfcr_jax.errors import require
 
 
 def export(
@@ -28,6 +29,7 @@ def export(
         dtype: Of the written weights. "bfloat16" halves the size, but rounds small updates away.
         base_model: Where the model that the run started from is now, if it has moved.
     """
+    require("://" not in str(out), f"Cannot export to {out}. Export to a local folder, and then copy that.")
     checkpoint = checkpoint_path(workdir, step)
     policy, params, source = load_trained(checkpoint, dtype=jnp.float32, base_model=base_model)
     models.save(policy.model(params), out, source=source, adapter_only=adapter_only, dtype=dtype)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import zlib
-from collections.abc import Iterable
 from typing import Any, Self
 
 from etils import epath
@@ -13,7 +12,6 @@ from gfcr_jax.storage import write_whole
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-_BYTES_AT_ONCE = 2**24
 
 Shapes = dict[str, list[Any]]
 """`[dtype, shape]` for each array's dotted path."""
@@ -60,18 +58,6 @@ def require_readable(version: object, path: epath.Path) -> None:
         f"{path} has format version {version}, and this gfcr_jax reads versions 1 to {FORMAT_VERSION}. "
         "Upgrade to open it.",
     )
-
-
-def checksums(folder: epath.Path, names: Iterable[str]) -> dict[str, str]:
-    """The size and CRC of each file."""
-    found = {}
-    for name in names:
-        size = crc = 0
-        with (folder / name).open("rb") as file:
-            while piece := file.read(_BYTES_AT_ONCE):
-                size, crc = size + len(piece), zlib.crc32(piece, crc)
-        found[name] = f"{size}:{crc:08x}"
-    return found
 
 
 def _crc32(contents: dict[str, Any]) -> int:

@@ -26,7 +26,7 @@ from gfcr_jax.cluster.agreement import any_process, failing_together
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.reporting import CONFIG, read_config_record
 from gfcr_jax.step import Lora
-from gfcr_jax.storage import locate, move, names_in, write_whole, writing
+from gfcr_jax.storage import locate, make_folder, move, names_in, write_whole, writing
 
 _log = logging.getLogger("gfcr_jax")
 
@@ -74,7 +74,7 @@ class RunFolder:
                         f"{self.path} has files that are not from a gfcr run, and that a run would "
                         f"overwrite: {', '.join(taken)}. Move them, or use a new workdir.",
                     )
-                    self.path.mkdir(parents=True, exist_ok=True)
+                    make_folder(self.path)
                     if jax.process_index() == 0:
                         self._lock = cleanup.enter_context(contextlib.closing(FolderLock(self.path)))
                 except OSError as error:
@@ -196,7 +196,7 @@ class RunFolder:
                 probe.write_text("")
         unseen = any_process(not probe.exists())
         if jax.process_index() == 0:
-            probe.unlink()
+            probe.unlink(missing_ok=True)
         require(
             not unseen,
             f"The processes do not all see the same {self.path}. Use a shared file system or a gs:// bucket.",

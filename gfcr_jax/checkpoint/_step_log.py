@@ -33,11 +33,8 @@ class StepLog:
         with writing(self.path):
             if not self.path.exists():
                 self.path.write_bytes(b"")
-            elif size < self.path.stat().length:
-                if self._bucket:
-                    self.path.write_bytes(self.path.read_bytes()[:size])
-                else:
-                    os.truncate(self.path, size)
+            else:
+                self._truncate(size)
 
     def keep_later_lines(self, last_step: int) -> None:
         """Copies later steps' lines to NAME.discarded.jsonl, since a changed config would not repeat them."""
@@ -66,16 +63,24 @@ class StepLog:
         if not lines:
             return
         with writing(self.path):
+            size = self.path.stat().length
             if self._bucket:  # a bucket cannot append, but can join two objects atomically
                 tail = self.path.parent / f".{self.path.name}.tail"
                 tail.write_bytes(lines)
                 self._bucket.merge(str(self.path), [str(self.path), str(tail)])
+                self._truncate(size + len(lines))  # a request whose answer got lost is sent again
                 self._next_upload = time.monotonic() + _SECONDS_BETWEEN_UPLOADS
                 return
-            size = self.path.stat().length
             try:
                 with Path(self.path).open("ab") as file:
                     file.write(lines)
             except OSError:
                 os.truncate(self.path, size)  # a full disk may have left a partial line
                 raise
+
+    def _truncate(self, size: int) -> None:
+        if size < self.path.stat().length:
+            if self._bucket:
+                self.path.write_bytes(self.path.read_bytes()[:size])
+            else:
+                os.truncate(self.path, size)

@@ -14,6 +14,7 @@ import pytest
 from gfcr_jax import UserError
 from gfcr_jax.checkpoint import _arrays, _manifest
 from gfcr_jax.checkpoint._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._checksums import checksums
 from gfcr_jax.checkpoint._restore import restore_params
 from gfcr_jax.storage import files_under, locate
 from tests.checkpoint.support import files_limited_to, flip_byte
@@ -193,7 +194,7 @@ def test_loading_runs_no_code_from_a_checkpoint_whose_checksums_match(tmp_path, 
     else:
         (folder / "params" / planted_in).write_bytes(pickle.dumps(Payload()))
     path = locate(folder)
-    files = _manifest.checksums(path, set(files_under(path)) - {"manifest.json"})
+    files = checksums(path, set(files_under(path)) - {"manifest.json"})
     dataclasses.replace(manifest, files=files).write(path)
 
     try:
