@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     lengths = f"default: {_DEFAULT_TOKENS}, or what fits the model's context"
     add("--max-prompt-tokens", type=int, metavar="N", help=lengths)
     add("--max-new-tokens", type=int, metavar="N", help=lengths)
+    add("--truncate", action="store_true", help="cut a request that is too long, in place of refusing it")
     add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     add("--top-k", type=int, default=0, metavar="K", help="default: 0, which keeps every token")
     add("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
@@ -119,6 +120,7 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
         temperature=args.temperature,
         seed=args.seed,
         chat=args.chat == "auto",
+        truncate=args.truncate,
     )
 
 

@@ -3,7 +3,9 @@
 The stock servicer checks nothing, so one bad request would fail in a Driver thread and end the server.
 """
 
+import functools
 import itertools
+import logging
 import queue
 import threading
 from collections.abc import Iterator
@@ -34,6 +36,7 @@ class Servicer:
         temperature: 0 is greedy.
         seed: A request's random stream depends on this and on its place in the order of arrival.
         chat: Whether text becomes a user's message when the tokenizer has a chat template.
+        truncate: Whether a request that is too long is cut to fit, as JetStream's own server does.
     """
 
     def __init__(
@@ -45,10 +48,11 @@ class Servicer:
         temperature: float,
         seed: int,
         chat: bool,
+        truncate: bool = False,
     ):
         self.core, self.tokenizer = engine.core, tokenizer
         self.max_new_tokens, self.temperature, self.seed = max_new_tokens, temperature, seed
-        self.chat = chat and tokenizer.has_chat_template
+        self.chat, self.truncate = chat and tokenizer.has_chat_template, truncate
         self.capacity = _REQUESTS_PER_SLOT * engine.max_concurrent_decodes
         self.failed = threading.Event()
         self._places = threading.Semaphore(self.capacity)
@@ -69,6 +73,7 @@ class Servicer:
         try:
             prompt, budget = self._read(request)
         except UserError as error:
+            _log_refusal(str(error))
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         if not self._places.acquire(blocking=False):
             context.abort(
@@ -88,10 +93,11 @@ class Servicer:
     def _read(self, request: Any) -> tuple[list[int], int]:
         """The prompt's ids and the budget."""
         require(not request.session_cache, "session_cache is not supported. Send the whole prompt.")
+        budget = min(request.max_tokens, self.max_new_tokens) if self.truncate else request.max_tokens
         require(
-            0 <= request.max_tokens <= self.max_new_tokens,
-            f"max_tokens is {request.max_tokens}, but must be from 1 to {self.max_new_tokens}, "
-            "or 0 for the most.",
+            0 <= budget <= self.max_new_tokens,
+            f"max_tokens is {budget}, but must be from 1 to {self.max_new_tokens}, or 0 for the most. "
+            "For more, start the server with a larger --max-new-tokens.",
         )
         prompt, text = list(request.token_content.token_ids), request.text_content.text
         if text:
@@ -102,16 +108,17 @@ class Servicer:
                 )
         require(prompt, "The prompt is empty. Set text_content.text or token_content.token_ids.")
         longest, vocab = self.core.sizes.max_length - self.max_new_tokens, self.core.config.vocab_size
+        prompt = prompt[-longest:] if self.truncate else prompt
         require(
             len(prompt) <= longest,
             f"The prompt has {len(prompt)} tokens, and this server takes {longest}. Shorten it, or start the "
-            "server with a larger --max-prompt-tokens.",
+            "server with a larger --max-prompt-tokens or with --truncate.",
         )
         outside = [token for token in prompt if not 0 <= token < vocab]
         require(
             not outside, f"The prompt has the ids {outside[:5]}, but the model's run from 0 to {vocab - 1}."
         )
-        return prompt, request.max_tokens or self.max_new_tokens
+        return prompt, budget or self.max_new_tokens
 
     def _complete(self, prompt: list[int], budget: int, arrival: int, on_cancel: Any) -> Iterator[int]:
         """The completion's ids, without its EOS. They end early if the Driver fails."""
@@ -152,6 +159,12 @@ class Servicer:
         self.failed.set()
         for inbox in self._inboxes.copy():
             inbox.put(None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _log_refusal(reason: str) -> None:
+    """A client may retry without end and show nothing, so the server gives each reason, and only once."""
+    logging.getLogger("gfcr_jax").warning("Refused a request: %s", reason)
 
 
 def text_pieces(tokens: Iterator[int], tokenizer: Tokenizer) -> Iterator[tuple[list[int], str]]:

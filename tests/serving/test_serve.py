@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import types
+from unittest import mock
 
 import grpc
 import jax
@@ -180,6 +181,26 @@ def test_a_port_that_is_taken_is_refused_and_no_thread_is_left(server):
     with pytest.raises(UserError, match="--port"), serving(build(), "127.0.0.1", port):
         pass
     assert set(threading.enumerate()) <= before
+
+
+def test_a_client_that_retries_for_ever_is_explained_once_and_truncating_serves_it(tokenizer, caplog):
+    ids = tokenizer.encode(PROMPTS[0])
+    request = jetstream_pb2.DecodeRequest(token_content={"token_ids": ids}, max_tokens=17)
+    strict, cutting = (
+        build("--max-prompt-tokens=3", "--max-new-tokens=16", *flags) for flags in ([], ["--truncate"])
+    )
+    try:
+        assert cutting._read(request) == (ids[-3:], 16)
+        request.max_tokens = 16
+        context = mock.Mock(**{"abort.side_effect": grpc.RpcError})
+        for _ in range(3):
+            with pytest.raises(grpc.RpcError):
+                next(strict.Decode(request, context))
+    finally:
+        strict.driver.stop()
+        cutting.driver.stop()
+    (message,) = (each for each in caplog.messages if each.startswith("Refused"))
+    assert "--truncate" in message
 
 
 @pytest.mark.full
