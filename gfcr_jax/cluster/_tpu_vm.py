@@ -17,6 +17,11 @@ from gfcr_jax.cluster._shell import PACKAGE, TEMPLATES, assignments, fill, quote
 from gfcr_jax.cluster._statuses import RESTARTABLE
 from gfcr_jax.errors import require
 
+# JetStream is installed without its own requirements, which include TensorFlow. It imports these.
+_FOR_JETSTREAM = ("grpcio", "prometheus-client", "shortuuid", "tiktoken")
+# For buckets, the Hub's data sets and the sinks. launch/Dockerfile installs the same.
+_OPTIONAL = ("gcsfs", "datasets>=4", "tensorboardX>=2.6", "wandb>=0.19")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -90,7 +95,7 @@ def _script(job: Launch, args: argparse.Namespace) -> str:
         save_seconds=quote(job.save_seconds),
         restartable=quote("|".join(map(str, RESTARTABLE))),
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
-        requirements=words([*_requirements(), "gcsfs", "datasets>=4", *args.pip]),
+        requirements=words([*_requirements(), *_OPTIONAL, *args.pip]),
         copies="\nsend ".join(words([source, place]) for place, source in copies.items()),
         environment=assignments(job.environment() | {"GFCR_DISCOVERY": "gcetpu"}),
         arguments=words(job.train_arguments(workdir, config)),
@@ -103,7 +108,7 @@ def _requirements() -> list[str]:
     if TEMPLATES.parent != PACKAGE and listed.is_file():
         lines = listed.read_text().splitlines()
     else:
-        lines = importlib.metadata.requires("gfcr-jax") or []
+        lines = [*(importlib.metadata.requires("gfcr-jax") or []), *_FOR_JETSTREAM]
     requirements = []
     for line in lines:
         found = re.match(r"(\w[\w.-]*)(\[.*?\])?([^#]*)", line)
