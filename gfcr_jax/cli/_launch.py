@@ -8,6 +8,7 @@ examples:
 """
 
 import argparse
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -34,12 +35,15 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(status)
 
 
-def _check(job: Launch) -> list[Path]:
-    """Raises `UserError` for the config's mistakes, and returns the local paths that it needs."""
+def _check(job: Launch) -> Launch:
+    """Raises `UserError` for the config's mistakes, and notes in the job what the config needs."""
+    from gfcr_jax.sandbox import noted_uses
+
     known_modules = set(sys.modules)
     # On the CPU, so that the launcher does not hold an accelerator that its workers need.
     with (
         mock.patch.dict(os.environ, job.env, JAX_PLATFORMS="cpu"),
+        noted_uses() as sandboxed,
         loaded_config(str(job.config), job.overrides) as config,
     ):
         from gfcr_jax.cli._preflight import preflight
@@ -47,7 +51,7 @@ def _check(job: Launch) -> list[Path]:
         inputs = preflight(config, job)
     if isinstance(job.config, Path):
         inputs += _modules_beside(job.config, set(sys.modules) - known_modules)
-    return inputs
+    return dataclasses.replace(job, inputs=inputs, sandboxed=sandboxed)
 
 
 def _modules_beside(config: Path, names: set[str]) -> Iterator[Path]:

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--service-account", metavar="NAME", help="a Kubernetes account that may write to the workdir")
     add("--secret", action="append", default=[], metavar="NAME", help="a Secret of variables; repeatable")
     add("--volume", action="append", default=[], metavar="CLAIM:PATH", help="a claim to mount; repeatable")
+    add("--sandbox", action="store_true", help="lift AppArmor and seccomp, so that code can be isolated")
     add_include_argument(parser)
 
 
@@ -57,6 +58,8 @@ def hardware(args: argparse.Namespace) -> Hardware:
 
 
 def launch(job: Launch, args: argparse.Namespace) -> int:
+    if job.sandboxed and not args.sandbox:
+        _check_without_sandbox(job.sandboxed)
     config, files = files_to_send(job, args.include)
     contents = _contents(files)
     metadata = {"name": job.name} | ({"namespace": args.namespace} if args.namespace else {})
@@ -75,6 +78,15 @@ def launch(job: Launch, args: argparse.Namespace) -> int:
             _log.error("If an earlier launch holds the name, delete it or choose another --name.")
             return status
     return 0
+
+
+def _check_without_sandbox(uses: Mapping[str, bool]) -> None:
+    problem = (
+        f"The config runs the model's programs ({', '.join(uses)}), which cannot be isolated under GKE's "
+        "default AppArmor profile. Add --sandbox, which lifts AppArmor and seccomp from this job's container."
+    )
+    require(not any(uses.values()), problem)
+    _log.warning("%s Until then, allow_unisolated lets the programs use the job's credentials.", problem)
 
 
 def _tpus(job: Launch, args: argparse.Namespace) -> _Placement:
@@ -132,6 +144,13 @@ def _pod(
         "resources": {"limits": placement.limits},
         "volumeMounts": [{"name": f"volume-{i}", "mountPath": path} for i, path in enumerate(volumes)],
     }
+    if args.sandbox:
+        # GKE's AppArmor profile forbids mounts, and the default seccomp filter forbids new namespaces. The
+        # sandbox makes both inside a user namespace, so the container needs no further capability.
+        container["securityContext"] = {
+            "appArmorProfile": {"type": "Unconfined"},
+            "seccompProfile": {"type": "Unconfined"},
+        }
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": job.save_seconds,

@@ -24,6 +24,8 @@ class Launch:
     save_seconds: int
     dry_run: bool
     inputs: Sequence[Path] = ()  # local models, data and modules, by the paths that the config uses
+    # The config's rewards and tools that run the model's programs, and whether each insists on isolation.
+    sandboxed: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(

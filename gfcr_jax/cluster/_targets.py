@@ -1,7 +1,6 @@
 """The flags that all launch targets share, and the `Launch` that they describe."""
 
 import argparse
-import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -32,15 +31,13 @@ def add_targets(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser
     return list(targets.choices.values())
 
 
-def run_target(
-    args: argparse.Namespace, config: Path | str, check: Callable[[Launch], list[Path]] | None
-) -> int:
+def run_target(args: argparse.Namespace, config: Path | str, check: Callable[[Launch], Launch] | None) -> int:
     """Launches the job, and returns the launcher's exit status.
 
     Args:
         args: The flags of `add_targets`, with the `config` as it was typed and its `overrides`.
         config: A user's file, or the name of a shipped config.
-        check: Called before anything is created. It returns the local paths that the workers need.
+        check: Called before anything is created. It returns the job, with what its config needs.
     """
     require(args.max_restarts >= 0, f"--max-restarts is {args.max_restarts}, but must be at least 0.")
     for assignment in args.env:
@@ -61,7 +58,7 @@ def run_target(
         save_seconds=args.save_seconds or _SAVE_SECONDS,
         dry_run=args.dry_run,
     )
-    return target.launch(dataclasses.replace(job, inputs=check(job)) if check else job, args)
+    return target.launch(check(job) if check else job, args)
 
 
 def _job_name(given: str | None, config: str) -> str:

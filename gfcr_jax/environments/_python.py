@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gfcr_jax.environments._protocol import ToolError
-from gfcr_jax.sandbox import Isolation, choose_isolation, one_core, require_limits, run_python
+from gfcr_jax.sandbox import Isolation, choose_isolation, note_use, one_core, require_limits, run_python
 
 # Models write as in a notebook, and often leave out the last `print`.
 _RUNNER = """
@@ -31,6 +31,7 @@ def python_tool(
         allow_unisolated: Run programs even where they cannot be kept from your files and network.
     """
     require_limits("python_tool", timeout=timeout, memory_mb=memory_mb)
+    note_use("python_tool", allow_unisolated)
 
     def isolation(row: Any = None) -> Isolation:
         return choose_isolation(allow_unisolated, "python_tool(allow_unisolated=True)")

@@ -10,4 +10,5 @@
 from gfcr_jax.sandbox._limits import TimeLimitError, require_limits, worker_count
 from gfcr_jax.sandbox._programs import FLOODED, Isolation, Outcome, choose_isolation, run_python
 from gfcr_jax.sandbox._threads import CLOCK, Clock, Lane, TimedCall, map_in_threads, one_core
+from gfcr_jax.sandbox._uses import note_use, noted_uses
 from gfcr_jax.sandbox._workers import WorkerCrashError, WorkerPool, lost_workers

@@ -56,7 +56,8 @@ def choose_isolation(allow_unisolated: bool, opt_in: str) -> Isolation:
     if not allow_unisolated:
         raise UserError(
             "Model-written code cannot be isolated on this machine, so it could read and change your files "
-            f"and use your network ({'; '.join(problems)}). Install bubblewrap and allow user namespaces. "
+            f"and use your network ({'; '.join(problems)}). Install bubblewrap and allow user namespaces "
+            "(on GKE, launch with --sandbox). "
             f"Or, on a machine that you can throw away, opt in with {opt_in}."
         )
     if problem := why_unavailable(Isolation.NONE):

@@ -1,12 +1,17 @@
 """What all targets share."""
 
+import re
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from gfcr_jax.cli import main
+from gfcr_jax.cluster import _tpu_vm
 
 SCRIPTS = sorted((Path(__file__).resolve().parents[2] / "launch").glob("*.sh"))
 TARGETS = ("local", "slurm", "gke", "tpu-vm")
@@ -138,8 +143,68 @@ def test_a_data_folder_named_with_its_split_travels(site, launch, capsys):
     assert "path: sums/test.jsonl" in capsys.readouterr().out
 
 
-def test_the_image_can_read_buckets_and_the_hub():
-    assert '"jax[${extra}]" gcsfs datasets' in (SCRIPTS[0].parent / "Dockerfile").read_text()
+@pytest.mark.parametrize(
+    ("accelerator", "extra", "jax"),
+    [("cuda13", "cuda13", "0.12.1"), ("cuda12", "cuda12", "0.12.1"), ("tpu", "tpu", "0.10.2")],
+)
+def test_the_image_gets_its_jax_and_can_use_buckets_the_hub_and_the_sinks(accelerator, extra, jax):
+    folder = SCRIPTS[0].parent
+    text = (folder / "Dockerfile").read_text()
+    step = re.search(r"^RUN (case .*?)\n\n", text, re.MULTILINE | re.DOTALL)[1]
+    script = f'python3() {{ :; }}; pip() {{ echo "$@"; }}; ACCELERATOR={accelerator}; {step}'
+    words = subprocess.check_output(["sh", "-c", script], text=True).split()
+    assert {f"jax[{extra}]", "gcsfs", "datasets", "tensorboardX", "wandb"} <= set(words)
+    copied = {Path(path).name: path for path in re.search("COPY (req.*) ", text)[1].split()}
+    pins = folder.parent / copied[Path(words[words.index("-c") + 1]).name]
+    assert f"jax=={jax}" in pins.read_text().split()
+
+
+@pytest.mark.parametrize(
+    ("setting", "user"),
+    [
+        ("config.reward = 'code'", "rewards.code"),
+        ("config.reward = 'code'; config.model = '/mnt/model'", "rewards.code"),
+        ("config.environment = gfcr.environments.code_repair()", "rewards.code"),
+        ("config.environment = gfcr.environments.tools([gfcr.environments.python_tool()])", "python_tool"),
+    ],
+)
+def test_on_gke_a_job_that_runs_programs_must_ask_for_the_sandbox(site, launch, capsys, setting, user):
+    site.config.write_text(site.config.read_text().replace("return config", f"{setting}\n    return config"))
+    assert launch("gke", *GKE) == 2
+    assert re.search(rf"programs \({user}\).*Add --sandbox", capsys.readouterr().err)
+    assert not site.calls("kubectl")
+    assert launch("gke", *GKE, "--sandbox", "--dry-run") == 0
+    *_, job_set = yaml.safe_load_all(capsys.readouterr().out)
+    pod = job_set["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    lifted = {"appArmorProfile": {"type": "Unconfined"}, "seccompProfile": {"type": "Unconfined"}}
+    assert pod["containers"][0]["securityContext"] == lifted
+
+
+def test_on_gke_programs_that_may_run_unisolated_get_a_warning_and_no_privileges(site, launch, capsys):
+    setting = "config.reward = gfcr.rewards.code(allow_unisolated=True)"
+    site.config.write_text(site.config.read_text().replace("return config", f"{setting}\n    return config"))
+    assert launch("gke", *GKE, "--dry-run") == 0
+    printed = capsys.readouterr()
+    assert "use the job's credentials" in printed.err
+    assert "securityContext" not in printed.out
+
+
+def test_other_jobs_keep_gkes_confinement(launch, capsys):
+    assert launch("gke", *GKE, "--dry-run") == 0
+    assert "securityContext" not in capsys.readouterr().out
+
+
+def test_tpu_hosts_get_the_same_packages_from_a_pip_install_as_from_a_checkout(launch, capsys, monkeypatch):
+    def packages():
+        assert launch("tpu-vm", "--skip-check", "--dry-run") == 0
+        listed = re.search(r"printf \S+ (.*) >.*requirements\.txt", capsys.readouterr().out)[1]
+        return {re.match(r"[\w-]+", word)[0] for word in shlex.split(listed)}
+
+    from_checkout = packages()
+    project = tomllib.loads((SCRIPTS[0].parents[1] / "pyproject.toml").read_text())["project"]
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: project["dependencies"])
+    monkeypatch.setattr(_tpu_vm, "TEMPLATES", _tpu_vm.PACKAGE / "launch")  # as in a wheel
+    assert packages() == from_checkout >= {"tiktoken", "shortuuid", "tensorboardX", "wandb"}
 
 
 def test_a_missing_program_is_named(site):

@@ -9,7 +9,7 @@ from gfcr_jax.rewards._code.match import same_output
 from gfcr_jax.rewards._code.program import program_in
 from gfcr_jax.rewards._code.task import TEST_COLUMNS, AssertTask, StdioTask, Task, read_task
 from gfcr_jax.rewards._reward import CORRECT, NO_ANSWER, WRONG, Grade, Row, RuleReward, Verdict
-from gfcr_jax.sandbox import Outcome, choose_isolation, require_limits, run_python
+from gfcr_jax.sandbox import Outcome, choose_isolation, note_use, require_limits, run_python
 
 _OPT_IN = "rewards.code(allow_unisolated=True) (`--allow-unisolated` for `gfcr score`)"
 
@@ -33,6 +33,7 @@ def code(
         allow_unisolated: Run programs even where they cannot be kept from your files and network.
     """
     require_limits("rewards.code", timeout=timeout, memory_mb=memory_mb)
+    note_use("rewards.code", allow_unisolated)
     return Code(partial_credit, timeout, memory_mb, allow_unisolated)
 
 
