@@ -1,6 +1,7 @@
 r"""GRESO at the paper's scale: Qwen2.5-Math-7B, 256 x 8 rollouts in a 4,096-token context. For v6e:4x8.
 
 gfcr check qwen25_math_7b_greso --tpu v6e:4x8
+gfcr check qwen25_math_7b_greso --gpu h100:8
 gfcr launch tpu-vm qwen25_math_7b_greso --tpu v6e:4x8 --zone ZONE --workdir gs://BUCKET/greso \
     --config.data.train=math.parquet
 """
@@ -31,7 +32,6 @@ def get_config():
     config.sampling.max_prompt_tokens = 1024
     config.sampling.max_new_tokens = 3072
     config.sampling.slots = 1024
-    config.learner.remat = True
     config.mesh.tensor = 4
     config.checkpoint.every = 20
     # So that `gfcr check` works before there is any data, and with no network.

@@ -1,6 +1,7 @@
 r"""APRIL at the paper's scale: Qwen3-4B, 32 x 8 rollouts of up to 16,384 tokens. For the slice v6e:8x8.
 
 gfcr check qwen3_4b_april --tpu v6e:8x8
+gfcr check qwen3_4b_april --gpu h100:8
 gfcr launch tpu-vm qwen3_4b_april --tpu v6e:8x8 --zone ZONE --workdir gs://BUCKET/april \
     --config.data.train=dapo-math-17k.parquet
 """
@@ -21,7 +22,6 @@ def get_config():
     config.sampling.max_new_tokens = 16_384
     config.sampling.temperature = 0.8
     config.sampling.slots = 256
-    config.learner.remat = True
     config.mesh.tensor = 8
     config.checkpoint.every = 20
     config.checkpoint.kv = False  # hundreds of GiB, which a resumed run rebuilds by prefill

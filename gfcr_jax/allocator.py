@@ -21,8 +21,14 @@ def keep_freed_memory() -> None:
 
 def release_freed_memory() -> None:
     """Gives back what was kept, and keeps no more."""
-    if _LIBC and _in_force is _KEEP:
+    if _in_force is _KEEP:
         _set(_USUAL)
+        trim()
+
+
+def trim() -> None:
+    """Gives back all memory that is free now."""
+    if _LIBC:
         _LIBC.malloc_trim(0)
 
 

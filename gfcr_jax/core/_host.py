@@ -48,6 +48,8 @@ class Host:
     """What `call` caught."""
     logged: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """What `log` was given during this step."""
+    callback: Callable[..., Any] = io_callback
+    """How the step reaches Python."""
     _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -142,7 +144,7 @@ class Host:
                 failures = 1
             return jax.tree.map(as_vector, like, (nothing, failures))
 
-        run = functools.partial(io_callback, guarded, vectors)
+        run = functools.partial(self.callback, guarded, vectors)
         flat = (run if self.mesh is None else _once_a_process(run, self.mesh, pinned))(rows, *args)
         result, failures = jax.tree.map(lambda vector, leaf: vector.reshape(leaf.shape), flat, like)
         return result, failures > 0

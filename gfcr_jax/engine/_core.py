@@ -66,7 +66,8 @@ class DecodeCore:
         """Inside `jax.jit`, the model in the form that decodes fastest. Call it once for a set of weights."""
         if self.platform == "cpu" and self.layout.mesh is None:
             return for_cpu_decoding(model)
-        return self.layout.constrain_weights(model, compute=True)
+        # From another layout, XLA would reach this one in a single step only by making each weight whole.
+        return self.layout.constrain_weights(self.layout.constrain_weights(model), compute=True)
 
     def pass_runner(self, form: Pass) -> PassRunner:
         return PassRunner(

@@ -99,6 +99,7 @@ class Algorithm:
         self.program = _program(app, prompts, chain, objective, with_extra_arguments(optimizer))
         self._runner = app.runner(self.program) if app.runner else None
         self._policy: Policy | None = None
+        self._compiled = False
         self._shardings: Any = None
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._latest: Callable[[], State | None] = lambda: None
@@ -136,7 +137,7 @@ class Algorithm:
         host.errors.clear()
         host.logged.clear()
         if self._app.setup.target.platform == "cpu":
-            allocator.keep_freed_memory()
+            self._prepare_memory(state)
         state, metrics = (self._runner or self.program).step(state, self.policy, self.prompts)
         self._latest = weakref.ref(state)
         metrics, step, failed = jax.device_get((metrics, state.step, state.rollouts.pool.failed))
@@ -183,6 +184,14 @@ class Algorithm:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _prepare_memory(self, state: State) -> None:
+        """Compiling a real model's step leaves a GiB of freed memory, which the step could not reuse."""
+        if not (self._compiled or self._runner):
+            self.program.step.lower(state, self.policy, self.prompts).compile()
+            allocator.trim()
+            self._compiled = True
+        allocator.keep_freed_memory()
 
     def _load(self, seed: int) -> tuple[Policy, Params]:
         setup, with_kl = self._app.setup, self.settings.kl_weight > 0

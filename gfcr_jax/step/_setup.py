@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -77,7 +78,8 @@ class Setup:
         """The host for these prompts. `other_sets` are `Host`'s `held_out` and `prompt_sets`."""
         text = RolloutText(prompts.format, prompts.format.tokenizer, self.settings.stop)
         other_sets.setdefault("prompt_sets", lambda: [prompts])
-        return Host(prompts, text, self.layout.mesh, **other_sets)
+        host = Host(prompts, text, self.layout.mesh, **other_sets)
+        return host if self.target.calls_python else dataclasses.replace(host, callback=_no_callback)
 
     def prompt_table(self, prompts: PromptSet) -> PromptTable:
         """The prompts, whole on every device."""
@@ -195,7 +197,8 @@ class Setup:
         settings, defaults, memory = self.settings, self.target.defaults, self._memory(self.learner_layout)
         gather = memory.can_gather and self.layout.ways("compute_embed") == 1
         room = memory.room(gather=gather, kv=core.sizes.pages * core.page_bytes * spec.needs.keep_kv)
-        without_remat = room // memory.token(remat=False, logits=defaults.keeps_logits)
+        without_remat = room // memory.token(remat=False)
+        with_logits = defaults.keeps_logits * room // memory.token(remat=False, logits=True)
 
         def remat(tokens: int) -> bool:
             return tokens > without_remat if settings.remat is None else settings.remat
@@ -214,7 +217,7 @@ class Setup:
             Microbatch(
                 tokens=size,
                 remat=remat(size),
-                keeps_logits=defaults.keeps_logits and size <= without_remat and not remat(size),
+                keeps_logits=size <= with_logits and not remat(size),
                 attention=self._attention(size),
             )
             for size in sizes
@@ -255,3 +258,8 @@ class Setup:
             f"{name} ({prompt_tokens}) plus sampling.max_new_tokens ({new_tokens}) is more than the model's "
             f"context of {context}. Lower one of them.",
         )
+
+
+def _no_callback(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
+    """Zeros that the compiler cannot see through, so that it still compiles all that depends on them."""
+    return jax.lax.optimization_barrier((jax.tree.map(jnp.zeros_like, like), arguments))[0]

@@ -58,6 +58,8 @@ class Target:
     memory: int | None = None
     """Bytes on each device, where that is known."""
     processes: int = 1
+    calls_python: bool = True
+    """JAX cannot compile a callback for a GPU that is not here, so such a step goes without."""
 
     @classmethod
     def local(cls) -> "Target":

@@ -1,6 +1,6 @@
 """The application: it builds an `Algorithm` from a config, and trains or evaluates it."""
 
-from gfcr_jax.training._check import check, check_plan, tpu_target
+from gfcr_jax.training._check import check, check_plan, gpu_target, tpu_target
 from gfcr_jax.training._check_config import check_config
 from gfcr_jax.training._evaluate import evaluate
 from gfcr_jax.training._job import Job, build

@@ -10,7 +10,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from gfcr_jax.attention import Packing, choose_implementation, packed_attention
 from gfcr_jax.errors import UserError
 from tests.attention.layouts import with_gradients
-from tests.gpu_compiler import H100, as_on
+from tests.gpu_compiler import as_on
 
 
 def trace(implementation, tokens=17408, head_size=128, dtype=jnp.bfloat16, window=None):
@@ -47,7 +47,7 @@ def test_splash_lowers_for_tpu_with_no_square_array(window):
 
 
 def test_triton_lowers_for_cuda_with_no_square_array():
-    with as_on(H100):
+    with as_on("h100"):
         text = trace("triton").lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @__gpu$xla.gpu.triton") + text.count("custom_call @triton") == 3
     assert "17408x17408" not in text

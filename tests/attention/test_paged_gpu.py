@@ -8,6 +8,7 @@ import pytest
 
 from gfcr_jax.attention import FlatBatch, Packing, PassShape, packed_attention, paged_kernel
 from gfcr_jax.models import full_precision
+from gfcr_jax.training._check._counters import copies, open_loops
 from tests import gpu_compiler
 
 SEQUENCES, COLUMNS, PAGES = 64, 136, 3001  # 36 such layers fill 57 GB
@@ -28,13 +29,13 @@ def compile_a_layer(tokens, width, chunks):
     )
     q, k = (jax.ShapeDtypeStruct((tokens, heads, 128), jnp.bfloat16) for heads in (32, 8))
     compiled = gpu_compiler.compile_for(
-        gpu_compiler.H100, layer, pages, FlatBatch(table, column, column), row, row, q, k, k
+        "h100", layer, pages, FlatBatch(table, column, column), row, row, q, k, k
     )
     text = compiled.as_text()
     return {
         "loops": text.count(" while("),
-        "open loops": gpu_compiler.open_loops(text),
-        "copies": gpu_compiler.copies(text, pages[0].size),
+        "open loops": open_loops(text.splitlines()),
+        "copies": copies(text.splitlines(), pages[0].size),
         "scatters": text.count(" scatter("),
         "temporaries": compiled.memory_analysis().temp_size_in_bytes / (2 * pages[0].size * 2),
     }
@@ -71,9 +72,7 @@ def compile_triton_for_an_l4(dtype, head_size):
     q, k = (jax.ShapeDtypeStruct((256, heads, head_size), dtype) for heads in (14, 2))
     row, table, column = (jax.ShapeDtypeStruct(size, jnp.int32) for size in ((256,), (4, 20), (4,)))
     pages, batch = jax.eval_shape(lambda: kernel.empty(80, 2)), FlatBatch(table, column, column)
-    compiled = gpu_compiler.compile_for(
-        gpu_compiler.L4, both, q, k, Packing(row, row, row, row), pages, batch
-    )
+    compiled = gpu_compiler.compile_for("l4", both, q, k, Packing(row, row, row, row), pages, batch)
     return compiled.as_text().count(" custom-call(")
 
 

@@ -1,12 +1,12 @@
 """What the compilers make of the whole step's passes, for hardware that is not here."""
 
 import collections
+import dataclasses
 import json
-import math
 import os
-import re
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -15,18 +15,18 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import gfcr_jax as gfcr
 from gfcr_jax.step import Target
-from gfcr_jax.training._check import abstract_step
+from gfcr_jax.training import gpu_target
+from gfcr_jax.training._check._counters import Counters, spans_data_axes
+from gfcr_jax.training._check._step import abstract_step
 from tests import gpu_compiler
 
 VOCAB, TENSOR = 50_002, 2
-_COLLECTIVE = re.compile(
-    r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-)
+Pages = collections.namedtuple("Pages", "pages")
 
 
 def step_for(target, pipeline="april", **keys):
     config = gfcr.default_config()
-    sizes = {"hidden_size": 256, "mlp_size": 512, "num_layers": 1, "num_heads": 8, "num_kv_heads": 4}
+    sizes = {"hidden_size": 256, "mlp_size": 512, "num_layers": 2, "num_heads": 8, "num_kv_heads": 4}
     config.check.model = gfcr.models.DecoderConfig(
         vocab_size=VOCAB, head_size=128, max_positions=8192, rope_theta=1e6, **sizes
     )
@@ -37,37 +37,6 @@ def step_for(target, pipeline="april", **keys):
     config.update_from_flattened_dict({key.replace("__", "."): value for key, value in keys.items()})
     _, program, inputs, _ = abstract_step(config, target)
     return program, inputs
-
-
-def lines_of_passes(text):
-    """The instructions of optimised HLO that run in some pass."""
-    computations = dict(
-        re.findall(r"^(?:ENTRY )?%?([\w.-]+) \([^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL)
-    )
-    loops = [line for line in text.splitlines() if " while(" in line and 'passes/while"' in line]
-    due, found = collections.deque(loops), {}
-    while due:
-        for name in computations.keys() & re.findall(r"%([\w.-]+)", due.pop()) - found.keys():
-            found[name] = computations[name]
-            due.append(found[name])
-    return len(loops), "".join(found.values())
-
-
-def spans_data_axes(line):
-    """Whether a collective joins devices that are not neighbours on the tensor axis, the mesh's last."""
-    ids = np.arange(8)
-    if reordered := re.search(r"(\[[\d,]+\])T\(([\d,]+)\)", line.partition("replica_groups=")[2][:200]):
-        ids = ids.reshape(json.loads(reordered[1])).transpose(json.loads(f"[{reordered[2]}]"))
-    if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", line):
-        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh[1])}
-        joined = tuple(map(list(sizes).index, re.findall(r"'(\w+)'", mesh[2])))
-        return bool(np.ptp(ids.reshape(*sizes.values()) // TENSOR, axis=joined).any())
-    if counted := re.search(r"replica_groups=(\[[\d,]+\])<=", line):
-        groups = ids.reshape(json.loads(counted[1]))
-    else:
-        listed = re.search(r"(?:replica_groups|source_target_pairs)=(\{[\d,{}]*\})", line)[1]
-        groups = np.array(json.loads(listed.replace("{", "[").replace("}", "]")) or [ids])
-    return bool(np.ptp(groups // TENSOR, axis=1).any())
 
 
 @pytest.mark.parametrize(
@@ -82,35 +51,55 @@ def spans_data_axes(line):
     ],
 )
 def test_each_way_that_xla_writes_a_group_of_devices_is_read(groups, expected):
-    assert spans_data_axes(f"all-reduce(%x), replica_groups={groups}, to_apply=%add") == expected
+    assert spans_data_axes(f"all-reduce(%x), replica_groups={groups}, to_apply=%add", 8, TENSOR) == expected
 
 
-def facts(platform, count, pipeline):
-    devices = gpu_compiler.cards(count) if platform == "cuda" else jax.devices()
-    keys = {"mesh__tensor": TENSOR, "sampling__top_k": 20} if count > 1 else {}
-    program, inputs = step_for(Target(platform, devices, 80 * 2**30), pipeline, **keys)
-    compiled = program.step.lower(*inputs).compile()
-    loops, passes = lines_of_passes(text := compiled.as_text())
-    collectives = [(found[1], line) for line in passes.splitlines() if (found := _COLLECTIVE.search(line))]
-    core = program.sampler.engine.core
-    leaf = jax.tree.leaves(jax.eval_shape(core.empty).pages)[0]
-    return {
-        "forms": (loops, len(core.sizes.passes())),
-        "open loops": gpu_compiler.open_loops(passes),
-        "copies": gpu_compiler.copies(text, math.prod(leaf.shape) // count),
-        "collectives": len(collectives),
-        "across data": [line for _, line in collectives if spans_data_axes(line)],
-        "widest": max(
-            (int(n) for result, _ in collectives for n in re.findall(r"[\[,](\d+)", result)), default=0
-        ),
+def facts(platform, count, pipeline, keys=()):
+    target = gpu_target(f"h100:{count}") if platform == "cuda" else Target("cpu", jax.devices(), 80 * 2**30)
+    mesh = {"mesh__tensor": TENSOR, "sampling__top_k": 20} if count > 1 else {}
+    program, inputs = step_for(target, pipeline, **mesh | dict(keys))
+    hlo, core = program.step.lower(*inputs).compile().as_text(), program.sampler.engine.core
+    loops = [line for line in hlo.splitlines() if " while(" in line]
+    return dataclasses.asdict(Counters.of(hlo, core)) | {
+        "all passes found": sum('passes/while"' in loop for loop in loops) == len(core.sizes.passes()),
+        "microbatches found": any('microbatches/while"' in loop for loop in loops),
     }
 
 
 def assert_shards_keep_to_themselves(found):
-    assert found["forms"][0] == found["forms"][1]
-    assert found["collectives"] > 0
-    assert found["across data"] == []
-    assert found["widest"] < VOCAB // TENSOR  # so no logits travel
+    assert found["all passes found"] and found["microbatches found"]
+    assert found["pass_collectives"] > 0
+    assert (found["across_data"], found["of_logits"], found["pool_copies"]) == (0, 0, 0)
+    assert (found["microbatch_gathers"], found["head_reductions"]) == (0, 0)
+
+
+def test_the_counters_see_each_fault():
+    hlo = """
+%pass (p: f32[]) -> f32[] {
+  %a = f32[4,25001]{1,0} all-gather(%x), replica_groups={{0,1},{2,3}}
+  %b = s32[] all-reduce(%x), replica_groups={{0,2},{1,3}}
+  %c = f32[] while(%x), body=%inner
+  %d = f32[] while(%x), body=%inner, backend_config={"known_trip_count":{"n":"2"}}
+}
+%inner (p: f32[]) -> f32[] {
+  %e = bf16[5,3]{1,0} copy(%x)
+}
+%microbatch (p: f32[]) -> f32[] {
+  %f = (f32[64,512], f32[256,512]) all-gather-start(%x)
+  %g = f32[50002,64]{1,0} reduce-scatter(%x)
+}
+ENTRY %main (p: f32[]) -> f32[] {
+  %h = f32[] while(%x), body=%pass, metadata={op_name="step/passes/while"}
+  %i = f32[] while(%x), body=%microbatch, metadata={op_name="step/microbatches/while"}
+  %j = bf16[5,3]{1,0} copy(%x)
+}
+"""
+    core = types.SimpleNamespace(
+        config=types.SimpleNamespace(vocab_size=VOCAB, hidden_size=256, num_kv_heads=4, head_size=128),
+        layout=gfcr.models.Layout(AbstractMesh((1, 2, 2), gfcr.models.MESH_AXES)),
+        empty=lambda: Pages(np.zeros((10, 6))),
+    )
+    assert dataclasses.astuple(Counters.of(hlo, core)) == (1, 1, 2, 1, 1, ["float32"], 1, 1, 10)
 
 
 @pytest.mark.slow
@@ -136,10 +125,21 @@ def test_a_float32_step_asks_for_full_precision_in_every_product():
 @pytest.mark.parametrize(("count", "pipeline"), [(1, "grpo"), (8, "april")])
 def test_on_h100s_a_pass_has_no_open_loop_and_nothing_copies_the_pool(count, pipeline):
     found = gpu_compiler.run_with_gpu_compiler(facts, "cuda", count, pipeline)
-    assert found["forms"][0] == found["forms"][1]
-    assert (found["open loops"], found["copies"]) == ([], [])
+    assert found["all passes found"]
+    assert (found["open_loops"], found["pool_copies"]) == (0, 0)
     if count > 1:
         assert_shards_keep_to_themselves(found)
+        assert found["gathered_as"] == ["bfloat16"]
+
+
+@pytest.mark.full
+@gpu_compiler.needs_gpu_compiler
+def test_on_h100s_long_blockwise_microbatches_compile_and_gather_each_layer_in_bfloat16():
+    keys = {"learner__attention": "blockwise", "mesh__rules": {"compute_embed": "fsdp"}}
+    keys |= {"learner__microbatch_tokens": 2560, "mesh__learner_tensor": TENSOR}
+    found = gpu_compiler.run_with_gpu_compiler(facts, "cuda", 8, "grpo", keys)
+    assert (found["gathered_as"], found["head_reductions"]) == (["bfloat16"], 0)
+    assert found["microbatch_gathers"] > 0
 
 
 @pytest.mark.full
@@ -156,4 +156,3 @@ def test_on_eight_cpus_a_pass_has_no_collective_across_data_or_of_logits():
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert_shards_keep_to_themselves(found)
-    assert found["copies"] == []

@@ -14,7 +14,7 @@ from gfcr_jax.cli import main
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.cluster import TpuSlice
 from gfcr_jax.step import Target
-from gfcr_jax.training._check import abstract_step, check
+from gfcr_jax.training._check._step import abstract_step, check
 from tests.support import skip_reuse_and_drop, small_config
 
 
@@ -111,7 +111,7 @@ def test_with_a_jax_reward_and_portable_attention_the_step_lowers_for_gpus(platf
 POD_STEP = """
 import dataclasses, sys, jax, gfcr_jax
 from gfcr_jax.cli._config_file import loaded_config
-from gfcr_jax.training._check import abstract_step
+from gfcr_jax.training._check._step import abstract_step
 from gfcr_jax.step._target import Target
 from jax._src.pallas.mosaic import tpu_info
 

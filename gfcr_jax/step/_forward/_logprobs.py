@@ -67,7 +67,8 @@ class PackedForward:
         # One loop for each form. Across a `switch`, XLA would copy the carry.
         for form in reversed(self.forms):
             first, end = (plan.sizes > form.tokens).sum(), (plan.sizes >= form.tokens).sum()
-            carry = jax.lax.fori_loop(first, end, functools.partial(run, form), carry)
+            with jax.named_scope("microbatches"):
+                carry = jax.lax.fori_loop(first, end, functools.partial(run, form), carry)
         return carry
 
     def fill_pass(

@@ -4,12 +4,12 @@ import dataclasses
 
 from gfcr_jax.models import DecoderConfig, Layout
 
-_USABLE = 0.8  # the rest is for what these estimates leave out, and for gaps between buffers
+_USABLE = 0.9  # the rest is for what these estimates leave out, and for gaps between buffers
 _LOGIT_BYTES = 12  # a float32 logit, its softmax and their gradient
 _LOGITS_SHARE, _GATHERED_SHARE = 1 / 16, 1 / 4
 # A CPU has no stated limit, and its memory may differ between the hosts of one run.
 _GATHERED_IF_UNKNOWN = 4 * 2**30
-_LEAST_ROOM_IF_UNKNOWN = 1.5 * 2**30
+_LEAST_ROOM_IF_UNKNOWN = 0.85 * 2**30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Memory:
     def room(self, *, gather: bool, kv: int) -> int:
         """What is left for activations, beside so many bytes of `kv`."""
         if not self.limit:
-            return int(max(_LEAST_ROOM_IF_UNKNOWN, self.state / 2))
+            return int(max(_LEAST_ROOM_IF_UNKNOWN, 0.4 * self.state))
         model, shards = self.model, self.layout.ways("embed")
         # The embedding and the head are always whole, and each device sums a whole gradient of them.
         ends = model.vocab_size * model.hidden_size * (2 - model.tie_embeddings) // self.layout.ways("vocab")

@@ -5,7 +5,7 @@ from gfcr_jax.core import Spec
 _RATIO = 4  # from one size to the next
 _WORTH_COMPILING = 1.5  # a size between two others must be so many times smaller than the larger
 _COSTLY_PASS = 2**35  # in weights x tokens
-_BLOCK = 512
+_LEAST = 128
 
 
 def microbatch_sizes(
@@ -21,15 +21,13 @@ def microbatch_sizes(
     # The last pass is half empty on average. A large model gets a smaller size for it, and a small model,
     # for which that is not worth compiling, gets only the smaller size.
     is_costly = weights * best >= _COSTLY_PASS
-    most = _rounded_down(min(best if is_costly else best // _RATIO, fitting))
+    most = min(best if is_costly else best // _RATIO, _rounded_down(fitting))
     longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
     if spec.max_prompt_tokens > (given or most):
         # A prompt is computed in each microbatch that holds any of its rollouts, so leave room for more.
         longest += min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
     share = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens) // shards
-    usual = given or min(
-        most, max(_rounded_down(share) if share > _BLOCK else round_up(share), round_up(longest))
-    )
+    usual = given or min(most, max(power_of_two(share) if is_costly else round_up(share), round_up(longest)))
 
     sizes = [round_up(usual // _RATIO), usual] if is_costly and not given else [usual]
     while sizes[-1] * _RATIO * _WORTH_COMPILING <= longest:
@@ -47,4 +45,6 @@ def power_of_two(limit: int) -> int:
 
 
 def _rounded_down(tokens: int) -> int:
-    return tokens // _BLOCK * _BLOCK or power_of_two(max(tokens, _BLOCK // _RATIO))
+    """To four binary digits, so that the kernels' tiles divide it."""
+    step = max(power_of_two(tokens) // 8, _LEAST)
+    return max(tokens // step, 1) * step

@@ -1,9 +1,7 @@
-"""`gfcr check`: validates a run and compiles its real step, with shapes in place of the weights."""
+"""Builds a config's step from shapes, compiles it, and says whether it fits."""
 
 import dataclasses
-import importlib.util
 import math
-import os
 import re
 import types
 from typing import Any
@@ -12,32 +10,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.experimental import topologies
 from ml_collections import ConfigDict
 
 from gfcr_jax import models
-from gfcr_jax.cluster import Hardware, TpuSlice
+from gfcr_jax.cluster import Hardware
 from gfcr_jax.core import PromptTable
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.step import Policy, Program, State, Target, split_model
+from gfcr_jax.training._check._counters import Counters
 from gfcr_jax.training._check_config import check_config
 from gfcr_jax.training._job import Job, divide_devices
 from gfcr_jax.training._learning_rate import check_schedule
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
 
 _GIB = 2**30
-_TPU_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}  # what a program may use of each chip
 _ADVICE = {
     "weights": "use more devices or a larger mesh.fsdp",
     "optimiser": "set lora.rank, or use more devices or optimizer.algorithm='adafactor'",
     "KV": "lower sampling.kv_bytes or sampling.max_new_tokens",
     "pool": "lower batch.groups, or set mesh.rules={'groups': ('data', 'fsdp')}",
-    "temporaries": "set learner.remat=True, raise mesh.tensor, or lower learner.microbatch_tokens",
+    "temporaries": "set learner.remat=True, raise mesh.learner_tensor, or lower learner.microbatch_tokens",
 }
 
 
 @dataclasses.dataclass(frozen=True)
-class MemoryReport:
+class Report:
     notes: list[str]
     memory: dict[str, int]
     """Bytes on each device, by part."""
@@ -68,7 +65,7 @@ class StandInPrompts:
         return len(self.offsets) - 1
 
 
-def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
+def check(config: ConfigDict, target: Target | None = None) -> Report:
     """Raises `UserError` if the run cannot start, or does not fit on `target` (by default, this machine)."""
     job, program, inputs, notes = abstract_step(config, target)
     state, policy, prompts = inputs
@@ -81,14 +78,14 @@ def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
         "KV": kv,
         "pool": (state.rollouts, prompts),
     }
-    report = MemoryReport(
+    report = Report(
         notes, {name: _bytes_per_device(tree) for name, tree in parts.items()}, job.setup.target.memory
     )
     known = sum(report.memory.values())
     if report.limit and known > report.limit:
         raise report.refusal()
     try:
-        used = program.step.lower(*inputs).compile().memory_analysis()
+        compiled = program.step.lower(*inputs).compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -96,7 +93,10 @@ def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
         reason = excess[0] if excess else str(error).splitlines()[0]
         report.memory["temporaries"] = max((report.limit or 0) - known, 0)
         raise report.refusal(f" The compiler says: {reason}. Temporaries need more than shown.") from None
-    assert used is not None
+    used, hlo = compiled.memory_analysis(), compiled.as_text()
+    assert used is not None and hlo is not None
+    if job.setup.target.platform != "cpu":
+        notes.append(str(Counters.of(hlo, program.sampler.engine.core)))
     total = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     report.memory["temporaries"] = max(total + used.temp_size_in_bytes - known, 0)
     if report.limit and sum(report.memory.values()) > report.limit:
@@ -145,15 +145,24 @@ def abstract_step(
     sizes = int(prompts.offsets[-1]), len(prompts.offsets)
     columns: Any = [jax.ShapeDtypeStruct((n,), jnp.int32, sharding=layout.sharding()) for n in sizes]
     state = _shapes_of(program.first_state, params, config.seed)
-    mesh = (
-        ", ".join(f"{axis}={size}" for axis, size in layout.mesh.shape.items()) if layout.mesh else "no mesh"
-    )
-    forward = program.sampler.forward
-    notes.append(
-        f"{len(setup.target.devices)} x {setup.target.devices[0].device_kind} ({mesh}), {setup.dtype}, "
-        f"{setup.slots} slots, {forward.microbatch_tokens}-token microbatches, {forward.attention} attention."
-    )
+    notes += _describe_sizes(job, program)
     return job, program, (state, policy, PromptTable(*columns)), notes
+
+
+def _describe_sizes(job: Job, program: Program) -> list[str]:
+    def mesh(layout: models.Layout) -> str:
+        return ", ".join(f"{axis}={n}" for axis, n in layout.mesh.shape.items()) if layout.mesh else "no mesh"
+
+    devices, core, forward = job.setup.target.devices, program.sampler.engine.core, program.learner.forward
+    forms = (
+        f"{form.tokens:,} tokens ({form.attention} attention{', remat' * form.remat})"
+        for form in forward.forms
+    )
+    return [
+        f"{len(devices)} x {devices[0].device_kind} ({mesh(core.layout)}), {job.setup.dtype}, "
+        f"{job.setup.slots} slots.",
+        f"The learner ({mesh(forward.layout)}) takes microbatches of {' or '.join(forms)}.",
+    ]
 
 
 def _check_driver(job: Job, weights: Any, kv: Any) -> str:
@@ -190,27 +199,6 @@ def _bytes_per_device(tree: Any) -> int:
         * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(tree)
     )
-
-
-def tpu_target(name: str) -> Target:
-    """A slice such as "v5e:4x4" that can be compiled for but not run on. Call it before using JAX."""
-    parsed = re.fullmatch(rf"({'|'.join(_TPU_GIB)}):\d+(x\d+){{1,2}}", name)
-    if not parsed:
-        raise UserError(f"{name!r} is no TPU slice. Write one of {', '.join(_TPU_GIB)} and a shape: v5e:4x4.")
-    hosts = TpuSlice.parse(name).hosts
-    require(
-        importlib.util.find_spec("libtpu"),
-        f'This needs the TPU compiler, though no TPU: pip install "jax[tpu]=={jax.__version__}"',
-    )
-    # Without these, libtpu asks a cloud metadata server what machine it is on.
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
-    os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-4", JAX_PLATFORMS="cpu")
-    jax.config.update("jax_platforms", "cpu")
-    try:
-        devices = topologies.get_topology_desc(name, "tpu").devices
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"There is no TPU slice {name} ({error}). Choose another shape.") from None
-    return Target("tpu", devices, int(_TPU_GIB[parsed[1]] * 2**30), hosts)
 
 
 def check_plan(config: ConfigDict, hardware: Hardware, model: models.DecoderConfig | None) -> None:
