@@ -14,6 +14,8 @@ import pytest
 
 from gfcr_jax.training._check._absent import CARDS, gpu_target
 
+# The other tests' settings would switch off the optimisations that are under test.
+OPTIMISING = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 needs_gpu_compiler = pytest.mark.skipif(
     not os.environ.get("GFCR_TEST_CUDA_PYTHON"),
     reason="GFCR_TEST_CUDA_PYTHON names no Python with jax[cuda13]",
@@ -28,10 +30,8 @@ def run_with_gpu_compiler(function, *arguments):
     )
     command = [os.environ["GFCR_TEST_CUDA_PYTHON"], "-c", program]
     command += [function.__code__.co_filename, function.__name__, json.dumps(arguments)]
-    # The other tests' settings would switch off the optimisations that are under test.
-    settings = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     root = Path(__file__).parents[1]
-    done = subprocess.run(command, cwd=root, env=os.environ | settings, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=root, env=os.environ | OPTIMISING, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 

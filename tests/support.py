@@ -144,8 +144,8 @@ def tiny_model(seed=0, vocab_size=11, **options):
     return models.Decoder(tiny_config(vocab_size, **options), nnx.Rngs(seed))
 
 
-def packed_forward(*sizes, usual=None, remat=False, truncation=NO_TRUNCATION):
-    forms = tuple(Microbatch(size, remat) for size in sizes)
+def packed_forward(*sizes, usual=None, truncation=NO_TRUNCATION, **form):
+    forms = tuple(Microbatch(size, **form) for size in sizes)
     return PackedForward(forms=forms, usual_tokens=usual or sizes[-1], logits_chunk=8, truncation=truncation)
 
 

@@ -30,6 +30,8 @@ def pad_to_blocks(
 ) -> tuple[jax.Array, jax.Array, jax.Array, Packing]:
     """Appends padding, in a row of its own, until `block` divides the number of tokens."""
     extra = -len(q) % block
+    if not extra:  # JAX 0.11.2 crashes on the empty arrays, in a sharded step
+        return q, k, v, packing
 
     def pad(array: jax.Array, fill: jax.Array | int = 0) -> jax.Array:
         return jnp.concatenate([array, jnp.full((extra, *array.shape[1:]), fill, array.dtype)])

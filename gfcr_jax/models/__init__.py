@@ -8,7 +8,7 @@ from gfcr_jax.models._load import StoredModel, load, read_config
 from gfcr_jax.models._lora import add_lora, without_lora
 from gfcr_jax.models._rope import RopeScaling
 from gfcr_jax.models._save import save
-from gfcr_jax.models._scanned import ScannedDecoder, Sums
+from gfcr_jax.models._scanned import ScannedDecoder, Sums, unstacked
 from gfcr_jax.models._sharding import MESH_AXES, ONE_DEVICE, Axes, Layout, check_mesh, make_layout, place
 
 __all__ = [

@@ -52,8 +52,10 @@ class ScannedDecoder(struct.PyTreeNode):
             stored = layout.constrain_weights(weights, *leading)
             return layout.constrain_weights(stored, *leading, compute=True) if whole else stored
 
-        parts = [nnx.split(layer, learns, ...) for layer in model.layers]
-        learning, others = ([nnx.to_pure_dict(part[kind]) for part in parts] for kind in (1, 2))
+        learning, others = (
+            [nnx.to_pure_dict(nnx.filter_state(nnx.state(layer), kind)) for layer in model.layers]
+            for kind in (learns, nnx.Not(learns))
+        )
         # Weights that learn are copied anyway, if they are cast or gathered.
         is_copy = model.head().dtype != jnp.float32 or layout.ways("embed") > 1
         ends = {"embedding": model.embedding, "lm_head": model.lm_head}
@@ -62,7 +64,7 @@ class ScannedDecoder(struct.PyTreeNode):
             final_norm=model.final_norm,
             learning=placed(_stacked(learning), None) if is_copy else placed(learning),
             frozen=placed(others),
-            layer=parts[0][0],
+            layer=nnx.graphdef(model.layers[0]),
             config=model.config,
             layout=layout,
         )
@@ -91,12 +93,10 @@ class ScannedDecoder(struct.PyTreeNode):
         return self.layout.constrain_weights(ends, "tokens", compute=True) | {"layers": layers}
 
     def gradients(self, sums: Sums) -> Weights:
-        """The sums, in the shapes and shards of the weights."""
+        """The sums over all shards. "layers" is still stacked; see `unstacked`."""
         ends = {name: each for name, each in sums.items() if name != "layers"}
-        indices = range(self.config.num_layers)
-        layers = {index: jax.tree.map(operator.itemgetter(index), sums["layers"]) for index in indices}
-        gradients = jax.tree.map(lambda by_shard: by_shard.sum(axis=0), ends) | {"layers": layers}
-        return self.layout.constrain_weights(gradients)
+        totals = jax.tree.map(lambda by_shard: by_shard.sum(axis=0), ends)
+        return self.layout.constrain_weights(totals) | {"layers": sums["layers"]}
 
     def hidden(
         self,
@@ -149,6 +149,13 @@ class ScannedDecoder(struct.PyTreeNode):
             norms = nnx.merge(graph, scales)
         hidden = jax.vmap(RMSNorm.__call__)(norms, x.reshape(*by_shard.shape, -1)).reshape(x.shape)
         return hidden, sums | {"layers": layer_sums} if sums else sums
+
+
+def unstacked(gradients: Weights) -> Weights:
+    """In the weights' own shapes, which an optimiser needs if it works on matrices or goes by names."""
+    layers = gradients["layers"]
+    indices = range(len(jax.tree.leaves(layers)[0]))
+    return gradients | {"layers": {i: jax.tree.map(operator.itemgetter(i), layers) for i in indices}}
 
 
 def _stacked(trees: list[Any]) -> Any:

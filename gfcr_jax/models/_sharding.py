@@ -14,6 +14,7 @@ from gfcr_jax.errors import require
 from gfcr_jax.models._config import DecoderConfig
 
 MESH_AXES = ("data", "fsdp", "tensor")
+_SPARE = "spare"
 DEFAULT_RULES: dict[str, tuple[str, ...]] = {
     "embed": ("fsdp",),  # the hidden axis of stored weights, their gradients and the optimiser's state
     "compute_embed": (),  # that axis while the model runs; unsharded, or each token would gather it
@@ -46,10 +47,17 @@ class Layout:
 
     mesh: Mesh | None = None
     rules: tuple[tuple[str, tuple[str, ...]], ...] = tuple(DEFAULT_RULES.items())
+    spare_joins: str | None = None
+    """Which of `MESH_AXES` the mesh's fourth axis is part of; see `split`."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of each of `MESH_AXES`."""
+        return {axis: self._size(self._parts(axis)) for axis in MESH_AXES}
 
     def ways(self, axis: str | None) -> int:
         """Into how many shards a logical axis is cut."""
-        return math.prod(self.mesh.shape[name] for name in self._mesh_axes(axis)) if self.mesh else 1
+        return self._size(self._mesh_axes(axis))
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding | None:
         """The sharding for leading `axes`. An axis whose size in `shape` does not divide is replicated."""
@@ -81,12 +89,18 @@ class Layout:
             tree, lambda path, shape: self.weight_sharding(path, shape, *leading, compute=compute)
         )
 
-    def for_learning(self, tensor: int) -> "Layout":
-        """The same devices with a `tensor` axis of this size. The rest of it goes to `fsdp`."""
-        if self.mesh is None:
-            return self
-        mesh = Mesh(self.mesh.devices.reshape(self.mesh.shape["data"], -1, tensor), MESH_AXES)
-        return Layout(mesh, tuple((dict(self.rules) | {"compute_embed": ()}).items()))
+    def split(self, tensor: int) -> tuple["Layout", "Layout"]:
+        """This layout, and the learner's, whose `tensor` axis has this size and whose `fsdp` has the rest.
+
+        A program can have only one mesh, so the devices that they count differently get an axis of their own.
+        """
+        assert self.mesh is not None
+        data, fsdp, whole = self.mesh.devices.shape
+        mesh = Mesh(
+            self.mesh.devices.reshape(data, fsdp, whole // tensor, tensor), ("data", "fsdp", _SPARE, "tensor")
+        )
+        learner_rules = tuple((dict(self.rules) | {"compute_embed": ()}).items())
+        return Layout(mesh, self.rules, "tensor"), Layout(mesh, learner_rules, "fsdp")
 
     def per_shard(
         self, function: Callable[..., Any], inputs: tuple[Axes, ...], output: Axes
@@ -108,7 +122,15 @@ class Layout:
         return self._mesh_axes(axis) if self.ways(axis) > 1 else ()
 
     def _mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        return dict(self.rules)[axis] if axis else ()
+        return tuple(part for name in dict(self.rules)[axis] for part in self._parts(name)) if axis else ()
+
+    def _parts(self, name: str) -> tuple[str, ...]:
+        if name != self.spare_joins:
+            return (name,)
+        return (_SPARE, name) if name == "tensor" else (name, _SPARE)
+
+    def _size(self, mesh_axes: tuple[str, ...]) -> int:
+        return math.prod(self.mesh.shape[name] for name in mesh_axes) if self.mesh else 1
 
     def _spec(self, axes: Axes) -> PartitionSpec:
         return PartitionSpec(*(self._mesh_axes(axis) or None for axis in axes))

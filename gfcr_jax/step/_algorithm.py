@@ -306,6 +306,12 @@ def _program(
     require(len(generators) < 2, f"The pipeline has the generators {' and '.join(generators)}. Keep one.")
     jax.eval_shape(lambda: chain.init(spec))  # a transform may refuse these sizes
     sampler = app.setup.sampler(app.host, spec, draft=chain.draft)
+    longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
+    require(
+        (settings.microbatch_tokens or longest) >= longest,
+        f"learner.microbatch_tokens is {settings.microbatch_tokens}, but the longest prompt with "
+        f"a full response takes {longest}. Raise it, or leave it unset.",
+    )
     max_groups = settings.max_groups or max(_DEFAULT_MAX_BATCHES * spec.batch_groups, spec.launch)
     require(
         max_groups >= spec.launch,

@@ -11,7 +11,7 @@ import optax
 
 from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status, map_rows
 from gfcr_jax.errors import require
-from gfcr_jax.models import Sums, full_precision
+from gfcr_jax.models import Sums, full_precision, unstacked
 from gfcr_jax.objectives import Batch, Correction, Objective, has_kl
 from gfcr_jax.step._collector import sampled_tokens
 from gfcr_jax.step._forward import Microbatch, PackedForward, Tables
@@ -76,7 +76,7 @@ class Learner:
             gradients, loss, (logprobs, entropy), metrics = self.gradients(
                 carry[0], policy, part, prompts, *tables
             )
-            norm = optax.tree.norm(gradients)
+            norm, gradients = optax.tree.norm(gradients), unstacked(gradients)
             wanted, finite = moving.any(), jnp.isfinite(norm)
 
             def move(params: Params, opt_state: Any) -> tuple[Params, Any]:
@@ -121,7 +121,7 @@ class Learner:
         old: jax.Array | None = None,
         reference: jax.Array | None = None,
     ) -> tuple[Params, jax.Array, Tables, Metrics]:
-        """The gradient of one minibatch's loss, the loss, its log-probs and entropies, and statistics.
+        """One minibatch's gradient with its layers stacked, its loss, log-probs, entropies and statistics.
 
         The objective always sees the whole minibatch, with the log-probs of other microbatches as constants.
         Its denominators are thus global, and the sum of the gradients cannot depend on the packing.
@@ -146,7 +146,7 @@ class Learner:
             )
 
         def accumulate(form: Microbatch, which: jax.Array, carry: tuple[Tables, Sums]) -> tuple[Tables, Sums]:
-            def with_loss(sums: Sums) -> tuple[tuple[jax.Array, Sums], Tables]:
+            def with_loss(sums: Sums) -> tuple[Any, Tables]:
                 tables, sums = fill(form, which, (carry[0], sums))
                 return (loss_of(tables[0])[0], sums), tables
 

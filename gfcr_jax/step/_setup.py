@@ -55,8 +55,8 @@ class Setup:
         self._require_room(settings.max_prompt_tokens or 1, "sampling.max_prompt_tokens")
         sizes = {"data": settings.mesh_data, "fsdp": settings.mesh_fsdp, "tensor": settings.mesh_tensor}
         layout = make_layout(target.devices, model, sizes, settings.mesh_rules or {})
-        self.layout = ONE_DEVICE if target.is_default_device else layout
-        self.learner_layout = self._learner_layout()
+        layouts = layout.split(self._learner_tensor(layout))
+        self.layout, self.learner_layout = (ONE_DEVICE, ONE_DEVICE) if target.is_default_device else layouts
         shards = self.layout.ways("slots")
         default_slots = min(settings.groups * settings.group_size, _DEFAULT_MAX_SLOTS)
         self.slots = settings.slots or round_up(default_slots, shards)
@@ -173,25 +173,23 @@ class Setup:
             limit=self.target.memory,
         )
 
-    def _learner_layout(self) -> Layout:
+    def _learner_tensor(self, layout: Layout) -> int:
         """Summing activations over `tensor` is slow, so the learner cuts no more ways than memory needs."""
-        if self.layout.mesh is None:
-            return self.layout
-        given, (_, fsdp, tensor) = self.settings.mesh_learner_tensor, self.layout.mesh.devices.shape
-        if given:
+        _, fsdp, tensor = layout.sizes.values()
+        if given := self.settings.mesh_learner_tensor:
             require(
                 tensor % given == 0,
                 f"mesh.learner_tensor ({given}) must divide mesh.tensor ({tensor}). Change one of them.",
             )
-            return self.layout.for_learning(given)
+            return given
         # Stored weights would stay whole along an `fsdp` axis that does not divide their hidden size.
         usable = [
             ways
             for ways in range(1, tensor)
             if tensor % ways == self.model.hidden_size % (fsdp * tensor // ways) == 0
         ] + [tensor]
-        layouts = [self.layout.for_learning(ways) for ways in usable if ways <= max(_SMALL_TENSOR, usable[0])]
-        return next((each for each in layouts if self._memory(each).can_gather), layouts[-1])
+        small = [ways for ways in usable if ways <= max(_SMALL_TENSOR, usable[0])]
+        return next((ways for ways in small if self._memory(layout.split(ways)[1]).can_gather), small[-1])
 
     def _forward(self, spec: Spec, core: DecodeCore) -> PackedForward:
         settings, defaults, memory = self.settings, self.target.defaults, self._memory(self.learner_layout)
@@ -211,8 +209,9 @@ class Setup:
             shards=self.learner_layout.ways("tokens"),
             best=defaults.microbatch_tokens,
             fitting=room // memory.token(remat=True) if needs_remat else without_remat,
-            given=settings.microbatch_tokens,
         )
+        if settings.microbatch_tokens:
+            usual, sizes = settings.microbatch_tokens, [settings.microbatch_tokens]
         forms = (
             Microbatch(
                 tokens=size,

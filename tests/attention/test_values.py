@@ -11,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from gfcr_jax.attention import packed_attention
 from gfcr_jax.attention._blockwise import _in_blocks
 from gfcr_jax.attention._cudnn import cudnn_attention
+from gfcr_jax.attention._packing import pad_to_blocks
 from gfcr_jax.attention._splash import splash_attention
 from tests.attention.layouts import layouts, pack, per_rollout, random_inputs, with_gradients
 
@@ -88,3 +89,11 @@ def test_large_blocks_agree_with_dense_inside_a_sharded_rematerialised_loop(name
     dense = with_gradients(functools.partial(ON_CPU["dense"], window=None))(*inputs, layout.packing)
     actual = jax.jit(as_the_learner_does)(*inputs, layout.packing)
     assert_agree(layout, actual, jax.device_get(dense), 1e-5)
+
+
+def test_whole_blocks_get_no_empty_padding_which_crashes_a_sharded_step_in_jax_0_11():
+    layout = pack(32, [(3, [7, 4])])
+    program = jax.make_jaxpr(functools.partial(pad_to_blocks, block=16))(
+        *random_inputs(layout, 2, 1, 16)[:3], layout.packing
+    )
+    assert not program.eqns

@@ -54,16 +54,19 @@ def test_invariant_5_gradients_agree_for_each_kind_of_sharding():
         {"pipeline": "april"},
         {"mesh.data": 8},
         {"mesh.fsdp": 8, "mesh.rules": {"groups": "fsdp", "compute_embed": "fsdp"}},
-        {"mesh.tensor": 4, "mesh.data": 2},
+        {"mesh.tensor": 4, "mesh.data": 2, "mesh.learner_tensor": 4},
+        {"mesh.tensor": 4, "mesh.learner_tensor": 2},
     )
     held = [(row["loaded"], row["kv"], row["pool"]) for row in rows]
-    assert held == [(1, 1 / 8, 1), (1 / 8, 1 / 8, 1 / 8), (1 / 4, 1 / 8, 1)]
+    assert held == [(1, 1 / 8, 1), (1 / 8, 1 / 8, 1 / 8), (1 / 4, 1 / 8, 1), (1 / 8, 1 / 8, 1)]
 
 
 @pytest.mark.full
 def test_gradients_agree_with_lora_kl_minibatches_remat_and_top_k():
     shared = {"pipeline": "cispo", "lora.rank": 2, "learner.kl_weight": 0.1, "learner.remat": True}
-    compare_with_one_device(shared | {"sampling.top_k": 8}, {"mesh.fsdp": 2, "mesh.tensor": 2})
+    compare_with_one_device(
+        shared | {"sampling.top_k": 8}, {"mesh.fsdp": 2, "mesh.tensor": 2, "mesh.learner_tensor": 2}
+    )
 
 
 @pytest.mark.full

@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -15,6 +16,7 @@ from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.cluster import TpuSlice
 from gfcr_jax.step import Target
 from gfcr_jax.training._check._step import abstract_step, check
+from tests import gpu_compiler
 from tests.support import skip_reuse_and_drop, small_config
 
 
@@ -40,6 +42,10 @@ def test_a_run_that_cannot_fit_is_refused_with_the_settings_to_change():
     ("arguments", "message"),
     [
         (["quickstart", "--tpu", "v9:2x2"], "is no TPU slice"),
+        *(
+            (["quickstart", "--gpu", name], "and a count, as in h100:8")
+            for name in ("", "h100:0", "h100:", "t4:12", "b7:1")
+        ),
         (["quickstart", "--config.learner.attention=splash"], "needs tpu, not cpu"),
         (["quickstart", "--config.mesh.fsdp=2"], "does not divide"),
         (["qwen3_4b_april", "--config.mesh.tensor=1", "--config.check.prompts=0"], "check.prompts"),
@@ -61,6 +67,12 @@ def test_mistakes_exit_2(arguments, message, capsys):
 def test_a_config_that_asks_for_other_hardware_than_the_slice_is_refused(keys, message):
     with pytest.raises(gfcr.UserError, match=message):
         check(small_config(**keys), Target("tpu", [None] * 16, processes=4))
+
+
+def test_without_the_gpu_compiler_it_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [])
+    assert main(["check", "quickstart", "--gpu", "H100:8"]) == 2
+    assert 'pip install --upgrade "jax[cuda13]' in capsys.readouterr().err
 
 
 def test_a_driver_that_cannot_hold_the_weights_and_kv_is_refused():
@@ -109,7 +121,7 @@ def test_with_a_jax_reward_and_portable_attention_the_step_lowers_for_gpus(platf
 
 
 POD_STEP = """
-import dataclasses, sys, jax, gfcr_jax
+import sys, jax
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.training._check._step import abstract_step
 from gfcr_jax.step._target import Target
@@ -117,12 +129,9 @@ from jax._src.pallas.mosaic import tpu_info
 
 tpu_info.get_device_kind = lambda: "TPU v6 lite"  # the ragged kernel asks the mesh, whose devices are CPUs
 with loaded_config(sys.argv[1]) as config:
-    config.check.model = dataclasses.replace(config.check.model, num_layers=1, windows=())
-    # A callback lowers only for the backend that is present.
-    config.reward = gfcr_jax.filter.jax_reward(lambda completion_ids: completion_ids[:, 0])
-    config.checkpoint.poll_every = 0
-    _, program, inputs, notes = abstract_step(config, Target("tpu", jax.devices()))
-    program.step.trace(*inputs).lower(lowering_platforms=("tpu",))
+    target = Target(sys.argv[2], jax.devices(), int(sys.argv[3]) * 2**30, calls_python=False)
+    _, program, inputs, notes = abstract_step(config, target)
+    program.step.trace(*inputs).lower(lowering_platforms=(target.platform,))
 print(*notes)
 """
 
@@ -131,15 +140,45 @@ print(*notes)
 @pytest.mark.parametrize(
     ("name", "mesh"), [("qwen3_4b_april", "fsdp=8, tensor=8"), ("qwen25_math_7b_greso", "fsdp=8, tensor=4")]
 )
-def test_one_layer_of_each_pod_config_lowers_for_the_slice_that_it_names(name, mesh):
+def test_each_pod_config_lowers_for_the_slice_that_it_names_and_for_eight_amd_gpus(name, mesh):
+    def lowered(platform, devices, gib):
+        env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        command = [sys.executable, "-c", POD_STEP, name, platform, str(gib)]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600, check=False)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
     with loaded_config(name):
         [slice_name] = set(re.findall(r"--tpu (\S+)", sys.modules["gfcr_config"].__doc__))
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(TpuSlice.parse(slice_name).chips)}
-    command = [sys.executable, "-c", POD_STEP, name]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600, check=False)
+    on_tpus = lowered("tpu", TpuSlice.parse(slice_name).chips, 31)
+    assert mesh in on_tpus
+    assert "splash attention" in on_tpus
+    assert "blockwise attention" in lowered("rocm", 8, 144)
+
+
+@pytest.mark.full
+@gpu_compiler.needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("config", "cards", "expected"),
+    [
+        ("quickstart", "t4", "1 x Tesla T4 (data=1, fsdp=1, tensor=1), float32"),
+        ("qwen3_4b_april", "h100:8", "weights gathered in bfloat16, for each minibatch"),
+        ("qwen25_math_7b_greso", "h100:8", "weights gathered in bfloat16, for each minibatch"),
+    ],
+)
+def test_the_gpu_compiler_fits_the_shipped_configs(config, cards, expected):
+    command = [os.environ["GFCR_TEST_CUDA_PYTHON"], "-m", "gfcr_jax", "check", config, "--gpu", cards]
+    env = os.environ | gpu_compiler.OPTIMISING
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800, check=False)
     assert result.returncode == 0, result.stderr
-    assert mesh in result.stdout
-    assert "splash attention" in result.stdout
+    for fact in (
+        expected,
+        " 0 copies of the KV pool",
+        " 0 data-dependent loops",
+        " 0 across data shards and 0 of",
+    ):
+        assert fact in result.stdout
+    assert "Involuntary full rematerialization" not in result.stderr
 
 
 def check_for_tpu(*arguments):

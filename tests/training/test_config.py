@@ -65,7 +65,7 @@ ELSEWHERE = {
     "test_profile.py": "warm_start token_budget",
     "test_learning.py": "data.category_column reasoning.start reasoning.end reasoning.separator "
     "reasoning.step_reward reasoning.has_answer",
-    "test_sharding.py": "mesh.data mesh.fsdp mesh.tensor mesh.rules",
+    "test_sharding.py": "mesh.data mesh.fsdp mesh.tensor mesh.learner_tensor mesh.rules",
     "test_runs.py": "environment",
     "test_trees.py": "tree.interval tree.branches",
     "test_self_evolving.py": "reasoning.hint",

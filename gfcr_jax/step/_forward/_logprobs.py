@@ -50,7 +50,9 @@ class PackedForward:
         *smaller, largest = self.forms
         if tokens <= largest.tokens:
             return self
-        return dataclasses.replace(self, forms=(*smaller, largest._replace(tokens=round_up(tokens))))
+        wider = largest._replace(tokens=round_up(tokens))
+        usual = wider.tokens if self.usual_tokens == largest.tokens else self.usual_tokens
+        return dataclasses.replace(self, forms=(*smaller, wider), usual_tokens=usual)
 
     def scanned(self, model: models.Decoder, learns: type[nnx.Param] | None = None) -> ScannedDecoder:
         return ScannedDecoder.of(model, self.layout, gather=self.gather, learns=learns)
@@ -118,5 +120,6 @@ class PackedForward:
         """Log-probs and entropies of the tokens `wanted[R, G, T]`; 0 elsewhere."""
         plan, zeros = self.plan(pool, prompts, wanted), jnp.zeros_like(pool.behaviour_logprobs)
         fill = functools.partial(self.fill_pass, self.scanned(model), pool, prompts, wanted, plan)
+        start: tuple[Tables, Sums] = (zeros, zeros), {}
         with models.full_precision(model.head().dtype):
-            return self.over_passes(plan, fill, ((zeros, zeros), {}))[0]
+            return self.over_passes(plan, fill, start)[0]

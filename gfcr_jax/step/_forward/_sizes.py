@@ -9,30 +9,32 @@ _LEAST = 128
 
 
 def microbatch_sizes(
-    spec: Spec, *, weights: int, shards: int, best: int, fitting: int, given: int | None
+    spec: Spec, *, weights: int, shards: int, best: int, fitting: int
 ) -> tuple[int, list[int]]:
     """The usual size, and all sizes in rising order. The largest holds any rollout with its prompt.
 
     Args:
         best: The size above which the device gains nothing.
         fitting: The largest size that its memory holds.
-        given: The usual size, if the user chose it.
     """
     # The last pass is half empty on average. A large model gets a smaller size for it, and a small model,
     # for which that is not worth compiling, gets only the smaller size.
     is_costly = weights * best >= _COSTLY_PASS
     most = min(best if is_costly else best // _RATIO, _rounded_down(fitting))
     longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
-    if spec.max_prompt_tokens > (given or most):
+    if spec.max_prompt_tokens > most:
         # A prompt is computed in each microbatch that holds any of its rollouts, so leave room for more.
         longest += min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
-    share = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens) // shards
-    usual = given or min(most, max(power_of_two(share) if is_costly else round_up(share), round_up(longest)))
+    # A shard's part of the batch if every rollout reached the limit, which is rare.
+    part = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens) // shards
+    usual = min(most, round_up(max(power_of_two(part) if is_costly else part, longest)))
 
-    sizes = [round_up(usual // _RATIO), usual] if is_costly and not given else [usual]
+    sizes = [round_up(usual // _RATIO), usual] if is_costly and usual >= _RATIO * _LEAST else [usual]
     while sizes[-1] * _RATIO * _WORTH_COMPILING <= longest:
         sizes.append(sizes[-1] * _RATIO)
-    return usual, [*sizes, round_up(longest)] if longest > sizes[-1] else sizes
+    if longest > sizes[-1]:
+        sizes.append(round_up(longest))
+    return usual, sizes
 
 
 def round_up(value: int, multiple: int = 16) -> int:

@@ -40,7 +40,7 @@ class Counters:
     def of(cls, hlo: str, core: DecodeCore) -> "Counters":
         model, layout = core.config, core.layout
         passes, microbatches = (lines_in_loops(hlo, scope) for scope in ("passes", "microbatches"))
-        devices, tensor = (layout.mesh.size, layout.mesh.shape["tensor"]) if layout.mesh else (1, 1)
+        devices, tensor = math.prod(layout.sizes.values()), layout.sizes["tensor"]
         vocab = {model.vocab_size // ways for ways in range(1, tensor + 1) if tensor % ways == 0}
         pages = jax.tree.leaves(jax.eval_shape(core.empty).pages)[0]
 

@@ -151,7 +151,7 @@ def abstract_step(
 
 def _describe_sizes(job: Job, program: Program) -> list[str]:
     def mesh(layout: models.Layout) -> str:
-        return ", ".join(f"{axis}={n}" for axis, n in layout.mesh.shape.items()) if layout.mesh else "no mesh"
+        return ", ".join(f"{axis}={n}" for axis, n in layout.sizes.items()) if layout.mesh else "no mesh"
 
     devices, core, forward = job.setup.target.devices, program.sampler.engine.core, program.learner.forward
     forms = (
