@@ -196,7 +196,6 @@ class Setup:
         gather = memory.can_gather and self.layout.ways("compute_embed") == 1
         room = memory.room(gather=gather, kv=core.sizes.pages * core.page_bytes * spec.needs.keep_kv)
         without_remat = room // memory.token(remat=False)
-        with_logits = defaults.keeps_logits * room // memory.token(remat=False, logits=True)
 
         def remat(tokens: int) -> bool:
             return tokens > without_remat if settings.remat is None else settings.remat
@@ -212,17 +211,8 @@ class Setup:
         )
         if settings.microbatch_tokens:
             usual, sizes = settings.microbatch_tokens, [settings.microbatch_tokens]
-        forms = (
-            Microbatch(
-                tokens=size,
-                remat=remat(size),
-                keeps_logits=size <= with_logits and not remat(size),
-                attention=self._attention(size),
-            )
-            for size in sizes
-        )
         return PackedForward(
-            forms=tuple(forms),
+            forms=tuple(Microbatch(size, remat(size), self._attention(size)) for size in sizes),
             usual_tokens=usual,
             logits_chunk=power_of_two(memory.logits(defaults.logits_at_once) // self.model.vocab_size),
             truncation=core.truncation,

@@ -16,8 +16,6 @@ class Defaults:
     microbatch_tokens: int
     """The most that a microbatch gains from, where memory allows."""
     logits_at_once: int
-    keeps_logits: bool
-    """Whether storing the logits for the backward pass is cheaper than computing them again."""
 
 
 _CPU = Defaults(
@@ -25,7 +23,6 @@ _CPU = Defaults(
     decoding=Tuning(page_size=16, burst=4, chunk_tokens=64, chunks=8, free_tokens=8),
     microbatch_tokens=2048,
     logits_at_once=2**23,
-    keeps_logits=True,
 )
 # These have not been timed.
 _ACCELERATOR = Defaults(
@@ -33,7 +30,6 @@ _ACCELERATOR = Defaults(
     decoding=Tuning(page_size=64, burst=32, chunk_tokens=1024, chunks=8, free_tokens=64),
     microbatch_tokens=16_384,
     logits_at_once=2**29,
-    keeps_logits=False,
 )
 # Of what the weights leave free. Evaluation may hold as much again, and activations need the rest.
 _KV_SHARE = 0.4

@@ -35,7 +35,7 @@ def gradients(forward, policy, batch, prompts=PROMPTS):
 @pytest.mark.parametrize(
     ("family", "lora", "dtype", "form"),
     [
-        ("gemma3", None, "float32", {"attention": "blockwise", "keeps_logits": True}),
+        ("gemma3", None, "float32", {"attention": "blockwise"}),
         pytest.param("qwen2", None, "bfloat16", {"remat": True}, marks=pytest.mark.full),
         pytest.param("mistral", Lora(2, 4.0, None), "float32", {}, marks=pytest.mark.full),
         pytest.param("qwen3", Lora(2, 4.0, ["v_proj"]), "bfloat16", {}, marks=pytest.mark.full),
@@ -48,9 +48,7 @@ def test_gradients_summed_over_microbatches_of_two_sizes_are_the_plain_ones(
     policy, params = split_model(model, dtype=dtype, lora=lora)
     params = jax.tree.map(lambda weight: weight + 0.1, params) if lora else params
     batch = finished_pool(make_spec(groups=2, size=3, tokens=30), lengths=[[30, 11, 9], [6, 28, 7]])
-    batch = batch.replace(
-        tokens=jax.random.randint(jax.random.key(0), batch.tokens.shape, 0, 10)
-    )
+    batch = batch.replace(tokens=jax.random.randint(jax.random.key(0), batch.tokens.shape, 0, 10))
     forward, exact = (
         packed_forward(24, 40, usual=24, **form),
         split_model(model, dtype="float32", lora=lora)[0],

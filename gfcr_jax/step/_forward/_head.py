@@ -1,4 +1,4 @@
-"""Log-probs from hidden states, a chunk of tokens at a time, so that the logits need never be whole."""
+"""Log-probs from hidden states, a chunk of tokens at a time, so that no whole logits array ever exists."""
 
 import functools
 from typing import Any
@@ -19,15 +19,13 @@ def head_logprobs(
     *,
     truncation: Truncation,
     chunk: int,
-    keep: bool = False,
     layout: Layout = ONE_DEVICE,
     sums: jax.Array | None = None,  # [shards, V, D]
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The `[N]` log-probs of `targets`, and entropies (with no gradient); both 0 where not wanted.
 
     In each shard of the tokens the wanted ones move to the front, and only chunks that hold one are computed.
-    The backward pass computes their logits again, unless it is to `keep` them. It adds the head's gradient to
-    `sums`, which come back too; see `gfcr_jax.models.Sums`.
+    The head's gradient goes to `sums`, which come back too; see `gfcr_jax.models.Sums`.
     """
     shards = layout.ways("tokens")
     size = len(targets) // shards
@@ -45,7 +43,7 @@ def head_logprobs(
         layout.per_shard(to_chunks, (flat, flat), chunked)(wanted, x) for x in (hidden, targets, temperature)
     )
     count = -(-wanted.reshape(shards, size).sum(axis=1).max() // chunk)
-    *results, sums = _chunked(truncation, keep, sums, head, count, *inputs)
+    *results, sums = _chunked(truncation, sums, head, count, *inputs)
     logprobs, entropy = (layout.per_shard(from_chunks, (flat, chunked), flat)(wanted, x) for x in results)
     return logprobs, jax.lax.stop_gradient(entropy), sums
 
@@ -57,13 +55,13 @@ def _logits(
 
 
 # JAX cannot differentiate a loop whose trip count is known only at run time, so the backward pass is written
-# out as the same loop again.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(truncation: Truncation, keep: bool, sums: Any, *inputs: jax.Array) -> tuple[Any, ...]:
-    return _forward(truncation, False, sums, *inputs)[0]
+# out: the same loop again, recomputing each chunk's logits.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked(truncation: Truncation, sums: Any, *inputs: jax.Array) -> tuple[Any, ...]:
+    return _forward(truncation, sums, *inputs)[0]
 
 
-def _forward(truncation: Truncation, keep: bool, sums: Any, *inputs: jax.Array) -> tuple[Any, Any]:
+def _forward(truncation: Truncation, sums: Any, *inputs: jax.Array) -> tuple[Any, Any]:
     head, count, hidden, targets, temperature = inputs
 
     def add_chunk(i: jax.Array, results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -74,29 +72,24 @@ def _forward(truncation: Truncation, keep: bool, sums: Any, *inputs: jax.Array) 
         total = weights.sum(axis=-1)
         logprobs = jnp.take_along_axis(logits, targets[i][:, None], axis=-1)[:, 0] - peak - jnp.log(total)
         entropy = jnp.log(total) - jnp.where(weights > 0, weights * shifted, 0).sum(axis=-1) / total
-        new = logprobs, entropy, peak, total, weights if keep else None
+        new = logprobs, entropy, peak, total
         return jax.tree.map(lambda result, values: result.at[i].set(values), results, new)
 
     zeros = jnp.zeros(targets.shape, jnp.float32)
-    kept = jnp.zeros((*targets.shape, len(head)), jnp.float32) if keep else None
-    logprobs, entropy, *softmax = jax.lax.fori_loop(0, count, add_chunk, (zeros, zeros, zeros, zeros, kept))
-    return (logprobs, entropy, sums), (*inputs, *softmax)
+    logprobs, entropy, peak, total = jax.lax.fori_loop(0, count, add_chunk, (zeros,) * 4)
+    return (logprobs, entropy, sums), (*inputs, peak, total)
 
 
-def _backward(truncation: Truncation, keep: bool, saved: Any, cotangents: Any) -> tuple[Any, ...]:
-    head, count, hidden, targets, temperature, peak, total, kept = saved
+def _backward(truncation: Truncation, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    head, count, hidden, targets, temperature, peak, total = saved
     scale = cotangents[0] / jnp.where(temperature > 0, temperature, 1)
 
     def add_chunk(i: jax.Array, gradients: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         sums, d_hidden = gradients
-        if keep:
-            weights = kept[i]
-        else:
-            weights = jnp.exp(
-                _logits(truncation, head, hidden[i], targets[i], temperature[i]) - peak[i][:, None]
-            )
+        logits = _logits(truncation, head, hidden[i], targets[i], temperature[i])
+        chances = jnp.exp(logits - peak[i][:, None]) / total[i][:, None]
         is_target = jnp.arange(len(head)) == targets[i][:, None]
-        d_logits = ((is_target - weights / total[i][:, None]) * scale[i][:, None]).astype(head.dtype)
+        d_logits = ((is_target - chances) * scale[i][:, None]).astype(head.dtype)
         if sums is not None:
             by_shard = (x.reshape(len(sums), -1, x.shape[-1]) for x in (d_logits, hidden[i]))
             sums += jnp.einsum("snv,snd->svd", *by_shard, preferred_element_type=jnp.float32)

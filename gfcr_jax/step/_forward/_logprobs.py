@@ -27,7 +27,6 @@ class Microbatch(NamedTuple):
 
     tokens: int
     remat: bool = False
-    keeps_logits: bool = False
     attention: str = "dense"
 
 
@@ -107,7 +106,6 @@ class PackedForward:
             predicts,
             truncation=self.truncation,
             chunk=self.logits_chunk,
-            keep=form.keeps_logits,
             layout=layout,
             sums=sums.get(model.head_name),
         )

@@ -55,14 +55,14 @@ class Memory:
         held = self.state + kv + (copy * (shards > 1) if self.frozen else copy + 4 * ends)
         return max(int((_USABLE - _LOGITS_SHARE) * self.limit) - held, 0)
 
-    def token(self, *, remat: bool, logits: bool = False) -> int:
-        """The activations of one token, and its `logits` if they are kept."""
+    def token(self, *, remat: bool) -> int:
+        """The activations of one token."""
         model = self.model
         inner = 2 * (model.num_heads + model.num_kv_heads) * model.head_size + 2 * model.mlp_size
         matmuls = inner // self.layout.ways("mlp") + model.hidden_size * (1 + model.family.output_norms)
         kept = self.itemsize * model.num_layers * (model.hidden_size + matmuls * (not remat))
         # The layer being differentiated has its own results again, and their gradients, partly in float32.
-        return kept + 8 * matmuls + 24 * model.hidden_size + 4 * model.vocab_size * logits
+        return kept + 8 * matmuls + 24 * model.hidden_size
 
     @property
     def _weights(self) -> int:
