@@ -8,7 +8,7 @@ import aiohttp
 import fsspec
 import gcsfs
 from gcsfs.retry import HttpError
-from google.auth.exceptions import TransportError
+from google.auth.exceptions import RefreshError, TransportError
 from requests.exceptions import ProxyError
 
 _log = logging.getLogger("gfcr_jax")
@@ -44,7 +44,7 @@ class PatientBuckets(gcsfs.GCSFileSystem):
                 cause = "Bad Gateway, 502"
             except HttpError as error:
                 cause = str(error)
-                if error.code not in _TEMPORARY_STATUSES:
+                if error.code not in _TEMPORARY_STATUSES and not _awaits_a_token(error):
                     reason = cause.removesuffix(f", {error.code}")  # which the new error adds again
                     raise BucketError({"code": error.code, "message": reason}) from error
             else:
@@ -53,6 +53,14 @@ class PatientBuckets(gcsfs.GCSFileSystem):
             PatientBuckets._has_answered = True
             _log.warning("Cloud Storage is failing (%s). Waiting until it is back.", cause)
             await asyncio.sleep(_PAUSE_SECONDS)
+
+
+def _awaits_a_token(error: HttpError) -> bool:
+    """gcsfs reports any failure to refresh its token as a 401, even if the token's server is only down."""
+    refresh = error.__cause__
+    return isinstance(refresh, RefreshError) and (
+        refresh.retryable or isinstance(refresh.__cause__, TransportError)
+    )
 
 
 fsspec.register_implementation("gcs", PatientBuckets, clobber=True)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hardware = parser.add_mutually_exclusive_group()
     hardware.add_argument("--tpu", metavar="SLICE", help='such as v5e:4x4; needs pip install "jax[tpu]"')
     hardware.add_argument(
-        "--gpu", metavar="CARDS", help='such as h100:8 or t4; needs pip install "jax[cuda13]"'
+        "--gpu", metavar="CARDS", help="such as h100:8 or t4; needs jax[cuda13] 0.11 or later"
     )
 
 

@@ -102,6 +102,11 @@ class DecoderConfig:
         embeddings = self.vocab_size * (1 if self.tie_embeddings else 2)
         return self.hidden_size * (self.num_layers * (attention + 3 * self.mlp_size) + embeddings)
 
+    def adapter_count(self, rank: int) -> int:
+        """The numbers in LoRA adapters on all seven linear layers."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+        return rank * self.num_layers * (7 * self.hidden_size + attention + 3 * self.mlp_size)
+
     def differences(self, other: "DecoderConfig") -> list[str]:
         """The names of the fields in which `other` differs."""
         return [name for name, value in vars(self).items() if value != getattr(other, name)]

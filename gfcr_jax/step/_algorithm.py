@@ -281,8 +281,8 @@ def _from_parts(
     for name in given.keys() - known:
         nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
         raise UserError(f"Algorithm has no setting {name!r}.{nearest} It has {', '.join(known)}.")
-    has_adapters = isinstance(model, Decoder) and bool(nnx.state(model, nnx.LoRAParam))
-    setup = Setup(Settings(**given), model.config, Target.local(), frozen=has_adapters)
+    adapters = optax.tree.size(nnx.state(model, nnx.LoRAParam)) if isinstance(model, Decoder) else 0
+    setup = Setup(Settings(**given), model.config, Target.local(), adapters=adapters)
     require(
         len(prompts) >= setup.settings.groups,
         f"groups is {setup.settings.groups}, but there are only {len(prompts)} prompts. Lower it.",

@@ -9,21 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.attention import choose_implementation
 from gfcr_jax.core import Drafter, Host, Needs, PromptTable, Spec
 from gfcr_jax.data import PromptSet, RolloutText
 from gfcr_jax.engine import DecodeCore, Engine, Sizes, Truncation, stop_strings
 from gfcr_jax.errors import require
 from gfcr_jax.models import ONE_DEVICE, DecoderConfig, Layout, make_layout, place
-from gfcr_jax.step._forward import Memory, Microbatch, PackedForward, microbatch_sizes, power_of_two, round_up
+from gfcr_jax.step._forward import LearnerDefaults, PackedForward, round_up
 from gfcr_jax.step._program import Sampler
 from gfcr_jax.step._settings import Settings
 from gfcr_jax.step._target import Target
 
 _DEFAULT_MAX_SLOTS = 256
 _DEFAULT_PROMPT_ROOM = 512
-_SMALL_TENSOR = 4
-_KERNEL_PLATFORMS = {"ragged": "tpu", "splash": "tpu", "triton": "cuda", "cudnn": "cuda"}
 
 
 class Setup:
@@ -31,7 +28,8 @@ class Setup:
 
     Args:
         poll_every: Forward passes of decoding between checks of `interrupt`; 0 for none.
-        frozen: Whether only adapters learn, which leaves more room for KV.
+        adapters: The numbers in LoRA's adapters; 0 if all weights learn.
+        beside_driver: Whether a Driver samples on the learner's device.
 
     Attributes:
         layout: The sampler's.
@@ -46,16 +44,18 @@ class Setup:
         target: Target,
         poll_every: int = 0,
         *,
-        frozen: bool = False,
+        adapters: int = 0,
+        beside_driver: bool = False,
     ):
         self.settings, self.model, self.target = settings, model, target
         self.poll_every, self.interrupt = poll_every, threading.Event()
-        self._frozen = frozen
+        self._beside_driver = beside_driver
         self.dtype = jnp.dtype(target.defaults.dtype if settings.dtype == "auto" else settings.dtype)
         self._require_room(settings.max_prompt_tokens or 1, "sampling.max_prompt_tokens")
         sizes = {"data": settings.mesh_data, "fsdp": settings.mesh_fsdp, "tensor": settings.mesh_tensor}
         layout = make_layout(target.devices, model, sizes, settings.mesh_rules or {})
-        layouts = layout.split(self._learner_tensor(layout))
+        self._learner = LearnerDefaults(settings, model, target, self.dtype, adapters)
+        layouts = layout.split(self._learner.tensor(layout, self._kv_bytes(layout)))
         self.layout, self.learner_layout = (ONE_DEVICE, ONE_DEVICE) if target.is_default_device else layouts
         shards = self.layout.ways("slots")
         default_slots = min(settings.groups * settings.group_size, _DEFAULT_MAX_SLOTS)
@@ -126,7 +126,7 @@ class Setup:
 
     def _core(self, host: Host, spec: Spec, truncation: Truncation) -> DecodeCore:
         settings, shards = self.settings, self.layout.ways("slots")
-        self._require_kernel("sampling.attention", settings.sampling_attention)
+        self.target.require_kernel("sampling.attention", settings.sampling_attention)
         sizes = Sizes(
             groups=spec.rows,
             members=spec.members,
@@ -149,7 +149,7 @@ class Setup:
             layout=self.layout,
         )
         if settings.kv_bytes is None:
-            return core.within(self.target.kv_bytes(self._resident_bytes()))
+            return core.within(self._kv_bytes(self.layout))
         least = sizes.least_pages * core.page_bytes
         require(
             settings.kv_bytes >= least,
@@ -158,87 +158,20 @@ class Setup:
         )
         return core.within(int(settings.kv_bytes))
 
-    def _resident_bytes(self) -> int:
-        """Roughly what a device holds while it decodes, beside KV and activations."""
-        computing = self._memory(self.layout).gathered // self.layout.ways("compute_embed")
-        return computing + self._memory(self.learner_layout).state
-
-    def _memory(self, layout: Layout) -> Memory:
-        return Memory(
-            model=self.model,
-            layout=layout,
-            itemsize=self.dtype.itemsize,
-            frozen=self._frozen,
-            has_reference=self.settings.kl_weight > 0,
-            limit=self.target.memory,
-        )
-
-    def _learner_tensor(self, layout: Layout) -> int:
-        """Summing activations over `tensor` is slow, so the learner cuts no more ways than memory needs."""
-        _, fsdp, tensor = layout.sizes.values()
-        if given := self.settings.mesh_learner_tensor:
-            require(
-                tensor % given == 0,
-                f"mesh.learner_tensor ({given}) must divide mesh.tensor ({tensor}). Change one of them.",
-            )
-            return given
-        # Stored weights would stay whole along an `fsdp` axis that does not divide their hidden size.
-        usable = [
-            ways
-            for ways in range(1, tensor)
-            if tensor % ways == self.model.hidden_size % (fsdp * tensor // ways) == 0
-        ] + [tensor]
-        small = [ways for ways in usable if ways <= max(_SMALL_TENSOR, usable[0])]
-        return next((ways for ways in small if self._memory(layout.split(ways)[1]).can_gather), small[-1])
-
     def _forward(self, spec: Spec, core: DecodeCore) -> PackedForward:
-        settings, defaults, memory = self.settings, self.target.defaults, self._memory(self.learner_layout)
-        gather = memory.can_gather and self.layout.ways("compute_embed") == 1
-        room = memory.room(gather=gather, kv=core.sizes.pages * core.page_bytes * spec.needs.keep_kv)
-        without_remat = room // memory.token(remat=False)
-
-        def remat(tokens: int) -> bool:
-            return tokens > without_remat if settings.remat is None else settings.remat
-
-        # Recomputing costs a third more, which is more than all but very small microbatches lose.
-        needs_remat = remat(defaults.microbatch_tokens // 8)
-        usual, sizes = microbatch_sizes(
-            spec,
-            weights=self.model.weight_count,
-            shards=self.learner_layout.ways("tokens"),
-            best=defaults.microbatch_tokens,
-            fitting=room // memory.token(remat=True) if needs_remat else without_remat,
-        )
-        if settings.microbatch_tokens:
-            usual, sizes = settings.microbatch_tokens, [settings.microbatch_tokens]
-        return PackedForward(
-            forms=tuple(Microbatch(size, remat(size), self._attention(size)) for size in sizes),
-            usual_tokens=usual,
-            logits_chunk=power_of_two(memory.logits(defaults.logits_at_once) // self.model.vocab_size),
-            truncation=core.truncation,
-            layout=self.learner_layout,
-            gather=gather,
+        kept = core.sizes.pages * core.page_bytes if spec.needs.keep_kv else 0
+        if self._beside_driver:  # which shards nothing, and keeps its weights and pages during the update
+            kept = core.sizes.pages * core.page_bytes + self.model.weight_count * self.dtype.itemsize
+        may_gather = self.layout.ways("compute_embed") == 1
+        return self._learner.forward(
+            spec, self.learner_layout, core.truncation, beside=kept, gather=may_gather
         )
 
-    def _attention(self, tokens: int) -> str:
-        attention, model = self.settings.attention, self.model
-        if attention == "auto":
-            attention = choose_implementation(
-                self.target.kernels,
-                tokens=tokens,
-                head_size=model.head_size,
-                dtype=self.dtype,
-                windows=model.windows,
-            )
-        self._require_kernel("learner.attention", attention)
-        return attention
-
-    def _require_kernel(self, key: str, kernel: str) -> None:
-        target, needed = self.target, _KERNEL_PLATFORMS.get(kernel)
-        found = "a GPU from before Ampere" if target.before_ampere else target.platform
-        require(
-            needed in (None, target.kernels), f"{key}={kernel!r} needs {needed}, not {found}. Use 'auto'."
-        )
+    def _kv_bytes(self, layout: Layout) -> int:
+        """The most that a device's pages may take."""
+        memory = self._learner.memory(layout)
+        resident = memory.state + memory.gathered // layout.ways("compute_embed")
+        return int(self.settings.kv_bytes or self.target.kv_bytes(resident))
 
     def _require_room(self, prompt_tokens: int, name: str) -> None:
         new_tokens, context = self.settings.max_new_tokens, self.model.max_positions

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from gfcr_jax.engine import Tuning
+from gfcr_jax.errors import require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ _ACCELERATOR = Defaults(
     microbatch_tokens=16_384,
     logits_at_once=2**29,
 )
+_KERNEL_PLATFORMS = {"ragged": "tpu", "splash": "tpu", "triton": "cuda", "cudnn": "cuda"}
 # Of what the weights leave free. Evaluation may hold as much again, and activations need the rest.
 _KV_SHARE = 0.4
 _LEAST_KV_SHARE = 0.1
@@ -88,6 +90,12 @@ class Target:
     def kernels(self) -> str:
         """The platform as attention's kernels are chosen for it."""
         return "older_cuda" if self.before_ampere else self.platform
+
+    def require_kernel(self, key: str, kernel: str) -> None:
+        """Raises `UserError` if the attention kernel that `key` names is for other hardware."""
+        needed = _KERNEL_PLATFORMS.get(kernel)
+        found = "a GPU from before Ampere" if self.before_ampere else self.platform
+        require(needed in (None, self.kernels), f"{key}={kernel!r} needs {needed}, not {found}. Use 'auto'.")
 
     def kv_bytes(self, resident: int) -> int:
         """The default room for KV on a device that holds `resident` bytes of weights and the like.

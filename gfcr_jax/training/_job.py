@@ -80,7 +80,12 @@ class Job:
         stop = None if stand_in else settings.stop
         settings = dataclasses.replace(settings, minibatches=self.recipe.minibatches, stop=stop)
         self.setup = Setup(
-            settings, self.model.config, own, config.checkpoint.poll_every, frozen=bool(config.lora.rank)
+            settings,
+            self.model.config,
+            own,
+            config.checkpoint.poll_every,
+            adapters=self.model.config.adapter_count(config.lora.rank),
+            beside_driver=config.sampling.scheduler == "driver" and not self.driver_devices,
         )
         self.tokenizer: Any = _NO_TOKENIZER
         if not stand_in:

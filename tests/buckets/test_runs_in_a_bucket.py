@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gcsfs.retry import HttpError
+from google.auth.exceptions import RefreshError, TransportError
 
 import gfcr_jax as gfcr
 from gfcr_jax import UserError, quickstart
@@ -82,6 +85,24 @@ def test_a_step_waits_for_an_outage_to_end(cloud, caplog, fault):
     assert cloud.fault.left == 0
     assert "Waiting until it is back" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["busy", "down", "revoked"])
+def test_a_token_is_waited_for_unless_it_is_refused(cloud, monkeypatch, kind):
+    refresh = RefreshError("no token", retryable=kind == "busy")
+    refresh.__cause__ = TransportError("no route") if kind == "down" else None
+    cloud.put("run/probe", b"x")
+    failures = iter(range(20))
+
+    def apply(self, headers):
+        if next(failures, None) is not None:
+            raise HttpError({"code": 401, "message": "Invalid Credentials"}) from refresh
+
+    monkeypatch.setattr("gcsfs.credentials.GoogleCredentials.apply", apply)
+    with (
+        pytest.raises(OSError, match="Invalid Credentials") if kind == "revoked" else contextlib.nullcontext()
+    ):
+        assert locate("gs://bucket/run/probe").read_bytes() == b"x"
 
 
 def test_a_restart_during_an_outage_waits_too(cloud):

@@ -3,11 +3,15 @@
 import dataclasses
 import types
 
+import jax
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
-from gfcr_jax import UserError
+from gfcr_jax import UserError, models
 from gfcr_jax.cli._config_file import loaded_config
+from gfcr_jax.core import Needs
 from gfcr_jax.step import Settings, Setup, Target
 from tests.support import NO_TRUNCATION, finished_pool, make_spec, table, tiny_model
 
@@ -20,11 +24,21 @@ def forward_for(spec, **settings):
     return Setup(Settings(**settings), config, Target.planned("cpu", 1))._forward(spec, NO_KV)
 
 
-def forward_of_7b(devices, gib, *, frozen=False, **settings):
+def forward_of_7b(devices, gib, *, adapters=0, beside_driver=False, kept_kv=0, **settings):
     with loaded_config("qwen25_math_7b_greso") as config:
         target = dataclasses.replace(Target.planned("cuda", devices), memory=gib * GIB)
-        setup = Setup(Settings(**settings), config.check.model, target, frozen=frozen)
-    return setup._forward(make_spec(groups=256, size=8, tokens=3072, prompt_tokens=1024), NO_KV)
+        setup = Setup(
+            Settings(max_prompt_tokens=1024, max_new_tokens=3072, **settings),
+            config.check.model,
+            target,
+            adapters=adapters,
+            beside_driver=beside_driver,
+        )
+    spec = make_spec(groups=256, size=8, tokens=3072, prompt_tokens=1024)
+    core = types.SimpleNamespace(
+        **vars(NO_KV) | {"sizes": types.SimpleNamespace(pages=1), "page_bytes": kept_kv * GIB}
+    )
+    return setup._forward(dataclasses.replace(spec, needs=Needs(keep_kv=True)), core)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +71,10 @@ def test_a_long_prompt_is_packed_once_wherever_its_group_stands():
         (8, 60, {}, (1, 8, 1), True),  # 14 GiB of bfloat16 weights are under a quarter of that
         (32, 31, {}, (1, 16, 2), True),
         (32, 12, {}, (1, 8, 4), False),
+        (8, 60, {"kept_kv": 17}, (1, 8, 1), False),
+        (4, 60, {"kept_kv": 11}, (1, 2, 2), False),  # 28 GiB of state leave little room
+        (8, 60, {"mesh_rules": {"embed": None}, "adapters": 1}, (1, 2, 4), True),
+        (8, 60, {"mesh_rules": {"tokens": "data"}}, (1, 2, 4), True),
         (8, 60, {"mesh_learner_tensor": 4}, (1, 2, 4), True),
         (8, 60, {"mesh_rules": {"compute_embed": "fsdp"}}, (1, 8, 1), False),
         (24, 60, {"mesh_fsdp": 6, "mesh_tensor": 4}, (1, 6, 4), True),  # no fsdp axis divides the weights
@@ -73,7 +91,7 @@ def test_the_learners_tensor_axis_must_divide_the_samplers():
 
 
 def test_less_memory_shrinks_microbatches_then_rematerialises_the_long_ones_then_all():
-    roomy, tight, tighter, tightest = (forward_of_7b(1, gib, frozen=True) for gib in (140, 60, 28, 22))
+    roomy, tight, tighter, tightest = (forward_of_7b(1, gib, adapters=1) for gib in (140, 60, 28, 22))
     assert roomy.usual_tokens == 16_384 > tight.usual_tokens > 4096 > tighter.usual_tokens
     assert not any(form.remat for form in roomy.forms + tight.forms)
     assert [form.remat for form in tighter.forms] == [False, False, True]
@@ -82,4 +100,28 @@ def test_less_memory_shrinks_microbatches_then_rematerialises_the_long_ones_then
 
 @pytest.mark.parametrize(("remat", "gib"), [(True, 140), (False, 22)])
 def test_the_users_choice_of_remat_holds(remat, gib):
-    assert {form.remat for form in forward_of_7b(1, gib, frozen=True, remat=remat).forms} == {remat}
+    assert {form.remat for form in forward_of_7b(1, gib, adapters=1, remat=remat).forms} == {remat}
+
+
+def test_asking_for_remat_does_not_spend_what_it_saves_on_larger_microbatches():
+    assert (
+        forward_of_7b(1, 60, adapters=1, remat=True).usual_tokens
+        == forward_of_7b(1, 60, adapters=1).usual_tokens
+    )
+
+
+@pytest.mark.parametrize("more", [{"adapters": 2 * 10**8}, {"beside_driver": True}, {"kept_kv": 4}])
+def test_adapters_a_driver_and_kept_kv_take_room_from_microbatches(more):
+    assert (
+        forward_of_7b(1, 60, **{"adapters": 1} | more).usual_tokens
+        < forward_of_7b(1, 60, adapters=1).usual_tokens
+    )
+
+
+def test_with_no_room_at_all_microbatches_are_neither_tiny_nor_wider_than_a_rollout():
+    assert [form.tokens for form in forward_of_7b(1, 60).forms] == [512, 2048, 4096]
+
+
+def test_adapters_are_counted_as_add_lora_makes_them():
+    adapted = jax.eval_shape(lambda: models.add_lora(tiny_model(), rank=3, alpha=1.0))
+    assert optax.tree.size(nnx.state(adapted, nnx.LoRAParam)) == adapted.config.adapter_count(3)

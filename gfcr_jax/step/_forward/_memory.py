@@ -10,6 +10,7 @@ _LOGITS_SHARE, _GATHERED_SHARE = 1 / 16, 1 / 4
 # A CPU has no stated limit, and its memory may differ between the hosts of one run.
 _GATHERED_IF_UNKNOWN = 4 * 2**30
 _LEAST_ROOM_IF_UNKNOWN = 0.85 * 2**30
+_ROOM_OVER_STATE = 0.4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,16 +20,15 @@ class Memory:
     model: DecoderConfig
     layout: Layout
     itemsize: int
-    frozen: bool
-    """Whether only adapters learn."""
+    adapters: int
     has_reference: bool
     limit: int | None
 
     @property
     def state(self) -> int:
         """The stored weights and, under Adam, their gradients and two moments."""
-        each = self.itemsize if self.frozen else 16 + self.itemsize * self.has_reference
-        return self._weights * each // self.layout.ways("embed")
+        each = self.itemsize if self.adapters else 16 + self.itemsize * self.has_reference
+        return self._weights * each // self.layout.ways("embed") + (16 + self.itemsize) * self.adapters
 
     @property
     def gathered(self) -> int:
@@ -44,25 +44,27 @@ class Memory:
         """How many of so many logits there is room to compute at once."""
         return min(wanted, int(self.limit * _LOGITS_SHARE / _LOGIT_BYTES)) if self.limit else wanted
 
-    def room(self, *, gather: bool, kv: int) -> int:
-        """What is left for activations, beside so many bytes of `kv`."""
-        if not self.limit:
-            return int(max(_LEAST_ROOM_IF_UNKNOWN, 0.4 * self.state))
-        model, shards = self.model, self.layout.ways("embed")
-        # The embedding and the head are always whole, and each device sums a whole gradient of them.
-        ends = model.vocab_size * model.hidden_size * (2 - model.tie_embeddings) // self.layout.ways("vocab")
-        copy = self.gathered if gather else self.gathered // shards + ends * self.itemsize
-        held = self.state + kv + (copy * (shards > 1) if self.frozen else copy + 4 * ends)
-        return max(int((_USABLE - _LOGITS_SHARE) * self.limit) - held, 0)
-
-    def token(self, *, remat: bool) -> int:
-        """The activations of one token."""
+    def tokens(self, *, remat: bool, gather: bool, beside: int) -> int:
+        """The largest microbatch that fits `beside` so many other bytes."""
         model = self.model
         inner = 2 * (model.num_heads + model.num_kv_heads) * model.head_size + 2 * model.mlp_size
         matmuls = inner // self.layout.ways("mlp") + model.hidden_size * (1 + model.family.output_norms)
         kept = self.itemsize * model.num_layers * (model.hidden_size + matmuls * (not remat))
         # The layer being differentiated has its own results again, and their gradients, partly in float32.
-        return kept + 8 * matmuls + 24 * model.hidden_size
+        return self._room(gather, beside) // (kept + 8 * matmuls + 24 * model.hidden_size)
+
+    def _room(self, gather: bool, beside: int) -> int:
+        if not self.limit:
+            return int(max(_LEAST_ROOM_IF_UNKNOWN, _ROOM_OVER_STATE * self.state))
+        model, shards, held = self.model, self.layout.ways("embed"), self.state + beside
+        ends = model.vocab_size * model.hidden_size * (2 - model.tie_embeddings) // self.layout.ways("vocab")
+        if shards > 1:
+            # The embedding and the head are always whole, and each device sums a whole gradient of them.
+            held += self.gathered if gather else self.gathered // shards + ends * self.itemsize
+            held += 0 if self.adapters else 4 * ends
+        elif self.itemsize < 4 and not self.adapters:  # the weights are cast
+            held += self.gathered
+        return max(int((_USABLE - _LOGITS_SHARE) * self.limit) - held, 0)
 
     @property
     def _weights(self) -> int:

@@ -9,13 +9,14 @@ _LEAST = 128
 
 
 def microbatch_sizes(
-    spec: Spec, *, weights: int, shards: int, best: int, fitting: int
+    spec: Spec, *, weights: int, shards: int, best: int, fitting: int, at_most: int
 ) -> tuple[int, list[int]]:
     """The usual size, and all sizes in rising order. The largest holds any rollout with its prompt.
 
     Args:
         best: The size above which the device gains nothing.
-        fitting: The largest size that its memory holds.
+        fitting: The largest usual size that its memory allows.
+        at_most: No size passes this unless a rollout needs it.
     """
     # The last pass is half empty on average. A large model gets a smaller size for it, and a small model,
     # for which that is not worth compiling, gets only the smaller size.
@@ -24,7 +25,8 @@ def microbatch_sizes(
     longest = spec.max_prompt_tokens + spec.max_new_tokens - 1
     if spec.max_prompt_tokens > most:
         # A prompt is computed in each microbatch that holds any of its rollouts, so leave room for more.
-        longest += min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
+        more = min((spec.members - 1) * spec.max_new_tokens, spec.max_prompt_tokens // 2)
+        longest = max(longest, min(longest + more, at_most))
     # A shard's part of the batch if every rollout reached the limit, which is rare.
     part = spec.batch_groups * (spec.max_prompt_tokens + spec.members * spec.max_new_tokens) // shards
     usual = min(most, round_up(max(power_of_two(part) if is_costly else part, longest)))

@@ -79,7 +79,7 @@ def gpu_target(name: str) -> Target:
         any(each.name.startswith("xla_cuda") for each in importlib.metadata.entry_points(group="jax_plugins"))
         and jax.__version_info__ >= (0, 11),
         "This needs XLA's GPU compiler, though no GPU. With Python 3.12 or later on Linux: "
-        'pip install --upgrade "jax[cuda13]>=0.11"',
+        'pip install --upgrade "jax[cuda13]>=0.11,!=0.12.2"',
     )
     _use_only_the_cpu()
     card, hosts = CARDS[kind], -(-count // _GPUS_A_HOST)

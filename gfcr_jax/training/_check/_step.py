@@ -29,12 +29,12 @@ _ADVICE = {
     "optimiser": "set lora.rank, or use more devices or optimizer.algorithm='adafactor'",
     "KV": "lower sampling.kv_bytes or sampling.max_new_tokens",
     "pool": "lower batch.groups, or set mesh.rules={'groups': ('data', 'fsdp')}",
-    "temporaries": "set learner.remat=True, raise mesh.learner_tensor, or lower learner.microbatch_tokens",
+    "temporaries": "set learner.remat=True, or lower learner.microbatch_tokens",
 }
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class MemoryReport:
     notes: list[str]
     memory: dict[str, int]
     """Bytes on each device, by part."""
@@ -65,11 +65,13 @@ class StandInPrompts:
         return len(self.offsets) - 1
 
 
-def check(config: ConfigDict, target: Target | None = None) -> Report:
+def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
     """Raises `UserError` if the run cannot start, or does not fit on `target` (by default, this machine)."""
     job, program, inputs, notes = abstract_step(config, target)
     state, policy, prompts = inputs
     kv = state.kv or _shapes_of(program.sampler.engine.core.empty)
+    if job.setup.target.platform in ("cuda", "rocm"):
+        notes.append("JAX takes 75% of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.")
     if config.sampling.scheduler == "driver":
         notes.append(_check_driver(job, (state.params, policy.frozen), kv))
     parts = {
@@ -78,7 +80,7 @@ def check(config: ConfigDict, target: Target | None = None) -> Report:
         "KV": kv,
         "pool": (state.rollouts, prompts),
     }
-    report = Report(
+    report = MemoryReport(
         notes, {name: _bytes_per_device(tree) for name, tree in parts.items()}, job.setup.target.memory
     )
     known = sum(report.memory.values())
