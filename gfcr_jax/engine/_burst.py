@@ -156,7 +156,7 @@ def _run(
 
     def next_pass(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         done, pages, front, reads, drafted = carry
-        guesses = jnp.zeros((len(front.sequence), 0), jnp.int32)
+        guesses = None
         if draft is not None and form.shape.width > 1:
             guesses = layout.constrain(draft(front.sequence), "slots")
             drafted += (guesses >= 0).sum(axis=1) * front.requests.running

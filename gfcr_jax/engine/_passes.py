@@ -63,7 +63,7 @@ class PassRunner:
     stop: StopStrings | None
 
     def __call__(
-        self, model: Decoder, pages: tuple[Any, ...], seats: Seats, known: jax.Array, drafts: jax.Array
+        self, model: Decoder, pages: tuple[Any, ...], seats: Seats, known: jax.Array, drafts: jax.Array | None
     ) -> tuple[tuple[Any, ...], Seats, jax.Array]:
         """One pass. `known[Q, L]` has the tokens to prefill, and `drafts[S, width - 1]` guesses or -1.
 
@@ -84,7 +84,8 @@ class PassRunner:
             flat.reads,
         )
 
-    def _local_batch(self, seats: Seats, known: jax.Array, drafts: jax.Array) -> _Flat:
+    def _local_batch(self, seats: Seats, known: jax.Array, drafts: jax.Array | None) -> _Flat:
+        drafts = _or_no_drafts(drafts, seats)
         shape, requests, page_size = self.form.shape, seats.requests, self.sizes.tuning.page_size
         guesses = jnp.cumprod(drafts >= 0, axis=1).sum(axis=1, dtype=jnp.int32)
         count = requests.running * jnp.minimum(1 + guesses, requests.end - requests.length)
@@ -160,12 +161,13 @@ class PassRunner:
         logits: jax.Array,
         count: jax.Array,
         draws: jax.Array,
-        drafts: jax.Array,
+        drafts: jax.Array | None,
     ) -> Seats:
         """Adds a token to each seat that `draws`, and one more for each of its drafts that it draws anyway.
 
         Each position is drawn with its own key, as it would be alone, so drafts never change the sequence.
         """
+        drafts = _or_no_drafts(drafts, seats)
         requests, ahead = seats.requests, jnp.arange(self.form.shape.width)
         seeds, temperature = (
             jnp.repeat(x, len(ahead), axis=0) for x in (requests.seed, requests.temperature)
@@ -211,6 +213,11 @@ class PassRunner:
             tokens=appended(seats.tokens, tokens),
             logprobs=appended(seats.logprobs, logprobs),
         )
+
+
+def _or_no_drafts(drafts: jax.Array | None, seats: Seats) -> jax.Array:
+    """Each shard makes the empty array itself. JAX 0.11.2 crashes if it is handed one."""
+    return jnp.zeros((len(seats.sequence), 0), jnp.int32) if drafts is None else drafts
 
 
 def page_axes(kernel: PagedKernel) -> Axes:

@@ -44,7 +44,8 @@ class Truncation:
             weights = jnp.where(keep, jnp.exp(values - jax.lax.pmax(values.max(-1, keepdims=True), axes)), 0)
             keep &= _nucleus(weights / jax.lax.psum(weights.sum(-1, keepdims=True), axes), self.top_p, axes)
         if always_keep is not None:
-            keep |= jnp.arange(here) == always_keep[:, None]
+            first = jax.lax.axis_index(axes) * here if axes else 0
+            keep |= first + jnp.arange(here) == always_keep[:, None]
         return jnp.where(keep, logits, -jnp.inf)
 
 

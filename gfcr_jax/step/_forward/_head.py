@@ -1,6 +1,7 @@
 """Log-probs from hidden states, a chunk of tokens at a time, so that no whole logits array ever exists."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 
 from gfcr_jax.engine import Truncation, tempered_logits
 from gfcr_jax.models import ONE_DEVICE, Layout
+
+Logits = Callable[..., jax.Array]
 
 
 def head_logprobs(
@@ -43,29 +46,39 @@ def head_logprobs(
         layout.per_shard(to_chunks, (flat, flat), chunked)(wanted, x) for x in (hidden, targets, temperature)
     )
     count = -(-wanted.reshape(shards, size).sum(axis=1).max() // chunk)
-    *results, sums = _chunked(truncation, sums, head, count, *inputs)
+    *results, sums = _chunked(functools.partial(_logits, truncation, layout), sums, head, count, *inputs)
     logprobs, entropy = (layout.per_shard(from_chunks, (flat, chunked), flat)(wanted, x) for x in results)
     return logprobs, jax.lax.stop_gradient(entropy), sums
 
 
 def _logits(
-    truncation: Truncation, head: jax.Array, hidden: jax.Array, targets: jax.Array, temperature: jax.Array
+    truncation: Truncation,
+    layout: Layout,
+    head: jax.Array,
+    hidden: jax.Array,
+    targets: jax.Array,
+    temperature: jax.Array,
 ) -> jax.Array:
-    return truncation.apply(tempered_logits(hidden, head, temperature), always_keep=targets)
+    # Left to itself, XLA may gather all shards' logits for a top-k.
+    vocab = "vocab" if len(head) % layout.ways("vocab") == 0 else None
+    truncate, axes = functools.partial(truncation.apply, axes=layout.cut_over(vocab)), ("tokens", vocab)
+    return layout.per_shard(truncate, (axes, ("tokens",)), axes)(
+        tempered_logits(hidden, head, temperature), targets
+    )
 
 
 # JAX cannot differentiate a loop whose trip count is known only at run time, so the backward pass is written
 # out: the same loop again, recomputing each chunk's logits.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(truncation: Truncation, sums: Any, *inputs: jax.Array) -> tuple[Any, ...]:
-    return _forward(truncation, sums, *inputs)[0]
+def _chunked(logits_of: Logits, sums: Any, *inputs: jax.Array) -> tuple[Any, ...]:
+    return _forward(logits_of, sums, *inputs)[0]
 
 
-def _forward(truncation: Truncation, sums: Any, *inputs: jax.Array) -> tuple[Any, Any]:
+def _forward(logits_of: Logits, sums: Any, *inputs: jax.Array) -> tuple[Any, Any]:
     head, count, hidden, targets, temperature = inputs
 
     def add_chunk(i: jax.Array, results: tuple[Any, ...]) -> tuple[Any, ...]:
-        logits = _logits(truncation, head, hidden[i], targets[i], temperature[i])
+        logits = logits_of(head, hidden[i], targets[i], temperature[i])
         peak = logits.max(axis=-1)
         shifted = logits - peak[:, None]
         weights = jnp.exp(shifted)
@@ -80,13 +93,13 @@ def _forward(truncation: Truncation, sums: Any, *inputs: jax.Array) -> tuple[Any
     return (logprobs, entropy, sums), (*inputs, peak, total)
 
 
-def _backward(truncation: Truncation, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+def _backward(logits_of: Logits, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     head, count, hidden, targets, temperature, peak, total = saved
     scale = cotangents[0] / jnp.where(temperature > 0, temperature, 1)
 
     def add_chunk(i: jax.Array, gradients: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         sums, d_hidden = gradients
-        logits = _logits(truncation, head, hidden[i], targets[i], temperature[i])
+        logits = logits_of(head, hidden[i], targets[i], temperature[i])
         chances = jnp.exp(logits - peak[i][:, None]) / total[i][:, None]
         is_target = jnp.arange(len(head)) == targets[i][:, None]
         d_logits = ((is_target - chances) * scale[i][:, None]).astype(head.dtype)
