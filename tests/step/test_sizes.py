@@ -3,7 +3,6 @@
 import dataclasses
 import types
 
-import jax
 import numpy as np
 import optax
 import pytest
@@ -123,5 +122,5 @@ def test_with_no_room_at_all_microbatches_are_neither_tiny_nor_wider_than_a_roll
 
 
 def test_adapters_are_counted_as_add_lora_makes_them():
-    adapted = jax.eval_shape(lambda: models.add_lora(tiny_model(), rank=3, alpha=1.0))
+    adapted = models.add_lora(tiny_model(), rank=3, alpha=1.0)
     assert optax.tree.size(nnx.state(adapted, nnx.LoRAParam)) == adapted.config.adapter_count(3)

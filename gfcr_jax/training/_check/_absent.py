@@ -82,6 +82,8 @@ def gpu_target(name: str) -> Target:
         'pip install --upgrade "jax[cuda13]>=0.11,!=0.12.2"',
     )
     _use_only_the_cpu()
+    if jax.__version_info__ < (0, 12):  # it would ask a real card how much scratch memory a sort needs
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_cub_radix_sort=false {os.environ.get('XLA_FLAGS', '')}"
     card, hosts = CARDS[kind], -(-count // _GPUS_A_HOST)
     shape = f"1x{hosts}x{count // hosts}"
     devices = topologies.get_topology_desc(
