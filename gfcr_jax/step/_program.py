@@ -196,7 +196,7 @@ class Program:
 
     def _place(self, state: State) -> State:
         """Pins the state to the mesh, so that it leaves each step as it came in."""
-        layout, learner_layout = self.sampler.engine.core.layout, self.learner.forward.layout
+        layout, learner_layout = self.sampler.engine.core.layout, self.sampler.forward.layout
         rest = layout.constrain(state.replace(params=None, opt_state=None, kv=None))
         # Most generators need an odd number of rows. The shards then share out each group's members.
         axes = (None, "groups") if self.sampler.spec.rows % layout.ways("groups") else ("groups",)
