@@ -15,6 +15,7 @@ from gfcr_jax.models._layers import (
     Layer,
     RMSNorm,
     attention,
+    embed,
     random_matrix,
     weights_on_the_left,
 )
@@ -75,7 +76,7 @@ class Decoder(nnx.Module):
             remat: recompute each layer in the backward pass instead of keeping its activations.
                 `attend` must then be pure; otherwise it may have side effects, such as collecting a cache.
         """
-        x, ropes = layer_inputs(self.config, self.embedding[...][tokens], positions)
+        x, ropes = layer_inputs(self.config, embed(self.embedding[...], tokens), positions)
 
         def run_layer(index: int, layer: Layer, x: jax.Array, rope: tuple[jax.Array, jax.Array]) -> jax.Array:
             return layer.after_attention(x, attend(index, *layer.before_attention(x, rope)))

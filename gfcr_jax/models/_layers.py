@@ -43,6 +43,17 @@ def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager:
     return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
 
 
+@jax.custom_jvp
+def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`table[tokens]`. Its gradient adds up in float32, since a common token has thousands of terms."""
+    return table[tokens]
+
+
+embed.defjvps(
+    lambda tangent, rows, table, tokens: tangent.astype(jnp.float32)[tokens].astype(rows.dtype), None
+)
+
+
 @jax.jit
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
     """`softmax(q k^T) v` over the visible keys, with the softmax in float32.

@@ -16,7 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import gfcr_jax as gfcr
 from gfcr_jax.step import Target
 from gfcr_jax.training import gpu_target
-from gfcr_jax.training._check._counters import Counters, spans_data_axes
+from gfcr_jax.training._check._counters import Counters, _moved, copies, lines_in_loops, spans_data_axes
 from gfcr_jax.training._check._step import abstract_step
 from tests import gpu_compiler
 
@@ -24,9 +24,9 @@ VOCAB, TENSOR = 50_002, 2
 Pages = collections.namedtuple("Pages", "pages")
 
 
-def step_for(target, pipeline="april", **keys):
+def step_for(target, pipeline="april", layers=1, **keys):
     config = gfcr.default_config()
-    sizes = {"hidden_size": 256, "mlp_size": 512, "num_layers": 2, "num_heads": 8, "num_kv_heads": 4}
+    sizes = {"hidden_size": 256, "mlp_size": 512, "num_layers": layers, "num_heads": 8, "num_kv_heads": 4}
     config.check.model = gfcr.models.DecoderConfig(
         vocab_size=VOCAB, head_size=128, max_positions=8192, rope_theta=1e6, **sizes
     )
@@ -60,7 +60,11 @@ def facts(platform, count, pipeline, keys=()):
     program, inputs = step_for(target, pipeline, **mesh | dict(keys))
     hlo, core = program.step.lower(*inputs).compile().as_text(), program.sampler.engine.core
     loops = [line for line in hlo.splitlines() if " while(" in line]
+    pages = jax.tree.leaves(jax.eval_shape(core.empty).pages)[0]
+    moved = [shape for line in lines_in_loops(hlo, "passes") for _, shape in _moved(line)]
     return dataclasses.asdict(Counters.of(hlo, core)) | {
+        "copies anywhere": copies(hlo.splitlines(), pages.size // count),
+        "widest": max((size for shape in moved for size in shape), default=0),
         "all passes found": sum('passes/while"' in loop for loop in loops) == len(core.sizes.passes()),
         "microbatches found": any('microbatches/while"' in loop for loop in loops),
     }
@@ -69,6 +73,8 @@ def facts(platform, count, pipeline, keys=()):
 def assert_shards_keep_to_themselves(found):
     assert found["all passes found"] and found["microbatches found"]
     assert found["pass_collectives"] > 0
+    assert found["widest"] < VOCAB // TENSOR  # so no logits travel
+    assert found["copies anywhere"] == []
     assert (found["across_data"], found["of_logits"], found["pool_copies"]) == (0, 0, 0)
     assert (found["microbatch_gathers"], found["head_reductions"]) == (0, 0)
 
@@ -126,7 +132,7 @@ def test_a_float32_step_asks_for_full_precision_in_every_product():
 def test_on_h100s_a_pass_has_no_open_loop_and_nothing_copies_the_pool(count, pipeline):
     found = gpu_compiler.run_with_gpu_compiler(facts, "cuda", count, pipeline)
     assert found["all passes found"]
-    assert (found["open_loops"], found["pool_copies"]) == (0, 0)
+    assert (found["open_loops"], found["copies anywhere"]) == (0, [])
     if count > 1:
         assert_shards_keep_to_themselves(found)
         assert found["gathered_as"] == ["bfloat16"]
@@ -135,7 +141,7 @@ def test_on_h100s_a_pass_has_no_open_loop_and_nothing_copies_the_pool(count, pip
 @pytest.mark.full
 @gpu_compiler.needs_gpu_compiler
 def test_on_h100s_long_blockwise_microbatches_compile_and_gather_each_layer_in_bfloat16():
-    keys = {"learner__attention": "blockwise", "mesh__rules": {"compute_embed": "fsdp"}}
+    keys = {"layers": 2, "learner__attention": "blockwise", "mesh__rules": {"compute_embed": "fsdp"}}
     keys |= {"learner__microbatch_tokens": 2560, "mesh__learner_tensor": TENSOR}
     found = gpu_compiler.run_with_gpu_compiler(facts, "cuda", 8, "grpo", keys)
     assert (found["gathered_as"], found["head_reductions"]) == (["bfloat16"], 0)

@@ -10,6 +10,7 @@ from flax import nnx
 
 from gfcr_jax import models
 from gfcr_jax.errors import UserError
+from gfcr_jax.models._layers import embed
 
 CONFIG = models.DecoderConfig(
     vocab_size=32,
@@ -151,3 +152,9 @@ def test_importing_starts_no_backend_and_loading_needs_no_torch(fixtures):
         "models.load(sys.argv[1]); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, fixtures / "llama2"], check=True)
+
+
+def test_a_common_tokens_bfloat16_gradient_counts_every_use():
+    table, tokens = jnp.zeros((3, 2), jnp.bfloat16), jnp.repeat(jnp.array([0, 2]), np.array([4096, 3]))
+    gradient = jax.grad(lambda table: embed(table, tokens).astype(jnp.float32).sum())(table)
+    assert gradient.tolist() == [[4096, 4096], [0, 0], [3, 3]]  # a running sum in bfloat16 stops at 256

@@ -43,6 +43,9 @@ def test_each_marked_token_comes_once_after_a_copy_of_its_prompt(sizes, usual, s
     assert sorted(found) == [
         (*at, index) for at in np.ndindex(7, 5) for index in range(lengths[at] * members[at])
     ]
+    microbatches = [build(which, sizes[-1])[1] for which in range(lengths.size)]
+    is_empty = [(each.index < 0).all() and not each.positions.any() for each in microbatches]
+    assert is_empty == [which >= plan.count for which in range(lengths.size)]
     assert plan.tokens == len(found) + (prompts - 1) @ (lengths * members).any(axis=1)
 
 
