@@ -74,7 +74,7 @@ class PassRunner:
         with full_precision(self.kernel.dtype):
             pages, hidden = self._forward(model, pages, flat)
             logits = model.logits(per_shard(self._local_rows, (_SEATS, _SEATS), _SEATS)(hidden, flat.first))
-        vocab = "vocab" if model.config.vocab_size % self.layout.ways("vocab") == 0 else None
+        vocab = self.layout.dividing("vocab", model.config.vocab_size)
         logits = self.layout.constrain(logits, "slots", vocab)
         extend = functools.partial(self._local_extend, self.layout.cut_over(vocab))
         inputs = _SEATS, ("slots", vocab), _SEATS, _SEATS, _SEATS

@@ -96,16 +96,19 @@ class DecoderConfig:
         return FAMILIES[self.model_type]
 
     @property
+    def attention_width(self) -> int:
+        """A token's queries, keys, values and attended values together."""
+        return 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+
+    @property
     def weight_count(self) -> int:
         """The numbers in its matrices, which are nearly all of its weights."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
         embeddings = self.vocab_size * (1 if self.tie_embeddings else 2)
-        return self.hidden_size * (self.num_layers * (attention + 3 * self.mlp_size) + embeddings)
+        return self.hidden_size * (self.num_layers * (self.attention_width + 3 * self.mlp_size) + embeddings)
 
     def adapter_count(self, rank: int) -> int:
         """The numbers in LoRA adapters on all seven linear layers."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        return rank * self.num_layers * (7 * self.hidden_size + attention + 3 * self.mlp_size)
+        return rank * self.num_layers * (7 * self.hidden_size + self.attention_width + 3 * self.mlp_size)
 
     def differences(self, other: "DecoderConfig") -> list[str]:
         """The names of the fields in which `other` differs."""

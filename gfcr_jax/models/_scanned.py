@@ -78,9 +78,10 @@ class ScannedDecoder(struct.PyTreeNode):
 
     def no_sums(self, params: Weights) -> Sums:
         """Zeros, for the weights that learn."""
-        ends = {name: weights for name, weights in params.items() if name != "layers"}
         shards = self.layout.ways("tokens")
-        sums = jax.tree.map(lambda weight: jnp.zeros((shards, *weight.shape), jnp.float32), ends)
+        sums = jax.tree.map(
+            lambda weight: jnp.zeros((shards, *weight.shape), jnp.float32), _outside_layers(params)
+        )
         layers = jax.tree.map(
             lambda weight: jnp.zeros((self.config.num_layers, *weight.shape), jnp.float32),
             params["layers"][0],
@@ -88,14 +89,14 @@ class ScannedDecoder(struct.PyTreeNode):
         return self.place(sums | {"layers": layers})
 
     def place(self, sums: Sums) -> Sums:
-        ends = {name: each for name, each in sums.items() if name != "layers"}
         layers = self.layout.constrain_weights(sums["layers"], None)
-        return self.layout.constrain_weights(ends, "tokens", compute=True) | {"layers": layers}
+        return self.layout.constrain_weights(_outside_layers(sums), "tokens", compute=True) | {
+            "layers": layers
+        }
 
     def gradients(self, sums: Sums) -> Weights:
         """The sums over all shards. "layers" is still stacked; see `unstacked`."""
-        ends = {name: each for name, each in sums.items() if name != "layers"}
-        totals = jax.tree.map(lambda by_shard: by_shard.sum(axis=0), ends)
+        totals = jax.tree.map(lambda by_shard: by_shard.sum(axis=0), _outside_layers(sums))
         return self.layout.constrain_weights(totals) | {"layers": sums["layers"]}
 
     def hidden(
@@ -156,6 +157,10 @@ def unstacked(gradients: Weights) -> Weights:
     layers = gradients["layers"]
     indices = range(len(jax.tree.leaves(layers)[0]))
     return gradients | {"layers": {i: jax.tree.map(operator.itemgetter(i), layers) for i in indices}}
+
+
+def _outside_layers(weights: Weights) -> Weights:
+    return {name: each for name, each in weights.items() if name != "layers"}
 
 
 def _stacked(trees: list[Any]) -> Any:

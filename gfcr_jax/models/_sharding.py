@@ -59,13 +59,15 @@ class Layout:
         """Into how many shards a logical axis is cut."""
         return self._size(self._mesh_axes(axis))
 
+    def dividing(self, axis: str | None, size: int) -> str | None:
+        """The logical axis, or None if its shards do not divide `size`, which must then stay whole."""
+        return axis if size % self.ways(axis) == 0 else None
+
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding | None:
         """The sharding for leading `axes`. An axis whose size in `shape` does not divide is replicated."""
         if self.mesh is None:
             return None
-        sizes = zip(axes, shape, strict=False)
-        fitting = tuple(axis if size % self.ways(axis) == 0 else None for axis, size in sizes)
-        return NamedSharding(self.mesh, self._spec(fitting))
+        return NamedSharding(self.mesh, self._spec(tuple(map(self.dividing, axes, shape))))
 
     def weight_sharding(
         self, name: str, shape: Sequence[int], *leading: str | None, compute: bool = False

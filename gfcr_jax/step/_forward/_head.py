@@ -60,7 +60,7 @@ def _logits(
     temperature: jax.Array,
 ) -> jax.Array:
     # Left to itself, XLA may gather all shards' logits for a top-k.
-    vocab = "vocab" if len(head) % layout.ways("vocab") == 0 else None
+    vocab = layout.dividing("vocab", len(head))
     truncate, axes = functools.partial(truncation.apply, axes=layout.cut_over(vocab)), ("tokens", vocab)
     return layout.per_shard(truncate, (axes, ("tokens",)), axes)(
         tempered_logits(hidden, head, temperature), targets

@@ -47,7 +47,7 @@ class Memory:
     def tokens(self, *, remat: bool, gather: bool, beside: int) -> int:
         """The largest microbatch that fits `beside` so many other bytes."""
         model = self.model
-        inner = 2 * (model.num_heads + model.num_kv_heads) * model.head_size + 2 * model.mlp_size
+        inner = model.attention_width + 2 * model.mlp_size
         matmuls = inner // self.layout.ways("mlp") + model.hidden_size * (1 + model.family.output_norms)
         kept = self.itemsize * model.num_layers * (model.hidden_size + matmuls * (not remat))
         # The layer being differentiated has its own results again, and their gradients, partly in float32.

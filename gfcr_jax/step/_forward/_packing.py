@@ -39,6 +39,7 @@ def plan(
     lengths = jnp.where(members, pool.length, 0)
     rows = jnp.repeat(jnp.arange(len(members)), members.shape[1])
     shared, group_tokens = pool.prompts(prompts).lengths(rows) - 1, lengths.sum(axis=1)[rows]
+    prompt_tokens = (shared * (group_tokens > 0))[:: members.shape[1]].sum()
     lengths, ladder = lengths.ravel(), jnp.array(sizes)
     # Beside a long prompt there should be room for more than one short rollout.
     wanted = (lengths > 0) * (shared + jnp.minimum(group_tokens, lengths + shared // 2))
@@ -72,7 +73,6 @@ def plan(
         place, (empty, empty - 1, empty), (parts, shared, lengths, new_sizes)
     )
     microbatch, ends, order, parts = jax.lax.sort((microbatch, ends, order, parts), num_keys=2)
-    prompt_tokens = (group_tokens > 0) * (pool.prompts(prompts).lengths(rows) - 1)
     return Plan(
         rollout=order,
         part=parts,
@@ -80,7 +80,7 @@ def plan(
         end=ends,
         sizes=opened[::shards],
         count=(filled > 0).sum(),
-        tokens=lengths.sum() + prompt_tokens[:: members.shape[1]].sum(),
+        tokens=lengths.sum() + prompt_tokens,
     )
 
 
