@@ -10,8 +10,8 @@ import functools
 import numpy as np
 
 from gfcr_jax import models
-from gfcr_jax.quickstart._rebuild import parse_arguments, pretrain, save_tokenizer
 from gfcr_jax.quickstart._task import ANSWER, DIGITS, LETTERS, MAX_SYMBOLS, THINK, as_prompt, draw_symbols
+from gfcr_jax.quickstart.pretraining import parse_arguments, pretrain, save_tokenizer
 
 _EOS = "<eos>"
 _HESITATION, _HESITATION_SHARE = "wait", 0.4

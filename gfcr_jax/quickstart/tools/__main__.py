@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from gfcr_jax import data, environments, models
-from gfcr_jax.quickstart._rebuild import parse_arguments, pretrain, save_tokenizer
+from gfcr_jax.quickstart.pretraining import parse_arguments, pretrain, save_tokenizer
 from gfcr_jax.quickstart.tools._task import draw_factors, problems
 
 _END = "<|end|>"
