@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gfcr_jax.recipes import Recipe
     from gfcr_jax.reporting import report
     from gfcr_jax.step import Algorithm
-    from gfcr_jax.training import build, evaluate, profile, stored_rollouts, train
+    from gfcr_jax.training import build, compare, evaluate, profile, stored_rollouts, train
 
 __all__ = [
     "Algorithm",
@@ -42,6 +42,7 @@ __all__ = [
     "build",
     "chain",
     "cluster",
+    "compare",
     "control",
     "core",
     "data",
@@ -75,7 +76,7 @@ _HOMES = {
     "Recipe": "recipes",
     "report": "reporting",
     **dict.fromkeys(("Mean", "Needs", "Transform", "chain"), "core"),
-    **dict.fromkeys(("build", "evaluate", "profile", "stored_rollouts", "train"), "training"),
+    **dict.fromkeys(("build", "compare", "evaluate", "profile", "stored_rollouts", "train"), "training"),
 }
 
 

@@ -1,5 +1,6 @@
 """The config's keys and their defaults. docs/configuration.md describes each."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
@@ -101,3 +102,12 @@ def default_config() -> ConfigDict:
         "check": {"model": anything(), "prompts": 20_000},
     }
     return ConfigDict(config).lock()
+
+
+def leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, ConfigDict]]:
+    """Each dotted key that holds a value, with the section that it is in."""
+    for name, value in config.items():
+        if isinstance(value, type(config)) and config.get_type(name) is not object:
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, config

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gfcr_jax as gfcr
+from gfcr_jax.configuration import leaves
 from gfcr_jax.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -176,13 +177,12 @@ def _override(config: "ConfigDict", flags: list[str]) -> None:
         owner[name] = _parse(flag, text, kind)
 
 
-def leaves(config: "ConfigDict", prefix: str = "") -> Iterator[tuple[str, "ConfigDict"]]:
-    """Each dotted key that holds a value, with the section that it is in."""
-    for name, value in config.items():
-        if isinstance(value, type(config)) and config.get_type(name) is not object:
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, config
+def flag_value(config: "ConfigDict", key: str, text: str, prefix: str) -> Any:
+    """The value that `text` gives to a dotted key. `prefix` is what the user typed before the key."""
+    keys = dict(leaves(config))
+    if key not in keys:
+        raise UserError(_no_such_key(key, keys, prefix))
+    return _parse(prefix + key, text, keys[key].get_type(key.rpartition(".")[2]))
 
 
 def _parse(flag: str, text: str, kind: type) -> Any:
@@ -203,7 +203,7 @@ def _parse(flag: str, text: str, kind: type) -> Any:
             return json.loads(text)
     # Any text is a valid stop string, so a list whose quotes the shell removed must be caught here.
     require(
-        flag != "--config.sampling.stop" or not re.search(r"\A\[.*\]\Z|\\[nrt]", text, re.DOTALL),
+        not flag.endswith("sampling.stop") or not re.search(r"\A\[.*\]\Z|\\[nrt]", text, re.DOTALL),
         f"{flag} got {text}, and would wait for exactly those characters. Give a list whose quotes reach "
         f'the program, as in {flag}=\'["</answer>", "\\n\\n"]\'.',
     )

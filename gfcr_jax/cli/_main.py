@@ -17,6 +17,7 @@ from gfcr_jax.errors import UserError
 _COMMANDS = {
     "train": "Train a model, or resume a run.",
     "report": "Plot runs, browse their rollouts, and diagnose them.",
+    "compare": "Sweep pipelines, settings and seeds, and report accuracy against cost.",
     "eval": "Measure accuracy, pass@k and majority vote.",
     "check": "Validate a config and its data, compile the step, and print its memory.",
     "profile": "Measure each training prompt's difficulty, for a warm start.",

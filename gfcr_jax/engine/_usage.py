@@ -47,6 +47,8 @@ class Usage(struct.PyTreeNode):
         values = {
             "steps": self.steps,
             "places": self.places,
+            "tokens": generated - self.accepted + self.drafted + self.prompt_tokens + self.prefilled_tokens,
+            "kv_tokens": self.kv_needed,
             "prefills": self.prefills,
             "slots": slots,
             "occupancy": (generated - self.accepted) / self.steps / slots,

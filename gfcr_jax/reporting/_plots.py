@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from gfcr_jax.reporting._arrivals import COSTS, Curve
 from gfcr_jax.reporting._logs import Logs
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c")
@@ -42,6 +43,22 @@ def learning_curves(runs: Sequence[Logs]) -> list[Plot]:
                 ever_correct = run.total("accuracy") or run.total("eval/accuracy")
                 held_out = "eval/accuracy" if ever_correct else "eval/reward"
                 _line(axes, cost(run), run.column(held_out), color=colour(index), marker="o", ms=3)
+    return plots
+
+
+def accuracy_by_cost(by_colour: Mapping[str, Sequence[Curve]], target: float) -> list[Plot]:
+    """Each setting's mean accuracy and its range over seeds, plotted against each kind of cost."""
+    plots: list[Plot] = []
+    for column, label in enumerate(COSTS.values()):
+        with _plotting(plots, f"Against {label.lower()}", label) as axes:
+            axes.axhline(target, color="#8c8c8c", linestyle=":", linewidth=1)
+            for shade, curves in by_colour.items():
+                if not (known := [curve for curve in curves if curve.accuracy.size]):
+                    continue
+                x = np.linspace(0, max(curve.spent[-1, column] for curve in known), _MOST_POINTS)
+                y = np.array([np.interp(x, curve.spent[:, column], curve.accuracy) for curve in known])
+                axes.fill_between(x, y.min(axis=0), y.max(axis=0), color=shade, alpha=0.15, linewidth=0)
+                axes.plot(x, y.mean(axis=0), color=shade)
     return plots
 
 

@@ -1,14 +1,8 @@
 """`gfcr.report`: one self-contained page about one or more runs."""
 
-import base64
 import dataclasses
-import hashlib
-import html
-import importlib.resources
 import os
 from typing import Any
-
-import jinja2
 
 from gfcr_jax.errors import UserError
 from gfcr_jax.reporting._browser import groups_of
@@ -16,31 +10,15 @@ from gfcr_jax.reporting._changes import in_words
 from gfcr_jax.reporting._diagnosis import STEPS_BETWEEN_CHECKS, Finding, diagnose
 from gfcr_jax.reporting._ledger import savings, token_ledger
 from gfcr_jax.reporting._logs import Logs, read_logs
-from gfcr_jax.storage import locate, write_whole, writing
+from gfcr_jax.reporting._page import Page, render
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
+class Report(Page):
     """A notebook shows it as the page, and `print` gives its diagnosis."""
 
-    html: str
     findings: dict[str, list[Finding]]
     """By run."""
-    _text: str
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page atomically."""
-        with writing(locate(path)):
-            locate(path).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(locate(path), self.html)
-
-    def __repr__(self) -> str:
-        return self._text
-
-    def _repr_html_(self) -> str:
-        # A frame keeps the page's styles and script apart from the notebook's.
-        frame = 'sandbox="allow-scripts" title="gfcr report" style="width:100%;height:900px;border:0"'
-        return f'<div><iframe {frame} srcdoc="{html.escape(self.html)}"></iframe></div>'
 
 
 def report(*workdirs: str | os.PathLike[str]) -> Report:
@@ -90,16 +68,6 @@ def _verdict(run: Logs, findings: list[Finding]) -> str:
 def _page(runs: list[Logs], sections: list[dict[str, Any]]) -> str:
     from gfcr_jax.reporting import _plots
 
-    files = importlib.resources.files("gfcr_jax.reporting") / "page"
-    template, style, script = ((files / f"report.{end}").read_text("utf-8") for end in ("html", "css", "js"))
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["number"] = lambda x, form: format(x, form) if isinstance(x, int | float) else "-"
-    page = environment.from_string(template).render(
-        style=style,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        learning=_plots.learning_curves(runs),
-        dynamics=_plots.dynamics(runs),
-        runs=sections,
+    return render(
+        "report", learning=_plots.learning_curves(runs), dynamics=_plots.dynamics(runs), runs=sections
     )
-    return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, and a file cannot

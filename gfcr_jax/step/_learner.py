@@ -170,6 +170,9 @@ class Learner:
         means = {name: mean(name, values) for name, values in statistics.items()}
         places = plan.sizes.sum() * self.forward.layout.ways("tokens")
         packing = {"microbatches": plan.count, "microbatches/fill": Mean(plan.tokens * 1.0, places * 1.0)}
+        packing["microbatches/tokens"] = plan.tokens
+        if earlier_passes := (old is not None) + (reference is not None):
+            packing["microbatches/forward_tokens"] = earlier_passes * plan.tokens
         return model.gradients(sums), loss, tables, means | packing
 
     def _rollouts_in_loss(self, version: jax.Array, batch: Pool) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from gfcr_jax.checkpoint import describe
+from gfcr_jax.checkpoint import RunFolder, describe
 from gfcr_jax.configuration import default_config
 from gfcr_jax.core import Transform
 from gfcr_jax.data import listed_sources
@@ -28,6 +28,7 @@ _HARMLESS = (
     *("learner.microbatch_tokens", "learner.remat", "learner.attention", "learner.skip_zero_advantage"),
     *("sampling.kv_bytes", "sampling.attention"),
 )
+_MEASURING = ("evaluation_sets", "eval.max_prompts")
 _LIMITS = ("steps", "token_budget")
 
 
@@ -103,6 +104,22 @@ class ConfigRecord:
             _log.log(
                 level, "From step %d, the run continues with other settings:\n%s", step + 1, _listed(new)
             )
+
+    def require_comparable(self, folder: RunFolder, step: int, config: ConfigDict) -> None:
+        """Raises `UserError` unless these settings trained and evaluated all of the run in `folder`."""
+        record = folder.read_config()
+        require(record, f"{folder.path} has no config.json, so its settings are not known. Move it away.")
+        assert record
+        changes = [
+            change
+            for change in self.after(record, step, config).changes
+            if _changes_training(change) or change["key"] in _MEASURING
+        ]
+        require(
+            not changes,
+            f"{folder.path} holds a run with other settings:\n{_listed(changes)}\n"
+            "Put them back, move that folder away, or use a new workdir (--workdir).",
+        )
 
 
 def _changes_training(change: Change) -> bool:

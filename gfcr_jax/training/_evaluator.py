@@ -60,7 +60,9 @@ class Evaluator:
         spec = setup.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
         problem = problem_numbers(prompts, has_environment=ENVIRONMENT_REWARD in episodes.columns(spec))
         self.prompt_ids = first_rows(problem, self.count).astype(np.int32)
-        self.problem, self.seed = problem[self.prompt_ids], job.config.seed
+        self.problem = problem[self.prompt_ids]
+        # An argument of the jitted function, so that all seeds share one cached program.
+        self.key = np.asarray(jax.random.key_data(jax.random.key(job.config.seed)))
         temperature = job.config.sampling.temperature if samples else 0.0
         self.collector = Collector(episodes, spec, temperature=temperature, max_groups=rows)
         self.sampler = setup.sampler(job.host(prompts), spec, greedy=not samples)
@@ -77,7 +79,9 @@ class Evaluator:
         host, rows = self.sampler.host, self.sampler.spec.rows
         parts, answers = [], []
         for first in range(0, self.count, rows):
-            pool, columns = jax.device_get(self._sample_rows(params, policy, self.table, first, step))
+            pool, columns = jax.device_get(
+                self._sample_rows(params, policy, self.table, self.key, first, step)
+            )
             if pool.failed:
                 raise host.failure()
             require(
@@ -99,7 +103,13 @@ class Evaluator:
         self.sampler.host.close()
 
     def _sample(
-        self, params: Params, policy: Policy, table: PromptTable, first: jax.Array, step: jax.Array
+        self,
+        params: Params,
+        policy: Policy,
+        table: PromptTable,
+        key: jax.Array,
+        first: jax.Array,
+        step: jax.Array,
     ) -> tuple[Pool, tuple[jax.Array, ...]]:
         spec = self.sampler.spec
         ids = first + jnp.arange(spec.rows, dtype=jnp.int32)
@@ -113,7 +123,7 @@ class Evaluator:
             decode_state=self.sampler.engine.core.empty(scratch=True),
         )
         context = self.sampler.context(
-            policy.model(params), table, jax.random.key(self.seed), step, jnp.int32(0)
+            policy.model(params), table, jax.random.wrap_key_data(key), step, jnp.int32(0)
         )
         opened = Round.opened(rollouts.replace(pool=start_members(pool)), {}, jnp.int32(0), rollouts.pool)
         pool = finish_groups(self.collector.generate_all(opened, context).rollouts.pool)

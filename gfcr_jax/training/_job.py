@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from gfcr_jax import cluster, data, models
-from gfcr_jax.checkpoint import read_profile
+from gfcr_jax.checkpoint import Identity, read_profile, traits_of
 from gfcr_jax.cluster.agreement import agreed_time
 from gfcr_jax.core import History, Host
 from gfcr_jax.data import content_digest
@@ -130,6 +130,19 @@ class Job:
         """Of the training prompts as the model sees them, before any are left out."""
         content, arguments = self.datasets.training.fingerprint, self.chat_template_kwargs
         return f"{content}+{content_digest(arguments, {}).hex()}" if arguments else content
+
+    def identity(self, left_out: list[int]) -> Identity:
+        return Identity(
+            model=self.model.name,
+            model_fingerprint=self.model.fingerprint,
+            model_traits=traits_of(self.model.config, self.tokenizer),
+            data_fingerprint=self.data_fingerprint,
+            lora=self.lora,
+            seed=self.config.seed,
+            began=self.began,
+            chat_template_kwargs=self.chat_template_kwargs,
+            left_out=left_out,
+        )
 
     def evaluation_sets(self) -> dict[str, data.PromptSet]:
         """`data.eval` by name."""

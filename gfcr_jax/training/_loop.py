@@ -15,7 +15,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from gfcr_jax.checkpoint import HostCopy, KvCopy, RunFolder, StepLog
 from gfcr_jax.cluster.agreement import any_process
 from gfcr_jax.errors import Interrupted, StepFailed, UserError
-from gfcr_jax.reporting import Diagnosis, Sinks
+from gfcr_jax.reporting import COMPILED, Diagnosis, Goal, Sinks, spent_tokens
 from gfcr_jax.training._evaluator import evaluation_metrics
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._run import Run
@@ -44,12 +44,17 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> list[dict[str,
 
 
 def train_in(
-    config: ConfigDict, workdir: str | os.PathLike[str], *, owns_process: bool, may_change: bool = True
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    *,
+    owns_process: bool,
+    may_change: bool = True,
+    goal: Goal | None = None,
 ) -> StepLog:
     """`train`, with the metrics left in their file.
 
     If it `owns_process`, a signal may end that at once. Unless the config `may_change`, a run that began with
-    other settings is refused.
+    other settings is refused. A run of a comparison has a `goal`, which may end it sooner.
     """
     folder = RunFolder(workdir)
     earlier = folder.saved_identity()
@@ -64,16 +69,18 @@ def train_in(
         cleanup.enter_context(logging_redirect_tqdm([_log] if _log.handlers else []))
         if jax.process_index() == 0:
             cleanup.enter_context(sinks.opened(folder.path, run.settings.record(), run.first_unlogged_step))
-        _Loop(run, signals, sinks).go()
+        _Loop(run, signals, sinks, goal).go()
     return run.folder.metrics
 
 
 class _Loop:
-    def __init__(self, run: Run, signals: Signals, sinks: Sinks):
+    def __init__(self, run: Run, signals: Signals, sinks: Sinks, goal: Goal | None):
         self.run, self.config, self.signals, self.sinks = run, run.config, signals, sinks
         self.diagnosis, self.last_warned = Diagnosis(), dict[str, int]()
+        self.goal, self.spent = goal, spent_tokens(run.metrics) if run.unevaluated else 0
         for row in run.folder.metrics if jax.process_index() == 0 else ():
             self.diagnosis.add(row)
+            self.spent += spent_tokens(row)
         self.step_seconds: float | None = None  # of the previous step in this process
         self.has_evaluated = False
 
@@ -109,10 +116,9 @@ class _Loop:
             self._evaluate()
         shown = _shown(run.metrics)
         quiet = {"disable": True} if jax.process_index() else {}  # False would override TQDM_DISABLE
-        with tqdm(
-            total=max(steps, run.step), initial=run.step, unit="step", dynamic_ncols=True, **quiet
-        ) as bar:
-            while run.step < steps:
+        looks = {"unit": "step", "dynamic_ncols": True, "leave": not self.goal}
+        with tqdm(total=max(steps, run.step), initial=run.step, **looks, **quiet) as bar:
+            while run.step < steps and not (self.goal and self.goal.ends(run.metrics, self.spent)):
                 if run.has_spent_its_budget:
                     _log.info(
                         "Stopped after step %d: config.token_budget is spent. Raise it to go on.", run.step
@@ -127,6 +133,7 @@ class _Loop:
 
     def _take_step(self) -> None:
         run, config, rollouts = self.run, self.config, list[dict[str, Any]]()
+        compiles = self.step_seconds is None
         with self._trace():
             metrics, self.step_seconds = self._run_step(rollouts.extend if jax.process_index() == 0 else None)
         step, row = run.step + 1, metrics | {"step_time": self.step_seconds}
@@ -134,6 +141,10 @@ class _Loop:
         stop = run.watch.review(row, batch_groups=config.batch.groups, max_idle_steps=config.max_idle_steps)
         is_last = bool(stop) or step == config.steps or run.has_spent_its_budget
         evaluates = bool(run.evaluators) and (is_last or _is_due(step, config.eval.every))
+        if self.goal:
+            row |= {COMPILED: 1} if compiles else {}
+            before, self.spent = self.spent, self.spent + spent_tokens(row)
+            evaluates |= self.goal.wants_evaluation(before, self.spent)
         run.record(row, rollouts, unevaluated=evaluates)
         if evaluates:
             self._evaluate()

@@ -21,7 +21,6 @@ from gfcr_jax.checkpoint import (
     items_of,
     read_profile,
     restore,
-    traits_of,
 )
 from gfcr_jax.cluster.agreement import any_process, failing_together, require_agreement
 from gfcr_jax.errors import UserError, require
@@ -81,17 +80,7 @@ class Run:
         cleanup.enter_context(self.folder.held())
         cleanup.callback(self.checkpoints.close)
         self.state = self.algorithm.init()
-        identity = Identity(
-            model=job.model.name,
-            model_fingerprint=job.model.fingerprint,
-            model_traits=traits_of(job.model.config, job.tokenizer),
-            data_fingerprint=job.data_fingerprint,
-            lora=job.lora,
-            seed=config.seed,
-            began=job.began,
-            chat_template_kwargs=job.chat_template_kwargs,
-            left_out=left_out,
-        )
+        identity = job.identity(left_out)
         self.settings = ConfigRecord.of(job)
         self._profile, self.watch = RunningProfile(prompts), Watch()
         self.metrics: Row = {"step": 0}

@@ -8,7 +8,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import objectives, quickstart
-from gfcr_jax.cli._config_file import leaves
+from gfcr_jax.configuration import leaves
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._method import build_optimizer, resolve_recipe
 from tests.support import small_config
