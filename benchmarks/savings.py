@@ -1,9 +1,9 @@
 """Measures the cost of each recipe on the test bed, with `gfcr.compare`. The same command resumes it.
 
-python benchmarks/savings.py --out build/savings [tune final recipes] [--tasks route ...] [--methods ...]
+python benchmarks/savings.py tune final recipes --out build/savings [--tasks route ...] [--methods ...]
 
   tune     grpo, dapo and gfcr at eight settings each, on two seeds
-  final    the best baseline and the best gfcr, on five other seeds; run this alone, since it gives the seconds
+  final    the best baseline and the best gfcr, on five other seeds; run it alone, for the seconds
   recipes  every other recipe at the baseline's setting, on three of those seeds
 
 Each finished run adds a line to OUT/results.jsonl, and is not made again while that line is there.
@@ -11,6 +11,7 @@ Each finished run adds a line to OUT/results.jsonl, and is not made again while 
 
 import argparse
 import dataclasses
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -34,6 +35,11 @@ GRIDS = {
     "dapo": [
         *((16, 4, 6e-4, 1), (32, 4, 9e-4, 1), (32, 4, 5e-4, 2), (8, 4, 4e-4, 1)),
         *((32, 2, 8e-4, 1), (16, 2, 5e-4, 1), (16, 8, 6e-4, 1), (16, 4, 3e-4, 1)),
+    ],
+    # Two thirds of its groups are replayed.
+    "gfcr": [
+        *((64, 4, 6e-4, 1), (48, 4, 9e-4, 1), (64, 4, 1.2e-3, 1), (48, 4, 4e-4, 1)),
+        *((32, 4, 6e-4, 1), (32, 4, 3e-4, 1), (64, 3, 8e-4, 1), (96, 4, 9e-4, 1)),
     ],
 }
 BASELINES = "grpo", "dapo"
@@ -88,18 +94,35 @@ class Bench:
         return min(((method, setting) for method in methods for setting in GRIDS[method]), key=cost)
 
 
+def tune(bench: Bench, tasks: list[str], methods: list[str]) -> None:
+    for method in (each for each in GRIDS if each in methods):
+        for setting, task in itertools.product(GRIDS[method], tasks):
+            bench.run(task, method, setting, TUNING_SEEDS)
+
+
+def final(bench: Bench, tasks: list[str], methods: list[str]) -> None:
+    for task, rivals in itertools.product(tasks, (BASELINES, ("gfcr",))):
+        if set(rivals) & set(methods):
+            bench.run(task, *bench.best(task, rivals), REPORTED_SEEDS)
+
+
+def recipes(bench: Bench, tasks: list[str], methods: list[str]) -> None:
+    for task, method in itertools.product(tasks, methods):
+        if method not in GRIDS and (task == "sums" or method not in ONLY_ON_SUMS):
+            bench.run(task, method, bench.best(task, BASELINES)[1], REPORTED_SEEDS[:3])
+
+
 def main() -> None:
+    stages = {stage.__name__: stage for stage in (tune, final, recipes)}
+    names = [name for name in gfcr.recipes.__all__ if name != "Recipe"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("stages", nargs="+", choices=("tune",))
+    parser.add_argument("stages", nargs="+", choices=stages)
     parser.add_argument("--out", type=Path, required=True, help="for the runs and the results")
     parser.add_argument("--tasks", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--methods", nargs="+", help="only these")
+    parser.add_argument("--methods", nargs="+", choices=names, default=names, metavar="RECIPE")
     args = parser.parse_args()
-    bench = Bench(args.out)
-    for method in args.methods or GRIDS:
-        for task in args.tasks:
-            for setting in GRIDS[method]:
-                bench.run(task, method, setting, TUNING_SEEDS)
+    for stage in args.stages:
+        stages[stage](Bench(args.out), args.tasks, args.methods)
 
 
 if __name__ == "__main__":

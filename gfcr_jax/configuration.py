@@ -1,10 +1,14 @@
-"""The config's keys and their defaults. docs/configuration.md describes each."""
+"""The config's keys and defaults, and access by dotted name. docs/configuration.md describes each key."""
 
-from collections.abc import Iterator
+import contextlib
+import difflib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 from ml_collections.config_dict import placeholder
+
+from gfcr_jax.errors import UserError
 
 DEFAULT_LEARNING_RATE = 1e-6
 
@@ -111,3 +115,23 @@ def leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, ConfigDi
             yield from leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, config
+
+
+@contextlib.contextmanager
+def applied(config: ConfigDict, values: Mapping[str, Any]) -> Iterator[None]:
+    """Sets dotted keys for the length of the block. A copy would cut the references between keys."""
+    keys = dict(leaves(config))
+    with contextlib.ExitStack() as undo:
+        for key, value in values.items():
+            if key not in keys:
+                named = [each for each in keys if each.rpartition(".")[2] == key]
+                nearest = named or difflib.get_close_matches(key, keys, n=1)
+                raise UserError(f"The config has no key {key!r}.{''.join(f' Try {n}.' for n in nearest[:1])}")
+            section, name = keys[key], key.rpartition(".")[2]
+            undo.callback(section.__setitem__, name, section[name])
+            try:
+                section[name] = value
+            except TypeError:
+                kind = section.get_type(name).__name__
+                raise UserError(f"config.{key} takes values of the type {kind}, not {value!r}.") from None
+        yield

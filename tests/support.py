@@ -69,6 +69,7 @@ def make_context(spec, *, seed=0, step=1, decode=None, score=None, rows=None):
         host=make_host(ListRows(rows)),
         decode=decode,
         score=score,
+        embed=None,
     )
 
 

@@ -19,7 +19,12 @@ class BucketState(struct.PyTreeNode):
 
 @recorded
 def success_buckets(
-    share: float = 0.5, *, start_at: float = 0.35, width: float = 1.0, leave_room: int = 1
+    share: float = 0.5,
+    *,
+    start_at: float = 0.35,
+    width: float = 1.0,
+    leave_room: int = 1,
+    keep_failed: bool = False,
 ) -> Transform:
     """Fills part of each batch with prompts that were partly solved, most often those solved half the time.
 
@@ -35,6 +40,8 @@ def success_buckets(
         start_at: Nothing is bucketed until a step's success rate has exceeded this.
         width: The standard deviation of the weights, in rollouts.
         leave_room: Recalled groups sample this many rollouts fewer, for `replay.reuse_members` to make up.
+        keep_failed: Whether a prompt stays in its bucket when all its fresh rollouts fail, as in the paper.
+            Prompts solved once by luck then fill the buckets, and give nothing but negative advantages.
 
     Step 1 passes `start_at`, step 2 puts prompt 0 in a bucket, and step 3 recalls it with one rollout fewer:
 
@@ -72,9 +79,10 @@ def success_buckets(
         members, size = pool.closed[:, None] & pool.judged, context.spec.group_size
         judged, correct = members.sum(axis=1), (members & pool.correct).sum(axis=1)
         scaled = jnp.clip(jnp.round(correct * size / jnp.maximum(judged, 1)), 1, size - 1)
-        bucket = jnp.where(correct < judged, scaled, 0)
+        bucket = jnp.where((correct > 0) & (correct < judged), scaled, 0)
+        moves = state.started & ((correct if keep_failed else judged) > 0)
         return state.replace(
-            bucket=pool.by_prompt(state.bucket, state.started & (correct > 0), bucket),
+            bucket=pool.by_prompt(state.bucket, moves, bucket),
             tally=state.tally + jnp.stack([correct.sum(), judged.sum()]),
         )
 

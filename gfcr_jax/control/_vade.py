@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from gfcr_jax.control._beta import counts_after, draw_beta
 from gfcr_jax.core import Context, Mean, Metrics, Needs, Pool, Spec, Transform, recorded
 from gfcr_jax.errors import require_shares
 
-_TRIES = 3
 _MOST_INFORMATION = 0.15  # just above the maximum of p (1 - p)^2, so that a revisit comes first
 
 
@@ -56,7 +56,7 @@ def vade(*, sampled_decay: float = 0.2, idle_decay: float = 0.999, revisit: floa
         candidates = pool.candidates
         assert candidates is not None
         alpha, beta = state.successes[candidates.prompt_id] + 1, state.failures[candidates.prompt_id] + 1
-        rate = _draw_beta(context.key, alpha, beta)
+        rate = draw_beta(context.key, alpha, beta)
         metrics: Metrics = {"success_rate": Mean.of(alpha / (alpha + beta), where=candidates.allowed)}
         chance = revisit * candidates.limit / jnp.maximum(candidates.allowed.sum(), 1)
         at_random = jax.random.bernoulli(context.fold_in(1).key, chance, rate.shape)
@@ -65,16 +65,8 @@ def vade(*, sampled_decay: float = 0.2, idle_decay: float = 0.999, revisit: floa
         return state, pool.replace(candidates=candidates), metrics
 
     def observe(state: VadeState, pool: Pool, context: Context) -> VadeState:
-        rows = pool.closed & pool.judged.any(axis=1)
-
-        def add(counts: jax.Array, members: jax.Array) -> jax.Array:
-            return pool.by_prompt(counts, rows, sampled_decay * counts[pool.prompt_id] + members.sum(axis=1))
-
-        return VadeState(
-            successes=add(state.successes, pool.judged & pool.correct),
-            failures=add(state.failures, pool.judged & ~pool.correct),
-            sampled=pool.by_prompt(state.sampled, rows, True),
-        )
+        sampled = pool.by_prompt(state.sampled, pool.closed & pool.judged.any(axis=1), True)
+        return VadeState(*counts_after(pool, state.successes, state.failures, sampled_decay), sampled)
 
     def end_step(state: VadeState, context: Context) -> VadeState:
         decay = jnp.where(state.sampled, 1, idle_decay)
@@ -89,19 +81,3 @@ def vade(*, sampled_decay: float = 0.2, idle_decay: float = 0.999, revisit: floa
         observe=observe,
         end_step=end_step,
     )
-
-
-def _draw_beta(key: jax.Array, alpha: jax.Array, beta: jax.Array) -> jax.Array:
-    """Beta draws for parameters of 1 or more, as a ratio of Marsaglia and Tsang's gamma draws.
-
-    `jax.random.beta` loops until every draw is accepted, which for 10,000 prompts costs a fifth of a
-    quickstart step. Here at most one draw in 8,000 fails all its tries, and takes a central value.
-    """
-    d = jnp.stack([alpha, beta]) - 1 / 3
-    normal_key, uniform_key = jax.random.split(key)
-    x = jax.random.normal(normal_key, (_TRIES, *d.shape))
-    v = (1 + x / jnp.sqrt(9 * d)) ** 3
-    bound = x**2 / 2 + d * (1 - v + jnp.log(jnp.maximum(v, 1e-30)))
-    accepted = (v > 0) & (jnp.log(jax.random.uniform(uniform_key, x.shape)) < bound)
-    gamma = d * jnp.select(list(accepted), list(v), 1.0)
-    return gamma[0] / gamma.sum(axis=0)

@@ -11,6 +11,7 @@ from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, recorde
 from gfcr_jax.errors import require, require_shares
 
 Threshold = float | Callable[[jax.Array], ArrayLike]
+_ENOUGH_PROMPTS = 64  # to tell what share of them pass
 
 
 def _papers_threshold(step: jax.Array) -> jax.Array:
@@ -19,12 +20,15 @@ def _papers_threshold(step: jax.Array) -> jax.Array:
 
 def relative_variance(pool: Pool, members: jax.Array) -> jax.Array:
     """[R] For k of n correct, k (n - k) divided by its largest possible value."""
-    n, k = members.sum(axis=1), (members & pool.correct).sum(axis=1)
+    return _variance(members.sum(axis=1), (members & pool.correct).sum(axis=1))
+
+
+def _variance(n: jax.Array, k: jax.Array) -> jax.Array:
     return k * (n - k) / jnp.maximum(n * n // 4, 1)
 
 
 @recorded
-def drop_low_variance(threshold: Threshold = _papers_threshold) -> Transform:
+def drop_low_variance(threshold: Threshold = _papers_threshold, *, min_passing: float = 0.15) -> Transform:
     """Drops the groups whose outcomes vary too little.
 
         drop if k (n - k) / floor(n^2 / 4) < threshold, for k of n rollouts correct
@@ -38,6 +42,8 @@ def drop_low_variance(threshold: Threshold = _papers_threshold) -> Transform:
     Args:
         threshold: A share of the largest possible variance, or a function of the step that gives one. The
             default is 0.3 for 20 steps and then 0.8.
+        min_passing: While a smaller share of the prompts' latest groups reach the threshold, only flat groups
+            are dropped, since the rare successes are then all that there is to learn from. The paper has 0.
 
     The relative variances are 0.75 and 1, so one group is dropped and a third replaces it:
 
@@ -49,12 +55,16 @@ def drop_low_variance(threshold: Threshold = _papers_threshold) -> Transform:
     (1, 3)
     """
     threshold_at = _as_schedule("control.drop_low_variance", threshold)
+    require_shares("control.drop_low_variance", min_passing=min_passing)
 
     def apply(examined: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
         rows = pool.finished & pool.judged.any(axis=1) & ~pool.recalled
         rows &= examined + jnp.cumsum(rows) <= context.spec.batch_groups
         variance = relative_variance(pool, pool.valid & jnp.isfinite(pool.outcome))
-        pool = pool.drop(rows & (variance < threshold_at(context.step)))
+        least, history = threshold_at(context.step), context.history
+        passing = (_variance(history.samples, history.correct) >= least).sum(where=history.seen)
+        is_scarce = (history.seen.sum() >= _ENOUGH_PROMPTS) & (passing < min_passing * history.seen.sum())
+        pool = pool.drop(rows & (variance < least) & ~(is_scarce & (variance > 0)))
         return examined + rows.sum(), pool, {"variance": Mean.of(variance, where=rows)}
 
     return Transform(

@@ -10,7 +10,16 @@ from gfcr_jax.core._pool import Candidates, Pool, map_rows, overwrite_rows, star
 from gfcr_jax.core._prompts import OwnPrompts, PromptTable, Tasks
 from gfcr_jax.core._rollout import ENVIRONMENT_REWARD, Group, Rollout
 from gfcr_jax.core._spec import Needs, Spec
-from gfcr_jax.core._statistics import Mean, Metrics, group_mean, group_std, is_flat, standardise, top_members
+from gfcr_jax.core._statistics import (
+    Mean,
+    Metrics,
+    group_mean,
+    group_std,
+    is_flat,
+    pushed,
+    standardise,
+    top_members,
+)
 from gfcr_jax.core._status import GroupStatus, Origin, Status, is_written, is_written_or_shared
 from gfcr_jax.core._tasks import add_tasks, set_prompts, start_probes
 from gfcr_jax.core._transform import Drafter, Transform, Verifier, chain
@@ -48,6 +57,7 @@ __all__ = [
     "is_flat",
     "is_written",
     "is_written_or_shared",
+    "pushed",
     "recorded",
     "set_prompts",
     "standardise",

@@ -28,6 +28,11 @@ class Score(Protocol):
         """The current policy's log-probs and entropies, `[R, G, T]`, for `members[R, G]`; 0 elsewhere."""
 
 
+class Embed(Protocol):
+    def __call__(self, prompts: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:
+        """`[n, hidden]` The current policy's last hidden state after each prompt that `wanted[n]` marks."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
     """The last argument of a transform's `apply`, `observe` and `end_step`."""
@@ -45,6 +50,7 @@ class Context:
     host: Host
     decode: Decode
     score: Score
+    embed: Embed
 
     def fold_in(self, data: jax.Array | int) -> "Context":
         """The same context with an independent key."""

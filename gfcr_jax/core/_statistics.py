@@ -41,6 +41,16 @@ def top_members(values: jax.Array, where: jax.Array, count: ArrayLike) -> jax.Ar
     return where & (jnp.argsort(order, axis=-1) < jnp.asarray(count)[..., None])
 
 
+def pushed(recent: jax.Array, values: jax.Array, where: jax.Array) -> jax.Array:
+    """`recent[n]` with the marked `values[R]` put at its front. The oldest fall off its end.
+
+    >>> pushed(jnp.array([1, 2, 3]), jnp.array([7, 8]), jnp.array([False, True])).tolist()
+    [8, 1, 2]
+    """
+    (newest_first,) = jnp.nonzero(jnp.append(where, jnp.ones(len(recent), bool)), size=len(recent))
+    return jnp.append(values, recent)[newest_first]
+
+
 class Mean(struct.PyTreeNode):
     """An average that stays exact when rounds of different sizes are added up.
 

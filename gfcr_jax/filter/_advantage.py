@@ -1,11 +1,22 @@
-"""Advantages for whole rollouts: GRPO, Dr. GRPO, RLOO, and plain imitation."""
+"""Advantages for whole rollouts: GRPO, Dr. GRPO, RLOO, plain imitation, and one contrasting pair."""
 
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Metrics, Pool, Spec, Transform, group_mean, is_flat, recorded, standardise
+from gfcr_jax.core import (
+    Context,
+    Metrics,
+    Pool,
+    Spec,
+    Transform,
+    group_mean,
+    is_flat,
+    recorded,
+    standardise,
+    top_members,
+)
 from gfcr_jax.errors import require
 
 
@@ -64,14 +75,7 @@ def group_advantage(
         advantage = jnp.stack([relative(pool.reward, members) for members in sets]).sum(axis=0)
         return state, pool.add_advantage(advantage[..., None]), {}
 
-    def init(spec: Spec) -> tuple:
-        require(
-            spec.members > 1,
-            "batch.group_size is 1, and a rollout alone in its group has no advantage. Use 2 or more.",
-        )
-        return ()
-
-    return Transform(name="group_advantage", phase="advantage", init=init, apply=apply)
+    return Transform(name="group_advantage", phase="advantage", init=_require_groups, apply=apply)
 
 
 @recorded
@@ -94,3 +98,44 @@ def imitate_correct() -> Transform:
         return state, pool.add_advantage(1.0 * pool.correct[..., None]).replace(weight=weight), {}
 
     return Transform(name="imitate_correct", phase="advantage", apply=apply)
+
+
+@recorded
+def best_and_worst() -> Transform:
+    """Trains on two members of each group: up with the best reward, and down with the worst.
+
+        advantage = +-(best - mean) / (best - worst)
+
+    With right and wrong answers that is one less the success rate, so a rare success counts the most. The
+    other members leave the loss. Ties go to the earlier.
+
+    Paper: This library's own design, after "Not All Rollouts are Useful: Down-Sampling Rollouts in LLM
+    Reinforcement Learning", https://arxiv.org/abs/2504.13818
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> batch, _ = ScriptedRun(gfcr.filter.best_and_worst(), outcomes=[[0, 0, 1, 0]]).step()
+    >>> by_prompt(batch, batch.advantage), by_prompt(batch, batch.weight)
+    ({0: [-0.75, 0.0, 0.75, 0.0]}, {0: [1.0, 0.0, 1.0, 0.0]})
+    """
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        best, worst = (top_members(sign * pool.reward, pool.valid, 1) for sign in (1, -1))
+        high, mean, low = (group_mean(pool.reward, members) for members in (best, pool.valid, worst))
+        size = jnp.where(high > low, (high - mean) / (high - low), 0)
+        weight = jnp.where(pool.finished[:, None] & ~(best | worst), 0, pool.weight)
+        return (
+            state,
+            pool.add_advantage((size[:, None] * (1.0 * best - worst))[..., None]).replace(weight=weight),
+            {},
+        )
+
+    return Transform(name="best_and_worst", phase="advantage", init=_require_groups, apply=apply)
+
+
+def _require_groups(spec: Spec) -> tuple:
+    require(
+        spec.members > 1,
+        "batch.group_size is 1, and a rollout alone in its group has no advantage. Use 2 or more.",
+    )
+    return ()

@@ -3,7 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, recorded
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, pushed, recorded
+from gfcr_jax.errors import require_shares
+
+_RECENT_GROUPS = 128
 
 
 @recorded
@@ -33,17 +36,14 @@ def thinking_advantage(end: str = "</think>", *, bonus: float = 0.05) -> Transfo
     {0: [0.55, 0.5, -0.45, -0.5]}
     """
 
-    def skipped(pool: Pool, context: Context) -> jax.Array:
-        return (pool.length > 0) & (pool.tokens[..., 0] == context.host.tokenizer.encode(end)[0])
-
     def reference_of(reference: jax.Array, pool: Pool, context: Context) -> jax.Array:
-        thought = pool.judged & ~skipped(pool, context)
+        thought = pool.judged & ~_skipped(pool, context, end)
         counted = jnp.where(thought.any(axis=1, keepdims=True), thought, pool.judged)
         stored = reference[pool.prompt_id]  # NaN before the prompt's first group
         return jnp.where(jnp.isnan(stored), group_mean(pool.correct, counted), stored)
 
     def apply(reference: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
-        members, direct = pool.finished[:, None] & pool.valid, skipped(pool, context)
+        members, direct = pool.finished[:, None] & pool.valid, _skipped(pool, context, end)
         shaping = pool.reward - pool.correct
         advantage = shaping - group_mean(shaping, members)[:, None]
         advantage += pool.correct - reference_of(reference, pool, context)[:, None] + bonus * direct
@@ -65,3 +65,49 @@ def thinking_advantage(end: str = "</think>", *, bonus: float = 0.05) -> Transfo
         apply=apply,
         observe=observe,
     )
+
+
+@recorded
+def guard_thinking(end: str = "</think>", *, least_share: float = 0.3) -> Transform:
+    """Stops rewarding rollouts that do not think, while they are far less often correct than those that do.
+
+    Their successes are then luck. They are short, so in a loss averaged by rollout they would drown the
+    signal of the others. It does nothing for a model that can answer a fair share of the prompts at once.
+
+    Paper: This library's own design.
+
+    Args:
+        end: The text with which a rollout that does not think begins.
+        least_share: The accuracy that they need, over the last 128 groups, as a share of the others'.
+
+    The first and third rollouts skip their reasoning and are always wrong, so they lose even their bonus:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> parts = gfcr.control.think_or_not(), gfcr.filter.thinking_advantage(), gfcr.filter.guard_thinking()
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[0, 1, 0, 1], [0, 0, 0, 0]]).step()
+    >>> by_prompt(batch, batch.advantage)
+    {0: [-0.95, 0.0, -0.95, 0.0], 1: [0.0, 0.0, 0.0, 0.0]}
+    """
+    require_shares("filter.guard_thinking", least_share=least_share)
+
+    def apply(recent: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
+        members, direct = pool.finished[:, None] & pool.judged, _skipped(pool, context, end)
+        kinds = members & direct, members & ~direct
+        margin = group_mean(pool.correct, kinds[0]) - least_share * group_mean(pool.correct, kinds[1])
+        recent = pushed(recent, margin, kinds[0].any(axis=1) & kinds[1].any(axis=1))
+        acts = jnp.nanmean(recent) < 0
+        advantage = jnp.where((acts & kinds[0])[..., None], jnp.minimum(pool.advantage, 0), pool.advantage)
+        return recent, pool.replace(advantage=advantage), {"acting": Mean.of(acts)}
+
+    return Transform(
+        name="guard_thinking",
+        phase="advantage",
+        init=lambda spec: jnp.full(_RECENT_GROUPS, jnp.nan),
+        apply=apply,
+    )
+
+
+def _skipped(pool: Pool, context: Context, end: str) -> jax.Array:
+    """[R, G] The rollouts that did not think."""
+    return (pool.length > 0) & (pool.tokens[..., 0] == context.host.tokenizer.encode(end)[0])

@@ -2,6 +2,8 @@
 
 import math
 
+import jax.numpy as jnp
+
 from gfcr_jax.core import Context, Metrics, Needs, Pool, Spec, Transform, recorded
 from gfcr_jax.errors import require
 
@@ -10,7 +12,12 @@ _MOST_ROUNDS = 4  # that refilling cuts a step into; each one calls the rewards 
 
 @recorded
 def april(
-    oversample: float = 2.0, *, refresh_kv: bool = False, max_age: int | None = None, refill: bool = True
+    oversample: float = 2.0,
+    *,
+    refresh_kv: bool = False,
+    max_age: int | None = None,
+    refill: bool = True,
+    round_size: float = 0.0,
 ) -> Transform:
     """Launches more groups than the batch needs, and stops decoding as soon as the batch is full.
 
@@ -31,6 +38,9 @@ def april(
             because a limit biases training towards short rollouts.
         refill: Whether new groups may start in the middle of a step, which the paper's do not. It needs an
             `oversample` above 1.
+        round_size: The fewest groups that finish before decoding pauses for the rest of the chain, as a
+            multiple of the batch. Raise it if the chain drops or reopens most groups, since a step would
+            otherwise take many short rounds.
 
     Prompt 0 fills the first batch after two tokens. Prompt 1 gets its third token from the next policy:
 
@@ -45,6 +55,10 @@ def april(
     """
     require(oversample >= 1, f"generate.april: oversample must be at least 1, not {oversample}.")
     require(max_age is None or max_age >= 0, f"generate.april: max_age must be 0 or more, not {max_age}.")
+    require(
+        0 <= round_size <= oversample,
+        f"generate.april: round_size must be from 0 to oversample ({oversample}), not {round_size}.",
+    )
     refills = refill and oversample > 1
 
     def needs(spec: Spec) -> Needs:
@@ -56,7 +70,8 @@ def april(
         if max_age is not None:
             pool = pool.abandon(pool.running & (pool.age > max_age))
         groups = context.spec.batch_groups
-        refill_at = math.ceil(groups / _MOST_ROUNDS) if refills else None
-        return state, context.decode(pool, until_groups=groups - pool.ready.sum(), refill_at=refill_at), {}
+        fewest, missing = math.ceil(round_size * groups), groups - pool.ready.sum()
+        refill_at = max(math.ceil(groups / _MOST_ROUNDS), fewest) if refills else None
+        return state, context.decode(pool, until_groups=jnp.maximum(missing, fewest), refill_at=refill_at), {}
 
     return Transform(name="april", phase="generate", needs=needs, apply=apply)

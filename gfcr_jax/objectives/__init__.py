@@ -2,7 +2,7 @@
 
 from gfcr_jax.objectives._losses import cispo, dapo, dr_grpo, grpo, gspo
 from gfcr_jax.objectives._objective import Batch, Correction, Objective, has_kl
-from gfcr_jax.objectives._off_policy import adaptthink, exgrpo, remix, repo
+from gfcr_jax.objectives._off_policy import adaptthink, exgrpo, remix, repo, tapered
 
 __all__ = [
     "Batch",
@@ -16,4 +16,5 @@ __all__ = [
     "gspo",
     "remix",
     "repo",
+    "tapered",
 ]

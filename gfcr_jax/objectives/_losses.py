@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax.core import recorded
-from gfcr_jax.errors import require
+from gfcr_jax.errors import require, require_shares
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
 TokenLoss = tuple[jax.Array, dict[str, jax.Array]]
@@ -141,7 +141,7 @@ def gspo(clip_low: float = 3e-4, clip_high: float = 4e-4) -> Objective:
 
 
 @recorded
-def cispo(cap: float = 5.0) -> Objective:
+def cispo(cap: float = 5.0, floor: float = 0.5) -> Objective:
     """Weights the policy gradient by a capped ratio, so that a capped token still has a gradient.
 
         r = exp(logprobs - old_logprobs), and A is the advantage
@@ -153,6 +153,8 @@ def cispo(cap: float = 5.0) -> Objective:
 
     Args:
         cap: The largest ratio.
+        floor: A token with A < 0 has no gradient once r is below this. Later minibatches could otherwise push
+            it down without limit. The paper has 0, and at its learning rate hardly any r falls so far.
 
     The ratios are 1.1 and 1.5, so the two tokens' gradients are -1.1 / 2 and -1.2 / 2:
 
@@ -171,10 +173,13 @@ def cispo(cap: float = 5.0) -> Objective:
     [-0.55, -0.6]
     """
     require(cap >= 1, f"objectives.cispo: cap is the largest ratio itself, so at least 1, not {cap}.")
+    require_shares("objectives.cispo", floor=floor)
 
     def token_loss(batch: Batch) -> TokenLoss:
         r = jax.lax.stop_gradient(token_ratio(batch))
-        return -jnp.minimum(r, cap) * batch.advantage * batch.logprobs, {CLIPPED: r > cap}
+        is_floored = (r < floor) & (batch.advantage < 0)
+        weight = jnp.where(is_floored, 0, jnp.minimum(r, cap))
+        return -weight * batch.advantage * batch.logprobs, {CLIPPED: (r > cap) | is_floored}
 
     return Objective(token_loss=token_loss, average="token", needs_advantage=True)
 

@@ -8,6 +8,8 @@ from gfcr_jax.errors import require
 from gfcr_jax.objectives._losses import TokenLoss, clipped, rollout_ratio, token_ratio
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
+_EVERY_TRAINED_ORIGIN = Origin.SAMPLED, Origin.REPLAYED, Origin.STEERED
+
 
 @recorded
 def repo(clip_low: float = 0.2, clip_high: float = 0.2) -> Objective:
@@ -119,8 +121,49 @@ def remix(clip: float = 0.2) -> Objective:
     return Objective(
         token_loss=token_loss,
         needs_advantage=True,
-        corrects=(Origin.SAMPLED, Origin.REPLAYED, Origin.STEERED),
+        corrects=_EVERY_TRAINED_ORIGIN,
     )
+
+
+@recorded
+def tapered(cap: float = 1.0) -> Objective:
+    """A policy gradient in which a token counts less once it has become less likely, and never more.
+
+        w = exp(logprobs - behaviour_logprobs), and A is the advantage
+        token loss = -stop_gradient(min(w, cap)) x A x logprobs
+        loss = sum(token losses) / tokens
+
+    A larger cap would train a replayed success the harder the better it is already known.
+
+    Paper: "Tapered Off-Policy REINFORCE: Stable and efficient reinforcement learning for LLMs",
+    https://arxiv.org/abs/2503.14286
+
+    Args:
+        cap: The largest weight.
+
+    The tokens have w = 0.5 and w = 2, so their gradients are -0.5 / 2 and -1 / 2:
+
+    >>> import gfcr_jax as gfcr
+    >>> import jax
+    >>> import numpy as np
+    >>> new, behaviour = np.log([[0.2, 0.8]]), np.log([[0.4, 0.4]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=new, behaviour_logprobs=behaviour, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> objective = gfcr.objectives.tapered()
+    >>> gradient = jax.grad(lambda logprobs: objective.loss(batch.replace(logprobs=logprobs))[0])(new)
+    >>> [round(each, 2) for each in gradient[0].tolist()]
+    [-0.25, -0.5]
+    """
+    require(cap >= 1, f"objectives.tapered: cap is the largest weight, so at least 1, not {cap}.")
+
+    def token_loss(batch: Batch) -> TokenLoss:
+        w = jax.lax.stop_gradient(ratio(batch.logprobs, batch.behaviour_logprobs))
+        return -jnp.minimum(w, cap) * batch.advantage * batch.logprobs, {}
+
+    return Objective(token_loss=token_loss, needs_advantage=True, corrects=_EVERY_TRAINED_ORIGIN)
 
 
 @recorded

@@ -17,7 +17,7 @@ def greso(config: ConfigDict) -> Recipe:
     Paper: "Act Only When It Pays: Efficient Reinforcement Learning for LLM Reasoning via Selective Rollouts",
     https://arxiv.org/abs/2506.02177
     """
-    return dapo(config).add(control.greso())
+    return dapo(config).add(control.greso(), control.keep_breadth())
 
 
 def vade(config: ConfigDict) -> Recipe:
@@ -26,8 +26,42 @@ def vade(config: ConfigDict) -> Recipe:
     Paper: "VADE: Variance-Aware Dynamic Sampling via Online Sample-Level Difficulty Estimation for Multimodal
     RL", https://arxiv.org/abs/2511.18902
     """
-    # The paper has revisit=0, with which the quickstart's model forgets the prompts that it had solved.
-    return grpo(config).add(control.vade(revisit=0.25))
+    return grpo(config).add(control.vade(), control.keep_breadth())
+
+
+def mopps(config: ConfigDict) -> Recipe:
+    """GRPO on the prompts whose success rate Thompson sampling puts nearest a half.
+
+    Paper: "Can Prompt Difficulty be Online Predicted for Accelerating RL Finetuning of Reasoning Models?",
+    https://arxiv.org/abs/2507.04632
+    """
+    return grpo(config).add(control.mopps(), control.keep_breadth())
+
+
+def speed_rl(config: ConfigDict) -> Recipe:
+    """Samples a third of each group, and the rest only if that has both a right and a wrong answer.
+
+    Paper: "SPEED-RL: Faster Training of Reasoning Models via Online Curriculum Learning",
+    https://arxiv.org/abs/2506.09016
+    """
+    rollouts = chain(
+        control.initial_size(max(round(config.batch.group_size / 3), 2)),
+        generate.april(4, round_size=2),  # most groups in flight are small, and most are dropped
+        filter.reward(config.reward),
+        control.screen_mixed(),
+        filter.group_advantage(),
+    )
+    return Recipe(rollouts, objectives.dapo())
+
+
+def dots(config: ConfigDict) -> Recipe:
+    """Chooses prompts by a predictor, and replays recent groups that were not flat as half of each batch.
+
+    Paper: "Improving Data Efficiency for LLM Reinforcement Fine-tuning Through Difficulty-targeted Online
+    Data Selection and Rollout Replay", https://arxiv.org/abs/2506.05316
+    """
+    recent = replay.reuse_groups(0.5, max_age=4, only_mixed=True, capacity=config.replay.capacity)
+    return Recipe(grpo(config).chain, objectives.repo()).add(recent, control.predict_mixed())
 
 
 def vcrl(config: ConfigDict) -> Recipe:
@@ -47,20 +81,15 @@ def sec(config: ConfigDict) -> Recipe:
     return grpo(config).add(control.category_bandit(config.data.category_column))
 
 
-def with_half_groups(recipe: Recipe, config: ConfigDict) -> Recipe:
-    """The recipe, sampling half of each group first, and the rest only if none is correct."""
-    size = config.batch.group_size
-    stage = math.ceil(size / 2)
-    return recipe.add(control.initial_size(stage), control.grow_groups(stage, size))
-
-
 def ar3po(config: ConfigDict) -> Recipe:
     """Samples half a group, and the rest if none is correct. If all fail, reuses an earlier correct answer.
 
     Paper: "Improving Sampling Efficiency in RLVR through Adaptive Rollout and Response Reuse",
     https://arxiv.org/abs/2509.25808
     """
-    return with_half_groups(grpo(config), config).add(replay.reuse_correct(capacity=config.replay.capacity))
+    size = config.batch.group_size
+    stage, earlier = math.ceil(size / 2), replay.reuse_correct(capacity=config.replay.capacity)
+    return grpo(config).add(control.initial_size(stage), control.grow_groups(stage, size), earlier)
 
 
 def reinforce_ada(config: ConfigDict) -> Recipe:
@@ -106,5 +135,6 @@ def adaptthink(config: ConfigDict) -> Recipe:
         generate.sync(),
         filter.reward(config.reward),
         filter.thinking_advantage(config.reasoning.end),
+        filter.guard_thinking(config.reasoning.end),
     )
     return Recipe(rollouts, objectives.adaptthink())

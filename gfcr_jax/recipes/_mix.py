@@ -2,16 +2,25 @@
 
 from ml_collections import ConfigDict
 
-from gfcr_jax.recipes._basic import april
-from gfcr_jax.recipes._control import with_half_groups
+from gfcr_jax import control, filter, generate, objectives, replay
+from gfcr_jax.core import chain
 from gfcr_jax.recipes._recipe import Recipe
-from gfcr_jax.recipes._replay import with_early_replay
 
 
 def gfcr(config: ConfigDict) -> Recipe:
-    """A mix of partial rollouts, AR3PO's half groups, and ReMix's replay and loss.
+    """Screens each prompt with one rollout, trains on a right and a wrong answer, and replays the right one.
 
     Paper: This library's own design.
     """
-    # Replay stops early, because the quickstart's accuracy otherwise stays near or under 0.5.
-    return with_early_replay(with_half_groups(april(config), config), config)
+    rollouts = chain(
+        control.retire_solved(revisit=0.25),
+        control.initial_size(1),
+        replay.reuse_groups(2 / 3, max_age=30, capacity=config.replay.capacity),
+        generate.april(4, round_size=2),  # most groups in flight have one rollout, and most are dropped
+        filter.reward(config.reward),
+        control.screen_promising(),
+        control.drop_flat(),
+        filter.mask_replayed_failures(),
+        filter.best_and_worst(),
+    )
+    return Recipe(rollouts, objectives.tapered())

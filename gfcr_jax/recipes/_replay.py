@@ -38,14 +38,7 @@ def exgrpo(config: ConfigDict) -> Recipe:
         capacity=config.replay.capacity,
     )
     recipe = Recipe(dr_grpo(config).chain, objectives.exgrpo())
-    # The paper has revisit=0, with which the quickstart's model forgets the prompts that it had solved.
-    return recipe.add(control.retire_solved(revisit=0.25), control.success_buckets(), experience)
-
-
-def with_early_replay(recipe: Recipe, config: ConfigDict) -> Recipe:
-    """The recipe's chain, with ReMix's replay and objective."""
-    recent = replay.reuse_groups(until_step=100, capacity=config.replay.capacity)
-    return Recipe(recipe.chain, objectives.remix(), minibatches=2).add(recent)
+    return recipe.add(control.retire_solved(), control.success_buckets(), control.keep_breadth(), experience)
 
 
 def remix(config: ConfigDict) -> Recipe:
@@ -54,7 +47,8 @@ def remix(config: ConfigDict) -> Recipe:
     Paper: "Squeeze the Soaked Sponge: Efficient Off-policy Reinforcement Finetuning for Large Language
     Model", https://arxiv.org/abs/2507.06892
     """
-    return with_early_replay(grpo(config), config)
+    recent = replay.reuse_groups(until_step=100, capacity=config.replay.capacity)
+    return Recipe(grpo(config).chain, objectives.remix(), minibatches=2).add(recent)
 
 
 def segment_replay(config: ConfigDict) -> Recipe:
@@ -75,6 +69,12 @@ def star(config: ConfigDict) -> Recipe:
     """
     retry = replay.retry_with_hint(config.reasoning.hint)
     return Recipe(
-        chain(generate.sync(), filter.reward(config.reward), retry, filter.imitate_correct()),
+        chain(
+            generate.sync(),
+            filter.reward(config.reward),
+            retry,
+            filter.guard_hints(),
+            filter.imitate_correct(),
+        ),
         objectives.dapo(),
     )

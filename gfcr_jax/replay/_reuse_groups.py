@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, recorded
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, is_flat, recorded
 from gfcr_jax.errors import require, require_shares
 from gfcr_jax.replay._store import DEFAULT_CAPACITY, Store
 
@@ -16,7 +16,12 @@ class GroupsState(struct.PyTreeNode):
 
 @recorded
 def reuse_groups(
-    share: float = 0.4, *, max_age: int = 2, until_step: int | None = None, capacity: int = DEFAULT_CAPACITY
+    share: float = 0.4,
+    *,
+    max_age: int = 2,
+    until_step: int | None = None,
+    only_mixed: bool = False,
+    capacity: int = DEFAULT_CAPACITY,
 ) -> Transform:
     """Fills a share of each batch with groups that recent steps sampled and kept, chosen at random.
 
@@ -31,6 +36,7 @@ def reuse_groups(
         share: The share of the batch to replay. At least one group is always fresh.
         max_age: Steps for which a group can be replayed.
         until_step: The last step with replay; after it training is on-policy. None never stops.
+        only_mixed: Store no flat group, as in DOTS. A chain with `control.drop_flat` keeps none anyway.
         capacity: Tokens that the store holds; the oldest are overwritten.
 
     Step 2 replays one of its two groups, so it samples half as many tokens:
@@ -68,6 +74,8 @@ def reuse_groups(
 
     def observe(state: GroupsState, pool: Pool, context: Context) -> GroupsState:
         kept = pool.finished[:, None] & pool.fresh & jnp.isfinite(pool.score)
+        if only_mixed:
+            kept &= ~is_flat(pool.score, kept)[:, None]
         return state.replace(store=state.store.add(pool, kept, context.step))
 
     return Transform(

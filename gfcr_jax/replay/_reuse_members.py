@@ -75,6 +75,7 @@ def reuse_members(
         rows = fresh.any(axis=1) & ((stored.length > 0).sum(axis=1) >= min_stored)
         rows &= pool.recalled | (not recalled_only)
         offered = rows[:, None] & (stored.length > 0)
+        offered_tokens = stored.length.sum(axis=1, where=offered)
         priority = to_retrieve(_only(stored, offered), context.fold_in(0)).astype(jnp.float32)
         chosen = top_members(priority, offered & (priority > -jnp.inf), count or context.spec.group_size)
 
@@ -93,6 +94,8 @@ def reuse_members(
             "expired": expired,
             "held": Mean.of(state.live.sum()),
         }
+        if retrieve == "lowest_entropy":
+            metrics["probed_tokens"] = offered_tokens.sum(where=offered.sum(axis=1) > 1)
         return state, pool, metrics
 
     return Transform(

@@ -1,6 +1,7 @@
 """The step: rounds of the chain until a batch is ready, then the update. One jitted program."""
 
 import dataclasses
+import functools
 import threading
 from typing import Any
 
@@ -89,6 +90,7 @@ class Sampler:
                 poll_every=self.poll_every,
             ),
             score=score,
+            embed=functools.partial(self.forward.after_prompts, model),
         )
 
 

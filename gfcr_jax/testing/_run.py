@@ -36,7 +36,8 @@ class ScriptedRun:
 
     A correct rollout repeats the token `RIGHT` (1), and any other `WRONG` (2), so host code reads texts such
     as "1 1 1". Step n samples with the policy version n - 1 and log-probs of -0.1 n. `context.score` gives
-    log-probs of -0.5, and each token's id as its entropy.
+    log-probs of -0.5, and each token's id as its entropy. `context.embed` gives the low 8 bits of the
+    prompt's id.
 
     Args:
         *transforms: Or chains. `generate.sync()` and `filter.group_advantage()` are added if they have
@@ -137,6 +138,7 @@ class ScriptedRun:
             host=self.host,
             decode=_stand_ins.Ticker(self._outcomes, self._lengths, step, self.spec.needs.pause_every),
             score=_stand_ins.score,
+            embed=_stand_ins.embed,
         )
         state, batch, metrics = self.collector.collect(state, context)
         return state, batch, {name: m.value if isinstance(m, Mean) else m for name, m in metrics.items()}

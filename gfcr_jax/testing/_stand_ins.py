@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Metrics, Origin, Pool, Status, Transform, Verifier
+from gfcr_jax.core import Context, Metrics, Origin, Pool, PromptTable, Status, Transform, Verifier
 
 RIGHT, WRONG = 1, 2
 """The token that a correct rollout repeats, and the one that any other does."""
@@ -79,6 +79,11 @@ def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`Context.score`: log-probs of -0.5, and each token's id as its entropy."""
     inside = members[..., None] & pool.token_mask
     return jnp.where(inside, -0.5, 0), jnp.where(inside, pool.tokens, 0.0)
+
+
+def embed(prompts: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:
+    """`Context.embed`: each of the id's low bits as -1 or 1."""
+    return jnp.where(wanted[:, None], 2.0 * (prompt_id[:, None] >> jnp.arange(8) & 1) - 1, 0)
 
 
 @dataclasses.dataclass(frozen=True)

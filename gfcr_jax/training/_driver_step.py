@@ -66,7 +66,7 @@ class DriverStep:
         self._frozen: dict[jax.Device, Params] = {}
         self._jit_begin, self._jit_score = jax.jit(self._begin), jax.jit(self._score)
         self._jit_open, self._jit_close = jax.jit(self._open), jax.jit(self._close)
-        self._jit_end = jax.jit(self._end, donate_argnums=0)
+        self._jit_end, self._jit_embed = jax.jit(self._end, donate_argnums=0), jax.jit(self._embed)
 
     def forget(self) -> None:
         self._follows_state = False
@@ -95,6 +95,10 @@ class DriverStep:
             with jax.disable_jit(False):
                 return self._jit_score(inputs, pool, members)
 
+        def embed(table: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:
+            with jax.disable_jit(False):
+                return self._jit_embed(inputs, table, prompt_id, wanted)
+
         context = Context(
             spec=self.sampler.spec,
             key=key,
@@ -105,6 +109,7 @@ class DriverStep:
             host=self.sampler.host,
             decode=scheduler,
             score=score,
+            embed=embed,
         )
         places = _shardings(first).replace(rollouts=shardings.rollouts)
         progress = jax.device_put(first, places)
@@ -184,6 +189,9 @@ class DriverStep:
 
     def _score(self, inputs: _Inputs, pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.program.context(*inputs).score(pool, members)
+
+    def _embed(self, inputs: _Inputs, *arguments: Any) -> jax.Array:
+        return self.program.context(*inputs).embed(*arguments)
 
     def _end(
         self, state: State, policy: Policy, prompts: PromptTable, progress: Progress, usage: Usage

@@ -17,6 +17,7 @@ from gfcr_jax.cluster.agreement import any_process
 from gfcr_jax.errors import Interrupted, StepFailed, UserError
 from gfcr_jax.reporting import COMPILED, Diagnosis, Goal, Sinks, spent_tokens
 from gfcr_jax.training._evaluator import evaluation_metrics
+from gfcr_jax.training._former_mix import mix_as_saved
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._run import Run
 from gfcr_jax.training._signals import Signals
@@ -57,6 +58,13 @@ def train_in(
     other settings is refused. A run of a comparison has a `goal`, which may end it sooner.
     """
     folder = RunFolder(workdir)
+    with mix_as_saved(config, folder):
+        return _train(config, folder, owns_process=owns_process, may_change=may_change, goal=goal)
+
+
+def _train(
+    config: ConfigDict, folder: RunFolder, *, owns_process: bool, may_change: bool, goal: Goal | None
+) -> StepLog:
     earlier = folder.saved_identity()
     job = Job(config, began=earlier.began if earlier else None)
     sinks = Sinks(config.log.sinks)

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from gfcr_jax.checkpoint import open_run, restore_stores
+from gfcr_jax.checkpoint import RunFolder, open_run, restore_stores
 from gfcr_jax.errors import require
+from gfcr_jax.training._former_mix import mix_as_saved
 from gfcr_jax.training._job import Job
 
 
@@ -26,7 +27,8 @@ def stored_rollouts(config: ConfigDict, workdir: str | os.PathLike[str]) -> Iter
         transform's state is listed if it has a method `listing(host)`, which yields dicts with a
         `prompt_id` and a `step`.
     """
-    job = Job(config)
+    with mix_as_saved(config, RunFolder(workdir)):
+        job = Job(config)
     folder, identity, checkpoint = open_run(workdir, "rollouts")
     require(
         identity.data_fingerprint == job.data_fingerprint,

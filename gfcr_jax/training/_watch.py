@@ -10,6 +10,7 @@ _log = logging.getLogger("gfcr_jax")
 _TOTALS = ("tokens/generated", "tokens/trained", "rollouts/generated")
 _STEPS_BETWEEN_WARNINGS = 100
 _STEPS_TO_FIRST_USE = 50
+_NOTHING_TO_SCREEN = "Groups start at their full size. Add control.initial_size."
 # Parts that the rest of a chain can leave with nothing to do: a count of their work, the epoch from which to
 # expect some, and what to look at.
 _EASILY_UNUSED = {
@@ -17,6 +18,8 @@ _EASILY_UNUSED = {
         0,
         "No group fell short, or groups start at its max_size. Raise that, or use control.initial_size.",
     ),
+    "screen_mixed/screened": (0, _NOTHING_TO_SCREEN),
+    "screen_promising/screened": (0, _NOTHING_TO_SCREEN),
     "retry_with_hint/groups": (
         0,
         "No group was all wrong, or the rows gave no hint, or none fitted: see its `no_room` and `overlong`.",

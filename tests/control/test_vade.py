@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 import gfcr_jax as gfcr
-from gfcr_jax.control._vade import _draw_beta
+from gfcr_jax.control._beta import draw_beta
 from gfcr_jax.core import Candidates, Pool
 from gfcr_jax.testing import ScriptedRun
 from tests.support import coin, finished_pool, make_context, make_spec, scripted
@@ -67,5 +67,5 @@ def test_a_share_of_the_admissions_goes_to_random_prompts():
 
 @pytest.mark.parametrize(("alpha", "beta"), [(1, 1), (1, 11), (6.4, 5.2), (300, 2)])
 def test_the_draws_follow_the_beta_distribution(alpha, beta):
-    draws = _draw_beta(jax.random.key(0), jnp.full(20_000, alpha * 1.0), jnp.full(20_000, beta * 1.0))
+    draws = draw_beta(jax.random.key(0), jnp.full(20_000, alpha * 1.0), jnp.full(20_000, beta * 1.0))
     assert scipy.stats.kstest(np.asarray(draws), scipy.stats.beta(alpha, beta).cdf).pvalue > 0.001

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gfcr_jax import models
-from gfcr_jax.attention import packed_attention
-from gfcr_jax.core import Pool, PromptTable
+from gfcr_jax.attention import Packing, packed_attention
+from gfcr_jax.core import Pool, PromptTable, Spec
 from gfcr_jax.engine import Truncation
 from gfcr_jax.models import ONE_DEVICE, Layout, ScannedDecoder, Sums
 from gfcr_jax.step._forward import _packing
@@ -84,18 +84,8 @@ class PackedForward:
         carry: tuple[Tables, Sums],
     ) -> tuple[Tables, Sums]:
         """Writes the wanted tokens of pass number `which` into the tables. Differentiable in the sums."""
-        (tables, sums), layout, shards = carry, self.layout, self.layout.ways("tokens")
-        by_shard = jax.vmap(lambda index: _packing.build(pool, prompts, plan, index, form.tokens))
-        tokens, rows, packed = layout.constrain(
-            jax.tree.map(jnp.ravel, by_shard(which * shards + jnp.arange(shards))), "tokens"
-        )
-
-        def attend(window: int | None, *qkv: jax.Array) -> jax.Array:
-            local = functools.partial(packed_attention, window=window, implementation=form.attention)
-            heads = "tokens", "heads"
-            return layout.per_shard(local, (heads, heads, heads, ("tokens",)), heads)(*qkv, packed)
-
-        hidden, sums = model.hidden(tokens, packed.positions, attend, sums, remat=form.remat)
+        (tables, sums), layout = carry, self.layout
+        hidden, rows, packed, sums = self._hidden(model, pool, prompts, plan, form, which, sums)
         token = rows, packed.member, jnp.maximum(packed.index, 0)
         predicts = (packed.index >= 0) & wanted.at[token].get(mode="clip")
         logprobs, entropy, head_sums = head_logprobs(
@@ -121,3 +111,48 @@ class PackedForward:
         start: tuple[Tables, Sums] = (zeros, zeros), {}
         with models.full_precision(model.head().dtype):
             return self.over_passes(plan, fill, start)[0]
+
+    def after_prompts(
+        self, model: models.Decoder, prompts: PromptTable, prompt_id: jax.Array, wanted: jax.Array
+    ) -> jax.Array:
+        """[n, hidden] The last hidden state of each prompt that `wanted[n]` marks; 0 for the others."""
+        # The input that predicts a response's first token is its prompt's last.
+        sizes = dict.fromkeys(
+            ("steps", "num_prompts", "group_size", "max_prompt_tokens", "max_new_tokens"), 1
+        )
+        pool = Pool.empty(Spec(batch_groups=len(wanted), **sizes))
+        pool = pool.replace(prompt_id=prompt_id, length=pool.length + 1)
+        plan, scanned = self.plan(pool, prompts, wanted[:, None, None]), self.scanned(model)
+
+        def fill(form: Microbatch, which: jax.Array, states: jax.Array) -> jax.Array:
+            hidden, rows, packed, _ = self._hidden(scanned, pool, prompts, plan, form, which, {})
+            places = jnp.where(packed.index == 0, rows, len(states))
+            return self.layout.constrain(states.at[places].set(hidden.astype(states.dtype), mode="drop"))
+
+        with models.full_precision(model.head().dtype):
+            return self.over_passes(plan, fill, jnp.zeros((len(wanted), model.config.hidden_size)))
+
+    def _hidden(
+        self,
+        model: ScannedDecoder,
+        pool: Pool,
+        prompts: PromptTable,
+        plan: _packing.Plan,
+        form: Microbatch,
+        which: jax.Array,
+        sums: Sums,
+    ) -> tuple[jax.Array, jax.Array, Packing, Sums]:
+        """The last hidden state of each input of pass number `which`, its row, and its packing."""
+        layout, shards = self.layout, self.layout.ways("tokens")
+        by_shard = jax.vmap(lambda index: _packing.build(pool, prompts, plan, index, form.tokens))
+        tokens, rows, packed = layout.constrain(
+            jax.tree.map(jnp.ravel, by_shard(which * shards + jnp.arange(shards))), "tokens"
+        )
+
+        def attend(window: int | None, *qkv: jax.Array) -> jax.Array:
+            local = functools.partial(packed_attention, window=window, implementation=form.attention)
+            heads = "tokens", "heads"
+            return layout.per_shard(local, (heads, heads, heads, ("tokens",)), heads)(*qkv, packed)
+
+        hidden, sums = model.hidden(tokens, packed.positions, attend, sums, remat=form.remat)
+        return hidden, rows, packed, sums

@@ -1,17 +1,12 @@
 """The settings of a sweep: each has a name that can be a folder's, and values for config keys."""
 
-import contextlib
-import difflib
 import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from gfcr_jax.configuration import leaves
 from gfcr_jax.errors import UserError, require
 
 Grid = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
@@ -40,26 +35,6 @@ def settings_of(pipelines: Sequence[str] | Mapping[str, Any], grid: Grid | None)
         require(label not in settings, f"The setting {label} is given twice. Leave one out.")
         settings[label] = {**pipeline, **point}
     return settings
-
-
-@contextlib.contextmanager
-def applied(config: ConfigDict, values: Mapping[str, Any]) -> Iterator[None]:
-    """Sets dotted keys for the length of the block. A copy would cut the references between keys."""
-    keys = dict(leaves(config))
-    with contextlib.ExitStack() as undo:
-        for key, value in values.items():
-            if key not in keys:
-                named = [each for each in keys if each.rpartition(".")[2] == key]
-                nearest = named or difflib.get_close_matches(key, keys, n=1)
-                raise UserError(f"The config has no key {key!r}.{''.join(f' Try {n}.' for n in nearest[:1])}")
-            section, name = keys[key], key.rpartition(".")[2]
-            undo.callback(section.__setitem__, name, section[name])
-            try:
-                section[name] = value
-            except TypeError:
-                kind = section.get_type(name).__name__
-                raise UserError(f"config.{key} takes values of the type {kind}, not {value!r}.") from None
-        yield
 
 
 def _points(grid: Grid | None) -> list[Mapping[str, Any]]:

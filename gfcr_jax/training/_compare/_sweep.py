@@ -14,11 +14,12 @@ from tqdm.auto import tqdm
 
 from gfcr_jax import filter
 from gfcr_jax.checkpoint import RunFolder, describe
+from gfcr_jax.configuration import applied
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.reporting import Comparison, Curve, Goal, comparison, spent_tokens
 from gfcr_jax.storage import locate
+from gfcr_jax.training._compare._grid import Grid, settings_of
 from gfcr_jax.training._config_record import ConfigRecord
-from gfcr_jax.training._grid import Grid, applied, settings_of
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._loop import train_in
 from gfcr_jax.training._method import resolve_recipe

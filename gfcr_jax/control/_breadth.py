@@ -1,0 +1,66 @@
+"""A guard for selectors, which on a small data set can come to run the same few prompts for ever."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, pushed, recorded
+from gfcr_jax.errors import require, require_shares
+
+
+class BreadthState(struct.PyTreeNode):
+    recent: jax.Array  # [window] the prompts of the latest sampled groups, newest first; -1 for none yet
+
+
+@recorded
+def keep_breadth(least: int = 128, *, share: float = 0.5) -> Transform:
+    """Overrules the selectors before it while they run too few different prompts.
+
+    A model that trains on a handful of prompts forgets the others, and a selector that never runs those
+    cannot notice. So a `share` of the admissions then goes to the next prompts in the data.
+
+        window = min(2 x least, prompts)
+        it acts while the last `window` groups had fewer than window / 2 different prompts
+
+    It does nothing if `batch.groups` is `least` or more, as in the selectors' papers.
+
+    Paper: This library's own design.
+
+    Args:
+        least: The different prompts that are enough.
+        share: The share of admissions that ignore the selectors while it acts.
+
+    Every prompt but one is solved, and `retire_solved` alone would run nothing else:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> parts = gfcr.control.retire_solved(), gfcr.control.keep_breadth()
+    >>> run = ScriptedRun(*parts, outcomes=[[1, 0]] + [[1, 1]] * 7, groups=1)
+    >>> prompts = [run.step()[0].prompt_id.item() for _ in range(60)]
+    >>> len(set(prompts[20:])) > 4
+    True
+    """
+    require(least >= 1, f"control.keep_breadth: least must be at least 1, not {least}.")
+    require_shares("control.keep_breadth", share=share)
+
+    def init(spec: Spec) -> BreadthState:
+        return BreadthState(jnp.full(min(2 * least, spec.data_prompts), -1))
+
+    def apply(state: BreadthState, pool: Pool, context: Context) -> tuple[BreadthState, Pool, Metrics]:
+        candidates, window = pool.candidates, len(state.recent)
+        assert candidates is not None
+        different = 1 + (jnp.diff(jnp.sort(state.recent)) != 0).sum()
+        acts = (state.recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
+        forced = acts & (jnp.arange(len(candidates.allowed)) < jnp.ceil(share * candidates.limit))
+        first = jnp.max(candidates.priority, where=jnp.isfinite(candidates.priority), initial=0) + 1
+        candidates = candidates.replace(
+            allowed=candidates.allowed | forced, priority=jnp.where(forced, first, candidates.priority)
+        )
+        metrics = {"prompts": Mean.of(different, where=state.recent[-1] >= 0), "acting": Mean.of(acts)}
+        return state, pool.replace(candidates=candidates), metrics
+
+    def observe(state: BreadthState, pool: Pool, context: Context) -> BreadthState:
+        sampled = pool.closed & pool.fresh.any(axis=1) & (context.step > 0)
+        return BreadthState(pushed(state.recent, pool.prompt_id, sampled))
+
+    return Transform(name="keep_breadth", phase="select", init=init, apply=apply, observe=observe)
