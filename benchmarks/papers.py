@@ -1,6 +1,6 @@
-"""Measures the papers' savings on the quickstart task, and ranks the recipes. The same command resumes it.
+"""Measures the papers' savings on the quickstart task. The same command resumes it.
 
-python benchmarks/papers.py --out build/papers [april greso ranking] [--seeds 0 1 2] [--config.KEY=VALUE ...]
+python benchmarks/papers.py --out build/papers [april greso] [--seeds 0 1 2] [--config.KEY=VALUE ...]
 
 Prints a table of means and standard deviations over seeds for each study, and plots it as OUT/STUDY.png.
 Seconds leave out the first step, which compiles, and evaluation.
@@ -9,9 +9,7 @@ Seconds leave out the first step, which compiles, and evaluation.
 import argparse
 import dataclasses
 import json
-import math
 import shutil
-import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,7 +20,6 @@ import numpy as np
 import gfcr_jax as gfcr
 from gfcr_jax.cli import loaded_config
 
-RECIPES = [name for name in gfcr.recipes.__all__ if name != "Recipe"]
 ADDITIONS = {
     "april": gfcr.generate.april,
     "april_refreshed": lambda: gfcr.generate.april(refresh_kv=True),
@@ -46,27 +43,15 @@ def recipe_for(method: str, config) -> gfcr.Recipe:
     return dataclasses.replace(recipe, chain=gfcr.chain(*kept)).add(part)
 
 
-def train(method: str, seed: int, flags: list[str], out: Path, stop_at: float) -> Run:
-    """Trains to the end, or until held-out accuracy reaches `stop_at`."""
-    workdir = (out if stop_at > 1 else out / f"to_{stop_at}") / method / str(seed)
+def train(method: str, seed: int, flags: list[str], out: Path) -> Run:
+    workdir = out / method / str(seed)
     finished = workdir / "finished"
-
-    def stop_once_reached(row: dict) -> None:
-        if row.get("eval/accuracy", 0) >= stop_at:
-            finished.touch()
-            signal.raise_signal(signal.SIGINT)  # the run saves and stops, as after Ctrl-C
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with loaded_config("quickstart", ["--config.eval.every=25", *flags]) as config:
         config.seed, config.max_idle_steps, config.log.groups = seed, 0, 0
-        config.pipeline, config.log.sinks = recipe_for(method, config), stop_once_reached
+        config.pipeline = recipe_for(method, config)
         if not finished.exists():
             shutil.rmtree(workdir, ignore_errors=True)  # a resumed run's seconds would include compiling
-            try:
-                gfcr.train(config, workdir)
-            except KeyboardInterrupt:
-                if not finished.exists():
-                    raise
+            gfcr.train(config, workdir)
             finished.touch()
             jax.clear_caches()
     return list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
@@ -76,22 +61,8 @@ def total(run: Run, *keys: str) -> float:
     return sum(row.get(key, 0) for row in run for key in keys)
 
 
-def tokens(run: Run) -> float:
-    return total(run, "tokens/generated", "tokens/trained", "tokens/replayed") / 1000
-
-
 def seconds(run: Run) -> float:
     return total(run[2:], "step_time")
-
-
-def until(accuracy: float, cost: Callable[[Run], float]) -> Callable[[Run], float]:
-    """The cost up to the first evaluation that reaches `accuracy`; NaN if none does."""
-
-    def measure(run: Run) -> float:
-        reached = [index for index, row in enumerate(run) if row.get("eval/accuracy", 0) >= accuracy]
-        return cost(run[: reached[0] + 1]) if reached else np.nan
-
-    return measure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,11 +70,9 @@ class Study:
     methods: list[str]
     columns: dict[str, Callable[[Run], float]]
     """The first is plotted."""
-    seeds: int = 5
-    stop_at: float = math.inf
 
 
-def studies(target: float) -> dict[str, Study]:
+def studies() -> dict[str, Study]:
     accuracy = {"Final accuracy": lambda run: run[-1]["eval/accuracy"]}
     decoding = {
         "Tokens a decode pass": lambda run: total(run, "tokens/generated") / total(run, "decode/steps"),
@@ -113,8 +82,6 @@ def studies(target: float) -> dict[str, Study]:
         "Rollouts an update": lambda run: total(run, "rollouts/generated") / total(run, "updates"),
         "Tokens an update": lambda run: total(run, "tokens/generated") / total(run, "updates"),
     }
-    costs = {f"Thousand tokens to {target}": until(target, tokens), "Seconds to it": until(target, seconds)}
-    costs["Accuracy when stopped"] = accuracy["Final accuracy"]
     accepted = {"Acceptance": lambda run: np.mean([row.get("decode/acceptance", 0) for row in run[1:]])}
 
     def beside(bases: list[str], *additions: str) -> list[str]:
@@ -126,7 +93,6 @@ def studies(target: float) -> dict[str, Study]:
         "april": Study(beside(["grpo", "dapo", "gspo"], "april", "april_refreshed"), decoding | accuracy),
         "greso": Study(skipping, spending | accuracy),
         "speculation": Study(beside(["grpo"], "speculate"), decoding | accepted | accuracy),
-        "ranking": Study(RECIPES, costs, seeds=3, stop_at=target),
     }
 
 
@@ -155,13 +121,12 @@ def plot(results: dict[str, np.ndarray], label: str, file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies(1))}; all by default")
+    parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies())}; all by default")
     parser.add_argument("--out", type=Path, required=True, help="for the runs and the plots")
-    parser.add_argument("--seeds", type=int, nargs="+", help="0 to 4, or 0 to 2 for the ranking")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5), help="by default, 0 to 4")
     parser.add_argument("--methods", nargs="+", help="in place of each study's own, such as grpo+april")
-    parser.add_argument("--target", type=float, default=0.8, help="the ranking's held-out accuracy")
     args, flags = parser.parse_known_args()
-    known = studies(args.target)
+    known = studies()
     if unknown := set(args.studies) - set(known):
         parser.error(f"there is no study {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     # A finished run is never made again, so it must have had these settings.
@@ -176,12 +141,8 @@ def main() -> None:
     for name in args.studies or known:
         study, results = known[name], {}
         for method in args.methods or study.methods:
-            seeds = args.seeds or range(study.seeds)
-            runs = [train(method, seed, flags, args.out, study.stop_at) for seed in seeds]
+            runs = [train(method, seed, flags, args.out) for seed in args.seeds]
             results[method] = np.array([[measure(run) for run in runs] for measure in study.columns.values()])
-        if name == "ranking":  # by how many seeds fell short, and then by the cost of the others
-            order = {method: (np.isnan(t[0]).sum(), np.nansum(t[0])) for method, t in results.items()}
-            results = {method: results[method] for method in sorted(order, key=order.get)}
         print(f"\n| Method | {' | '.join(study.columns)} |\n{'|---' * (len(study.columns) + 1)}|")
         for method, table in results.items():
             print(f"| `{method}` | {' | '.join(map(cell, table))} |", flush=True)

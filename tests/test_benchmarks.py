@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -41,22 +42,29 @@ def test_papers_and_that_a_finished_run_is_not_made_again(tmp_path):
     steps = list(map(json.loads, log.splitlines()))[1:]
     per_pass = sum(row["tokens/generated"] for row in steps) / sum(row["decode/steps"] for row in steps)
     assert float(table[0][1]) == pytest.approx(per_pass, abs=0.05)
-    assert table[-1][1:3] == ["never", "never"]
-    assert {plot.stem for plot in tmp_path.glob("*.png")} == {"april", "greso", "speculation", "ranking"}
+    assert {plot.stem for plot in tmp_path.glob("*.png")} == {"april", "greso", "speculation"}
     assert run("papers", *arguments)[0] == output
 
 
-def test_the_ranking_stops_a_run_at_its_target_after_a_start_that_failed(tmp_path):
-    (tmp_path / "flags.json").write_text('["--config.stpes=2"]')
-    flags = "--config.eval.every=5", "--config.eval.max_prompts=64"
-    _, table = run(
-        "papers", "ranking", f"--out={tmp_path}", "--methods=grpo", "--seeds=0", "--target=0.3", *flags
-    )
-    log = (tmp_path / "to_0.3" / "grpo" / "0" / "metrics.jsonl").read_text()
-    *before, last = map(json.loads, log.splitlines())
-    assert max(row.get("eval/accuracy", 0) for row in before) < 0.3 <= last["eval/accuracy"]
-    spent = last["total/tokens/generated"] + last["total/tokens/trained"]
-    assert float(table[0][1]) == pytest.approx(spent / 1000, abs=0.5)
+def test_savings_runs_what_its_results_lack_at_the_baselines_best_setting(tmp_path):
+    tuned = (FOLDER / "testbed" / "results.jsonl").read_text().splitlines()
+    known = [row for row in map(json.loads, tuned) if (row["task"], row["method"]) == ("execute", "grpo")]
+    grids = runpy.run_path(str(FOLDER / "savings.py"))["GRIDS"]
+    dapo = [
+        known[0] | {"method": "dapo", "setting": s, "seed": n, "tokens": 9e9}
+        for s in grids["dapo"]
+        for n in (0, 1)
+    ]
+    done = [known[0] | {"method": "april", "setting": [64, 4, 9e-4, 1], "seed": seed} for seed in (2, 3)]
+    (tmp_path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in known + dapo + done))
+    output, _ = run("savings", "recipes", f"--out={tmp_path}", "--tasks=execute", "--methods=april")
+    result = json.loads(output)
+    assert (result["seed"], result["setting"], result["arrived"]) == (4, [64, 4, 9e-4, 1], True)
+    (log,) = tmp_path.glob("execute/april*/seed-4/metrics.jsonl")
+    rows = list(map(json.loads, log.read_text().splitlines()))
+    *_, before, last = (row for row in rows if "eval/accuracy" in row)
+    spent = [row["total/tokens/generated"] + row["total/tokens/trained"] for row in (before, last)]
+    assert before["eval/accuracy"] < 0.9 <= last["eval/accuracy"] and spent[0] < result["tokens"] <= spent[1]
 
 
 def test_growth():

@@ -32,7 +32,9 @@ SHOWN_WHOLE = {
 }
 # Users read these, and never construct them.
 MADE_BY_THE_LIBRARY = {
+    "Arrival",
     "Candidates",
+    "Comparison",
     "Context",
     "Finding",
     "Group",

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -80,6 +81,11 @@ class StoredModel:
         model = load(self.name, place=digest_and_place)
         self.fingerprint = digest.hexdigest()
         return model
+
+    def read_fingerprint(self) -> str:
+        """Reads the weights for their fingerprint alone, and keeps none."""
+        self.load(lambda name, tensor: jnp.zeros(()))
+        return self.fingerprint
 
 
 def _match_tensors(model: Decoder, checkpoint: WeightFiles, origin: str) -> dict[str, str]:

@@ -135,7 +135,7 @@ def _changes_training(change: Change) -> bool:
 def _add_newer_arguments(stored: dict[str, Any], recipe: Recipe) -> None:
     """Like a key, an argument that is newer than the run had its default."""
     by_name = {part["name"]: part for part in stored.get("chain") or ()}
-    pairs = [(by_name.get(part.name), part) for part in recipe.chain.parts or ()]
+    pairs: list[tuple[Any, Any]] = [(by_name.get(part.name), part) for part in recipe.chain.parts or ()]
     objectives = stored.get("objective"), (stored.get("recipe") or {}).get("objective")
     for record, made in [*pairs, *((each, recipe.objective) for each in objectives)]:
         if made.made_by and isinstance(record, dict) and record.get("function") == made.made_by.function:

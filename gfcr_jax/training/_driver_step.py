@@ -95,9 +95,9 @@ class DriverStep:
             with jax.disable_jit(False):
                 return self._jit_score(inputs, pool, members)
 
-        def embed(table: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:
+        def embed(prompts: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:
             with jax.disable_jit(False):
-                return self._jit_embed(inputs, table, prompt_id, wanted)
+                return self._jit_embed(inputs, prompts, prompt_id, wanted)
 
         context = Context(
             spec=self.sampler.spec,

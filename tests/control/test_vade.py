@@ -69,3 +69,19 @@ def test_a_share_of_the_admissions_goes_to_random_prompts():
 def test_the_draws_follow_the_beta_distribution(alpha, beta):
     draws = draw_beta(jax.random.key(0), jnp.full(20_000, alpha * 1.0), jnp.full(20_000, beta * 1.0))
     assert scipy.stats.kstest(np.asarray(draws), scipy.stats.beta(alpha, beta).cdf).pvalue > 0.001
+
+
+def test_mopps_decays_a_prompts_counts_and_aims_its_draws_at_the_target():
+    mopps, context = gfcr.control.mopps(0.3, decay=0.5), make_context(SPEC)
+    state = mopps.init(SPEC).replace(successes=jnp.array([2.0, 2.0]), failures=jnp.array([6.0, 6.0]))
+    state = mopps.observe(state, finished_pool(SPEC, [[1] * 5 + [0] * 3]), context)
+    np.testing.assert_allclose([state.successes, state.failures], [[6, 2], [6, 6]])
+
+    zeros = jnp.zeros(20_000, jnp.int32)
+    pool = Pool.empty(SPEC).replace(
+        candidates=Candidates(zeros, zeros == 0, zeros + 10.0, zeros, 1, zeros, zeros)
+    )
+    scores = mopps.apply(state, pool, context)[1].candidates.priority
+    assert np.mean(10 - scores) == pytest.approx(
+        scipy.stats.beta(7, 7).expect(lambda p: abs(p - 0.3)), abs=3e-3
+    )

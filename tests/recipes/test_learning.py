@@ -16,6 +16,9 @@ MECHANISMS = {
     "greso": ("prompts/skipped", 0),
     "vade": ("prompts/skipped", 0),
     "gfcr": ("reuse_groups/groups", 0),
+    "speed_rl": ("groups/dropped/screen_mixed", 0),
+    "mopps": ("prompts/skipped", 0),
+    "dots": ("predict_mixed/probed_tokens", 0),
     "vcrl": ("variance_bank/recalled", 0),
     "sec": ("category_bandit/largest_share", 0.35),
     "ar3po": ("reuse_correct/groups", 0),
@@ -40,9 +43,9 @@ MECHANISMS = {
 # These differ only in their arithmetic, which test_mechanisms.py checks.
 BASELINES = ("grpo", "dr_grpo", "rloo")
 SHORTENING = ("shorterbetter", "gfpo")
-# These lose what they have learnt (docs/benchmarks.md). On which seed depends on the processor's rounding, so
+# Without their guards these lose what they have learnt. On which seed depends on the processor's rounding, so
 # they must get through several to pass.
-COLLAPSING = ("gfpo", "star", "exgrpo")
+FRAGILE = ("gfpo", "star", "exgrpo")
 SEEDS = (100, 200, 300, 400, 500, 0)
 
 
@@ -68,24 +71,20 @@ def run_recipe(workdir, name, edit=lambda config: None, *, steps=200, seed=0):
 
 
 def case(name):
-    marks = [pytest.mark.slow if name == "grpo" else pytest.mark.full]
-    if name in COLLAPSING:
-        marks.append(pytest.mark.xfail(strict=True, raises=pytest.fail.Exception, reason="it collapses"))
-    return pytest.param(name, marks=marks)
+    return pytest.param(name, marks=pytest.mark.slow if name == "grpo" else pytest.mark.full)
 
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("name", [case(name) for name in (*BASELINES, *MECHANISMS)])
 def test_each_recipe_learns_the_quickstart_and_shows_its_mechanism(name, tmp_path, caplog):
-    for seed in SEEDS if name in COLLAPSING else [0]:
+    for seed in SEEDS if name in FRAGILE else [0]:
         history, hesitation = run_recipe(tmp_path / str(seed), name, seed=seed)
         if name in MECHANISMS:
             metric, floor = MECHANISMS[name]
             assert max(row.get(metric, 0) for row in history) > floor
         # A recipe that collapses can recover for a while, so each of the last five evaluations counts.
         first, *later = (row["eval/accuracy"] for row in history if "eval/accuracy" in row)
-        if min(later[-5:]) - first < 0.3:  # no `assert`, so that an expected failure excuses this alone
-            pytest.fail(f"With seed {seed}, accuracy went from {first:.2f} to {np.round(later, 2)}.")
+        assert min(later[-5:]) - first >= 0.3, f"Seed {seed} went from {first:.2f} to {np.round(later, 2)}."
         assert hesitation < 0.05 or name not in SHORTENING  # under grpo it is still 0.33
         assert "has done nothing" not in caplog.text
 

@@ -1,7 +1,8 @@
 """What sets each recipe apart, on scripted rollouts whose results can be worked out by hand.
 
 ar3po and reinforce_ada are in control/test_group_size.py, train_long_think_short in control/test_sampling.py,
-repo and exgrpo in replay/test_members.py, and starpo_s in filter/test_selection.py.
+repo and exgrpo in replay/test_members.py, starpo_s in filter/test_selection.py, and mopps in
+control/test_vade.py.
 """
 
 import jax.numpy as jnp
@@ -185,18 +186,33 @@ def test_remix_replays_two_fifths_of_each_batch_for_a_hundred_steps():
     assert counts == [(0, 20), *[(2, 12)] * 99, (0, 20)]
 
 
-def test_gfcr_carries_groups_over_starts_with_half_of_each_and_replays():
-    run = recipe_run(
-        "gfcr",
-        outcomes=first(1),
-        lengths=lambda pool, step: 1 + pool.serial[:, None] % 10,
-        prompts=64,
-        groups=5,
-    )
-    batch, metrics = run.step()
-    assert batch.fresh.sum(axis=1).tolist() == [4] * 5
-    assert metrics["tokens/in_flight"] == 5 * 4 * 5
-    assert run.step()[1]["reuse_groups/groups"] == 2
+def test_gfcr_trains_a_pair_of_each_fresh_group_and_only_the_success_of_a_replayed_one():
+    # An odd prompt's second rollout is its only right one. An even prompt is always solved.
+    outcomes = [[1, 1, 1, 1], [0, 1, 0, 0]]
+    run = recipe_run("gfcr", outcomes=outcomes, prompts=2000, groups=6, group_size=4)
+    batches, steps = zip(*(run.step() for _ in range(12)), strict=True)
+    for batch in batches:
+        assert (batch.prompt_id % 2 == 1).all()
+        assert_close(
+            batch.advantage[..., 0] * batch.weight,
+            [[-0.75 * (not old), 0.75, 0, 0] for old in batch.recalled],
+        )
+    assert max(each["reuse_groups/groups"] for each in steps) == 4
+    assert sum(each["groups/dropped/screen_promising"] for each in steps) > 0
+
+
+def test_speed_rl_screens_with_a_third_of_each_group():
+    outcomes = [[1, 1, 1] + [0] * 6, [0, 0, 1] + [0] * 6]
+    batch, metrics = recipe_run("speed_rl", outcomes=outcomes, prompts=40, groups=2, group_size=9).step()
+    assert batch.outcome.tolist() == [outcomes[1]] * 2
+    assert metrics["tokens/dropped"] == 3 * 3 * metrics["groups/dropped/screen_mixed"] > 0
+
+
+def test_dots_replays_half_of_each_batch_from_groups_that_were_not_flat():
+    run = recipe_run("dots", outcomes=[[1, 1], [1, 0]], prompts=400, groups=8, group_size=2)
+    batches = [run.step()[0] for _ in range(5)]
+    assert batches[-1].recalled.sum() == 4
+    assert all((batch.prompt_id[batch.recalled] % 2 == 1).all() for batch in batches)
 
 
 def test_treerpo_forks_at_each_interval_and_decodes_each_prefix_once():

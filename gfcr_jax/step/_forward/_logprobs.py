@@ -117,10 +117,15 @@ class PackedForward:
     ) -> jax.Array:
         """[n, hidden] The last hidden state of each prompt that `wanted[n]` marks; 0 for the others."""
         # The input that predicts a response's first token is its prompt's last.
-        sizes = dict.fromkeys(
-            ("steps", "num_prompts", "group_size", "max_prompt_tokens", "max_new_tokens"), 1
+        one_token_each = Spec(
+            steps=1,
+            num_prompts=1,
+            batch_groups=len(wanted),
+            group_size=1,
+            max_prompt_tokens=1,
+            max_new_tokens=1,
         )
-        pool = Pool.empty(Spec(batch_groups=len(wanted), **sizes))
+        pool = Pool.empty(one_token_each)
         pool = pool.replace(prompt_id=prompt_id, length=pool.length + 1)
         plan, scanned = self.plan(pool, prompts, wanted[:, None, None]), self.scanned(model)
 

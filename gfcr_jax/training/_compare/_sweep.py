@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from gfcr_jax import filter
 from gfcr_jax.checkpoint import RunFolder, describe
 from gfcr_jax.configuration import applied
+from gfcr_jax.core import chain
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.reporting import Comparison, Curve, Goal, comparison, spent_tokens
 from gfcr_jax.storage import locate
@@ -79,7 +80,10 @@ def compare_in(
         for seed in seeds
         for name, values in settings.items()
     ]
-    due = [run for run in runs if run.check(config, goal, with_data=run.values["seed"] == seeds[0])]
+    fingerprints: dict[str, str] = {}
+    due = [
+        run for run in runs if run.check(config, goal, fingerprints, with_data=run.values["seed"] == seeds[0])
+    ]
 
     def summed_up() -> Comparison:
         known = [run for run in runs if run not in due]
@@ -109,8 +113,11 @@ class _Entry:
     error: str | None = None
     _curve: Curve | None = None
 
-    def check(self, config: ConfigDict, goal: Goal, *, with_data: bool) -> bool:
-        """Whether it has more to do. Raises if it could not start, or if its folder holds another run."""
+    def check(self, config: ConfigDict, goal: Goal, fingerprints: dict[str, str], *, with_data: bool) -> bool:
+        """Whether it has more to do. Raises if it could not start, or if its folder holds another run.
+
+        `fingerprints` keeps each model's, so that its weights are read once for the whole sweep.
+        """
         earlier = self.folder.saved_identity()
         with self._named_errors(), applied(config, self.values):
             job = Job(config, began=earlier.began if earlier else None)
@@ -122,6 +129,10 @@ class _Entry:
                 if with_data:
                     job.algorithm(job.training_set(job.datasets.leaked())).close()
                 return True
+            model = job.model
+            model.fingerprint = fingerprints[model.name] = (
+                fingerprints.get(model.name) or model.read_fingerprint()
+            )
             self.folder.check_same_run(job.identity(earlier.left_out))
             rows = list(self.folder.metrics)
             last = rows[-1] if rows else {"step": 0}
@@ -162,7 +173,7 @@ def _require_one_reward(config: ConfigDict, settings: Mapping[str, Mapping[str, 
     by_name = [each["pipeline"] for each in settings.values() if isinstance(each.get("pipeline"), str)]
     if isinstance(config.pipeline, str) or not by_name:
         return
-    own, shared = resolve_recipe(config).chain.verifier, filter.reward(config.reward).verifier
+    own, shared = resolve_recipe(config).chain.verifier, chain(filter.reward(config.reward)).verifier
     assert own and shared
     require(
         describe(own.transform) == describe(shared.transform),
