@@ -66,7 +66,7 @@ class Bench:
         if not (due := [seed for seed in seeds if not self.results(**known, seed=seed)]):
             return
         with loaded_config(str(TESTBED / f"{task}.py")) as config:
-            config.max_idle_steps = 0
+            config.max_idle_steps = config.eval.every = 0
             grid = [dict(zip(KEYS, setting, strict=True))]
             goal = {"target": TARGETS[task], "cap": CAP}
             result = gfcr.compare(config, self.out / task, pipelines=[method], seeds=due, grid=grid, **goal)

@@ -68,7 +68,8 @@ def arguments(name, function):
 def members(name, kind):
     if dataclasses.is_dataclass(kind):
         yield from (f"{name}.{each.name}" for each in dataclasses.fields(kind) if each.name[0] != "_")
-    for member, value in vars(kind).items():
+    bases = [base for base in kind.__mro__[:0:-1] if base.__module__.startswith("gfcr_jax")]
+    for member, value in {key: each for base in (*bases, kind) for key, each in vars(base).items()}.items():
         if member[0] != "_" or (member == "__init__" and kind.__name__ not in MADE_BY_THE_LIBRARY):
             value = getattr(value, "__func__", value)
             is_ours = inspect.isfunction(value) and value.__module__.startswith("gfcr_jax")

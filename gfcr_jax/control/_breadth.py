@@ -52,6 +52,7 @@ def keep_breadth(least: int = 128, *, share: float = 0.5) -> Transform:
         different = 1 + (jnp.diff(jnp.sort(state.recent)) != 0).sum()
         acts = (state.recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
         forced = acts & (jnp.arange(len(candidates.allowed)) < jnp.ceil(share * candidates.limit))
+        forced &= pool.takeable(context.spec.num_prompts)[candidates.prompt_id]  # not if just recalled
         first = jnp.max(candidates.priority, where=jnp.isfinite(candidates.priority), initial=0) + 1
         candidates = candidates.replace(
             allowed=candidates.allowed | forced, priority=jnp.where(forced, first, candidates.priority)

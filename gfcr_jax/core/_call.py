@@ -13,8 +13,6 @@ _T = TypeVar("_T")
 class Call(NamedTuple):
     function: str
     arguments: dict[str, Any]
-    defaulted: frozenset[str]
-    """The arguments that were not given."""
     result: Any
     """As the function returned it, so that later edits by `dataclasses.replace` can be told."""
 
@@ -39,8 +37,7 @@ def recorded(factory: Callable[_P, _T]) -> Callable[_P, _T]:
         if any(result is each for each in (*args, *kwargs.values())):  # it was passed through
             return result
         bound = signature.bind(*args, **kwargs)
-        defaulted = frozenset(signature.parameters.keys() - bound.arguments.keys())
         bound.apply_defaults()
-        return dataclasses.replace(result, made_by=Call(factory.__name__, bound.arguments, defaulted, result))
+        return dataclasses.replace(result, made_by=Call(factory.__name__, bound.arguments, result))
 
     return make

@@ -20,6 +20,7 @@ def reuse_groups(
     *,
     max_age: int = 2,
     until_step: int | None = None,
+    max_reuses: int | None = None,
     only_mixed: bool = False,
     capacity: int = DEFAULT_CAPACITY,
 ) -> Transform:
@@ -36,6 +37,7 @@ def reuse_groups(
         share: The share of the batch to replay. At least one group is always fresh.
         max_age: Steps for which a group can be replayed.
         until_step: The last step with replay; after it training is on-policy. None never stops.
+        max_reuses: The most times that a group is replayed. With None, only `max_age` limits that.
         only_mixed: Store no flat group, as in DOTS. A chain with `control.drop_flat` keeps none anyway.
         capacity: Tokens that the store holds; the oldest are overwritten.
 
@@ -63,6 +65,9 @@ def reuse_groups(
         eligible = intact & (latest < context.step) & (latest >= context.step - max_age)
         if until_step is not None:
             eligible &= context.step <= until_step
+        if max_reuses is not None:
+            is_latest = store.entries["source_step"] == latest[:, None]
+            eligible &= (store.entries["reuses"] * is_latest).max(axis=1) < max_reuses
         priority = jnp.where(eligible, jax.random.uniform(context.key, eligible.shape), -jnp.inf)
         quota = min(round(share * batch), batch - 1)
         pool, rows = pool.recall(priority, quota - state.recalled, wanted=0)

@@ -28,16 +28,14 @@ def comparison(curves: Mapping[str, Sequence[Curve]], goal: Goal) -> Comparison:
     from gfcr_jax.reporting import _plots  # training imports this package, and should not wait for matplotlib
 
     baseline = next(iter(curves))
-    bests = [curve.accuracy.max() for curve in curves[baseline] if curve.accuracy.size]
-    target = goal.target or float(min(bests, default=1))
+    target, origin = (goal.target, "") if goal.target else _default_target(curves, baseline)
     cap = goal.cap or float(max(curve.tokens for each in curves.values() for curve in each))
     runs = {name: [arrival(curve, target, cap) for curve in each] for name, each in curves.items()}
 
     header = ["Setting", "Arrived", "Last accuracy", *COSTS.values()]
     table = {name: _cells(each, runs[baseline]) for name, each in runs.items()}
     notes = [
-        f"Cost to a held-out accuracy of {target:.3f}"
-        + ("." if goal.target else f", the highest that every run of {baseline} reached."),
+        f"Cost to a held-out accuracy of {target:.3f}{origin}.",
         f"A run that did not get there counts as twice {cap:,.0f} tokens"
         + ("." if goal.cap else ", the most that any run spent."),
         f"Each cell has the mean and standard deviation over seeds, and in brackets the ratio to {baseline}.",
@@ -57,6 +55,19 @@ def comparison(curves: Mapping[str, Sequence[Curve]], goal: Goal) -> Comparison:
     lines = [*notes, "", *_aligned([header, *([name, *cells] for name, cells in table.items())])]
     text = "\n".join([*lines, "", *failures]).rstrip()
     return Comparison(html=html, _text=text, target=target, cap=cap, runs=runs)
+
+
+def _default_target(curves: Mapping[str, Sequence[Curve]], baseline: str) -> tuple[float, str]:
+    """An accuracy that no run started at, if there is one, and the words for where it comes from."""
+    evaluated = [curve for each in curves.values() for curve in each if curve.accuracy.size]
+    start = max((curve.accuracy[0] for curve in evaluated), default=0)
+    bests = [curve.accuracy.max(initial=0) for curve in curves[baseline] if not curve.error]
+    if improved := [best for best in bests if best > start]:
+        which = "every run" if len(improved) == len(curves[baseline]) else "every improving run"
+        return float(min(improved)), f", the highest that {which} of {baseline} reached"
+    if (best := max((curve.accuracy.max() for curve in evaluated), default=0)) > start:
+        return float(best), f", the highest that any run reached, since {baseline} did not improve"
+    return 1.0, ", since no run improved on its start"
 
 
 def _cells(runs: list[Arrival], baseline: list[Arrival]) -> list[str]:

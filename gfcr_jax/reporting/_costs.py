@@ -61,8 +61,10 @@ class Goal:
         if self.cap is None:
             return False
         before, after = (each * _EVALUATIONS_TO_THE_CAP // self.cap for each in (spent_before, spent))
-        return after > before
+        return after > before or spent >= self.cap
 
     def ends(self, row: Row, spent: int) -> bool:
         """Whether a run is over after this complete line, with so many tokens spent in all."""
-        return row.get("eval/accuracy", 0) >= (self.target or math.inf) or spent >= (self.cap or math.inf)
+        if "eval/accuracy" not in row:
+            return False
+        return row["eval/accuracy"] >= (self.target or math.inf) or spent >= (self.cap or math.inf)

@@ -29,6 +29,11 @@ _HARMLESS = (
     *("sampling.kv_bytes", "sampling.attention"),
 )
 _MEASURING = ("evaluation_sets", "eval.max_prompts")
+# A stored run that lacks one of these arguments behaved as with this value.
+_NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "april": {"round_size": 0.0},
+    "reuse_groups": {"max_reuses": None, "only_mixed": False},
+}
 _LIMITS = ("steps", "token_budget")
 
 
@@ -37,13 +42,12 @@ class ConfigRecord:
     """A job's config, by dotted key, with the chain and the objective that it resolves to."""
 
     values: dict[str, Any]
-    recipe: Recipe
     changes: list[Change] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job) -> "ConfigRecord":
         sets = {name: prompts.fingerprint[:12] for name, prompts in job.datasets.evaluation.items()}
-        return cls(_described(job.config) | _resolved(job.recipe) | {"evaluation_sets": sets}, job.recipe)
+        return cls(_described(job.config) | _resolved(job.recipe) | {"evaluation_sets": sets})
 
     def record(self) -> dict[str, Any]:
         """The content of `config.json`."""
@@ -62,7 +66,7 @@ class ConfigRecord:
         for change in reversed(record["changes"]):
             if change["from_step"] > step:  # no checkpoint holds a step that it affected
                 before[change["key"]] = change["before"]
-        _add_newer_arguments(before, self.recipe)
+        _add_newer_arguments(before.get("chain") or [])
         same = {key for key, value in self.values.items() if before.get(key) == value}
         if not same & {"steps", "chain"} and isinstance(before["steps"], int):
             # A recipe may stretch its own schedule over the run, and that is no further change.
@@ -76,7 +80,7 @@ class ConfigRecord:
             if key not in same
         ]
         return ConfigRecord(
-            self.values, self.recipe, [each for each in record["changes"] if each["from_step"] <= step] + new
+            self.values, [each for each in record["changes"] if each["from_step"] <= step] + new
         )
 
     def review(self, folder: Any, step: int, *, is_finished: bool, may_change: bool) -> None:
@@ -132,15 +136,10 @@ def _changes_training(change: Change) -> bool:
     return key not in _HARMLESS and key.partition(".")[0] not in _HARMLESS
 
 
-def _add_newer_arguments(stored: dict[str, Any], recipe: Recipe) -> None:
-    """Like a key, an argument that is newer than the run had its default."""
-    by_name = {part["name"]: part for part in stored.get("chain") or ()}
-    pairs: list[tuple[Any, Any]] = [(by_name.get(part.name), part) for part in recipe.chain.parts or ()]
-    objectives = stored.get("objective"), (stored.get("recipe") or {}).get("objective")
-    for record, made in [*pairs, *((each, recipe.objective) for each in objectives)]:
-        if made.made_by and isinstance(record, dict) and record.get("function") == made.made_by.function:
-            now = describe(made)["arguments"]
-            record["arguments"] = {name: now[name] for name in made.made_by.defaulted} | record["arguments"]
+def _add_newer_arguments(chain: list[dict[str, Any]]) -> None:
+    for part in chain:
+        if newer := _NEWER_ARGUMENTS.get(part.get("function", "")):
+            part["arguments"] = newer | part.get("arguments", {})
 
 
 def _listed(changes: list[Change]) -> str:

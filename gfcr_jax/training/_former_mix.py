@@ -6,7 +6,7 @@ import math
 
 from ml_collections import ConfigDict
 
-from gfcr_jax import control, objectives, recipes, replay
+from gfcr_jax import cluster, control, objectives, recipes, replay
 from gfcr_jax.checkpoint import Checkpoints, RunFolder
 from gfcr_jax.configuration import applied
 
@@ -21,6 +21,7 @@ def mix_as_saved(config: ConfigDict, folder: RunFolder) -> contextlib.AbstractCo
     names_the_mix = pipeline is recipes.gfcr or (isinstance(pipeline, str) and pipeline.lower() == "gfcr")
     if not (names_the_mix and folder.saved_identity()):
         return contextlib.nullcontext()
+    cluster.initialize(config.platform, config.devices)  # opening a checkpoint would start JAX without it
     metrics = Checkpoints(folder.checkpoints).open(item="counters").manifest.notes["metrics"]
     if not metrics.keys() >= _METRICS_OF_THE_FORMER_MIX:
         return contextlib.nullcontext()

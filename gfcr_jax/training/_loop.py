@@ -117,6 +117,8 @@ class _Loop:
                 _log.warning("Stopped by %s, %s. The same command resumes the run.", self.signals.name, saved)
             raise self.signals.exception() from None
         run.finish()
+        if self.goal and self.signals.received():  # during the last step, but other runs would follow
+            raise self.signals.exception()
 
     def _take_steps(self) -> None:
         run, steps = self.run, self.config.steps

@@ -1,13 +1,17 @@
 """A stored run goes on as it was, though the library's methods have changed since."""
 
 import json
+import shutil
 
 import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import control, filter, generate, objectives, replay
+from gfcr_jax.checkpoint import RunFolder
 from gfcr_jax.training import Job
 from gfcr_jax.training._config_record import ConfigRecord
+from gfcr_jax.training._former_mix import mix_as_saved
+from tests.checkpoint.make_fixture import FIXTURES
 from tests.support import small_config
 
 
@@ -36,14 +40,28 @@ def test_a_run_of_the_former_mix_resumes_with_its_own_parts(tmp_path, caplog):
     assert {entry["store"] for entry in gfcr.stored_rollouts(config, tmp_path)} == {"reuse_groups"}
 
 
-@pytest.mark.parametrize(("given", "changed"), [({}, []), ({"round_size": 1}, ["chain"])])
-def test_an_argument_that_is_newer_than_a_run_is_a_change_only_if_it_is_given(given, changed):
+@pytest.mark.parametrize(
+    ("given", "objective", "changed"),
+    [({}, "grpo", []), ({"round_size": 1}, "grpo", ["chain"]), ({}, "cispo", ["recipe"])],
+)
+def test_an_argument_that_is_newer_than_a_run_is_a_change_only_if_it_acts(given, objective, changed):
     def pipeline(config):
         rollouts = gfcr.chain(generate.april(**given), filter.reward(config.reward), filter.group_advantage())
-        return gfcr.Recipe(rollouts, objectives.cispo())
+        return gfcr.Recipe(rollouts, getattr(objectives, objective)())
 
     config = small_config(pipeline=pipeline)
     now = ConfigRecord.of(Job(config))
     stored = json.loads(json.dumps(now.record()))
-    del stored["chain"][0]["arguments"]["round_size"], stored["recipe"]["objective"]["arguments"]["floor"]
+    del stored["chain"][0]["arguments"]["round_size"]
+    stored["recipe"]["objective"]["arguments"].pop("floor", None)
     assert [change["key"] for change in now.after(stored, 2, config).changes] == changed
+
+
+def test_the_processes_are_connected_before_a_stored_mix_is_looked_at(tmp_path, monkeypatch):
+    def initialize(platform, devices):
+        raise ConnectionError
+
+    monkeypatch.setattr(gfcr.cluster, "initialize", initialize)
+    run = shutil.copytree(FIXTURES / "format_1" / "run", tmp_path / "run")
+    with pytest.raises(ConnectionError):
+        mix_as_saved(small_config(pipeline="gfcr"), RunFolder(run))

@@ -95,3 +95,16 @@ def test_cispo_stops_pushing_down_a_token_that_has_fallen_by_half(floor, fallen)
     objective = gfcr.objectives.cispo(floor=floor)
     gradient = jax.grad(lambda logprobs: objective.loss(batch.replace(logprobs=logprobs))[0])(new)
     np.testing.assert_allclose(3 * gradient[0], [fallen, 0.6, -0.4], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_breadth_never_admits_a_prompt_that_was_just_recalled():
+    parts = control.retire_solved(), control.success_buckets(start_at=0), control.keep_breadth()
+    outcomes = [[1, 1, 0, 0]] * 3 + [[1, 1, 1, 1]] * 13
+    assert all(len(set(ids)) == len(ids) for ids in prompts_of(*parts, outcomes=outcomes, groups=4, steps=60))
+
+
+def test_replay_runs_out_once_no_fresh_group_comes():
+    parts = gfcr.replay.reuse_groups(0.5, max_age=30, max_reuses=2), control.drop_flat()
+    run = ScriptedRun(*parts, outcomes=lambda pool, step: (step == 1) & (pool.id % 2 == 0), groups=2)
+    assert [run.step()[1]["groups/trained"] for _ in range(7)] == [2, 1, 1, 1, 1, 0, 0]

@@ -85,3 +85,16 @@ def test_a_capped_run_evaluates_fifty_times_whatever_the_size_of_its_steps():
 def test_an_impossible_goal_is_refused(goal):
     with pytest.raises(UserError, match="such as"):
         Goal(**goal)
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "target"),
+    [
+        ([curve(0.2, 0.6), curve(0.2, 0.1), curve(0.2, 0.3, error="It broke.")], curve(0.2, 0), 0.6),
+        ([curve(0.2, 0.1)], curve(0.2, 0.5), 0.5),
+        ([curve(0, 0)], curve(0, 0), 1),
+    ],
+)
+def test_the_default_target_is_never_where_the_runs_started(base, new, target):
+    result = comparison({"base": base, "new": [new]}, Goal())
+    assert result.target == target and result.runs["new"][0].tokens > 0

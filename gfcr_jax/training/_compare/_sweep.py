@@ -53,7 +53,7 @@ def compare(
             from keys to single values, for just those points.
         target: The held-out accuracy at which a run stops, and to which costs are given. By default the
             runs go on, and costs are given to the highest accuracy that all of the baseline's reached.
-        cap: The tokens after which a run stops. It then evaluates 50 times on the way, in place of
+        cap: The tokens after which a run stops. It then evaluates 50 times on the way, beside
             `eval.every`. `config.steps` still holds.
     """
     return compare_in(config, workdir, settings_of(pipelines, grid), seeds, Goal(target, cap), False)
@@ -73,10 +73,10 @@ def compare_in(
         f"Give a list of different seeds, such as 0, 1 and 2, not {seeds!r}.",
     )
     _require_one_reward(config, settings)
-    root, evaluation = locate(workdir), {"eval.every": 0} if goal.cap else {}
+    root = locate(workdir)
     # Seed by seed, so that a sweep that is cut short has tried every setting.
     runs = [
-        _Entry(name, {**values, **evaluation, "seed": seed}, RunFolder(root / name / f"seed-{seed}"))
+        _Entry(name, {**values, "seed": seed}, RunFolder(root / name / f"seed-{seed}"))
         for seed in seeds
         for name, values in settings.items()
     ]
