@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, pushed, recorded
-from gfcr_jax.errors import require, require_shares
+from gfcr_jax.errors import require
 
 
 class BreadthState(struct.PyTreeNode):
@@ -13,11 +13,11 @@ class BreadthState(struct.PyTreeNode):
 
 
 @recorded
-def keep_breadth(least: int = 128, *, share: float = 0.5) -> Transform:
+def keep_breadth(least: int = 128) -> Transform:
     """Overrules the selectors before it while they run too few different prompts.
 
     A model that trains on a handful of prompts forgets the others, and a selector that never runs those
-    cannot notice. So a `share` of the admissions then goes to the next prompts in the data.
+    cannot notice. So the admissions then go to the next prompts in the data.
 
         window = min(2 x least, prompts)
         it acts while the last `window` groups had fewer than window / 2 different prompts
@@ -28,7 +28,6 @@ def keep_breadth(least: int = 128, *, share: float = 0.5) -> Transform:
 
     Args:
         least: The different prompts that are enough.
-        share: The share of admissions that ignore the selectors while it acts.
 
     Every prompt but one is solved, and `retire_solved` alone would run nothing else:
 
@@ -41,7 +40,6 @@ def keep_breadth(least: int = 128, *, share: float = 0.5) -> Transform:
     True
     """
     require(least >= 1, f"control.keep_breadth: least must be at least 1, not {least}.")
-    require_shares("control.keep_breadth", share=share)
 
     def init(spec: Spec) -> BreadthState:
         return BreadthState(jnp.full(min(2 * least, spec.data_prompts), -1))
@@ -51,8 +49,9 @@ def keep_breadth(least: int = 128, *, share: float = 0.5) -> Transform:
         assert candidates is not None
         different = 1 + (jnp.diff(jnp.sort(state.recent)) != 0).sum()
         acts = (state.recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
-        forced = acts & (jnp.arange(len(candidates.allowed)) < jnp.ceil(share * candidates.limit))
-        forced &= pool.takeable(context.spec.num_prompts)[candidates.prompt_id]  # not if just recalled
+        # A selector may just have recalled a candidate.
+        is_free = pool.takeable(context.spec.num_prompts)[candidates.prompt_id]
+        forced = acts & is_free & (jnp.cumsum(is_free) <= candidates.limit)
         first = jnp.max(candidates.priority, where=jnp.isfinite(candidates.priority), initial=0) + 1
         candidates = candidates.replace(
             allowed=candidates.allowed | forced, priority=jnp.where(forced, first, candidates.priority)

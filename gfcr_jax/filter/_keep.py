@@ -18,7 +18,7 @@ from gfcr_jax.core import (
     recorded,
     top_members,
 )
-from gfcr_jax.errors import require, require_shares
+from gfcr_jax.errors import require
 
 _RECENT_GROUPS = 256
 
@@ -28,7 +28,7 @@ def keep_concise(
     share: float | Sequence[float] = 0.5,
     *,
     by: Literal["reward_per_token", "length"] = "reward_per_token",
-    guess_below: float = 0.4,
+    keep_short_failures: bool = False,
 ) -> Transform:
     """Gives an advantage only to the most concise members of each group, relative to each other.
 
@@ -44,8 +44,8 @@ def keep_concise(
             groups' mean rewards are cut into equal quantiles, and the first share is for the hardest.
             GFPO's adaptive variant is `(0.5, 0.5, 0.375, 0.25)`.
         by: Keep the highest reward per token, or the shortest.
-        guess_below: A wrong member is kept too if it is shorter than this share of the longest correct one.
-            Otherwise a lucky guess would be rewarded, and an unlucky one never penalised. The paper has 0.
+        keep_short_failures: Also keep the wrong members that are shorter than a correct one, which the paper
+            does not. Otherwise a short cut is rewarded when it is lucky, and never penalised when it is not.
 
     The two shortest are compared with each other, and the rest get nothing:
 
@@ -66,8 +66,6 @@ def keep_concise(
         f"filter.keep_concise: by is {by!r}. Use 'reward_per_token' or 'length'.",
     )
 
-    require_shares("filter.keep_concise", guess_below=guess_below)
-
     def apply(recent: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
         members = pool.finished[:, None] & pool.valid
         mean = group_mean(pool.reward, members)
@@ -75,8 +73,9 @@ def keep_concise(
         own_share = jnp.array(shares).at[(quantile * len(shares)).astype(jnp.int32)].get(mode="clip")
         merit = -pool.length if by == "length" else pool.reward / jnp.maximum(pool.length, 1)
         kept = top_members(merit, members, jnp.maximum(jnp.round(own_share * members.sum(axis=1)), 2))
-        longest_correct = jnp.max(pool.length * (members & pool.correct), axis=1, keepdims=True)
-        kept |= members & ~pool.correct & (pool.length < guess_below * longest_correct)
+        if keep_short_failures:
+            longest_correct = jnp.max(pool.length * (members & pool.correct), axis=1, keepdims=True)
+            kept |= members & ~pool.correct & (pool.length < longest_correct)
         recent = pushed(recent, mean, pool.finished)
         metrics = {"kept_length": Mean.of(pool.length, where=kept), "rejected": (members & ~kept).sum()}
         return recent, pool.replace(valid=pool.valid & (kept | ~members)), metrics

@@ -32,6 +32,7 @@ _MEASURING = ("evaluation_sets", "eval.max_prompts")
 # A stored run that lacks one of these arguments behaved as with this value.
 _NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "april": {"round_size": 0.0},
+    "keep_concise": {"keep_short_failures": False},
     "reuse_groups": {"max_reuses": None, "only_mixed": False},
 }
 _LIMITS = ("steps", "token_budget")

@@ -25,7 +25,7 @@ def test_breadth_returns_once_a_selector_has_narrowed_to_a_few_prompts():
         len({*np.ravel(prompts_of(control.retire_solved(), *guard, **options)[-32:])})
         for guard in ([], [control.keep_breadth()])
     )
-    assert alone <= 4 and guarded > 40
+    assert alone <= 4 and guarded >= 64 / 2
 
 
 @pytest.mark.slow
@@ -58,12 +58,12 @@ def test_a_prompt_whose_fresh_rollouts_all_fail_leaves_its_bucket(keep_failed, b
 
 
 @pytest.mark.parametrize(
-    ("wrong_length", "options", "is_kept"), [(2, {}, True), (4, {}, False), (2, {"guess_below": 0}, False)]
+    ("wrong_length", "guarded", "is_kept"), [(7, True, True), (8, True, False), (2, False, False)]
 )
-def test_gfpo_penalises_a_wrong_guess_but_not_a_wrong_attempt(wrong_length, options, is_kept):
+def test_gfpo_penalises_a_wrong_short_cut_but_not_a_full_attempt(wrong_length, guarded, is_kept):
     spec = make_spec(groups=1)
     pool = finished_pool(spec, [[1, 1, 1, 0]], lengths=[[6, 7, 8, wrong_length]])
-    _, pool, _ = applied(filter.keep_concise(**options), pool, spec)
+    _, pool, _ = applied(filter.keep_concise(keep_short_failures=guarded), pool, spec)
     assert pool.valid.tolist() == [[True, True, False, is_kept]]
 
 
