@@ -15,7 +15,7 @@ from tests.checkpoint.make_fixture import FIXTURES
 from tests.support import small_config
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_of_the_former_mix_resumes_with_its_own_parts(tmp_path, caplog):
     config = small_config(steps=2)
     former = gfcr.chain(

@@ -14,7 +14,8 @@ from tests.support import applied, coin, finished_pool, make_context, make_spec
 
 def prompts_of(*parts, steps, **options):
     run = ScriptedRun(*parts, **options)
-    return [run.step()[0].prompt_id.tolist() for _ in range(steps)]
+    batches = (run.step()[0] for _ in range(steps))
+    return [batch.prompt_id[batch.ready].tolist() for batch in batches]
 
 
 @pytest.mark.slow
@@ -22,13 +23,13 @@ def test_breadth_returns_once_a_selector_has_narrowed_to_a_few_prompts():
     options = {"outcomes": coin(lambda prompt: jnp.where(prompt < 4, 0.5, 1)), "group_size": 16}
     options |= {"prompts": 64, "groups": 4, "steps": 80}
     alone, guarded = (
-        len({*np.ravel(prompts_of(control.retire_solved(), *guard, **options)[-32:])})
+        len({*np.concatenate(prompts_of(control.retire_solved(), *guard, **options)[-32:])})
         for guard in ([], [control.keep_breadth()])
     )
     assert alone <= 4 and guarded >= 64 / 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("open_prompts", "groups"), [(4, 4), (32, 2)], ids=["large batch", "many prompts"])
 def test_breadth_changes_nothing_with_a_large_batch_or_enough_open_prompts(open_prompts, groups):
     options = {"outcomes": [[1, 0]] * open_prompts + [[1, 1]] * 32, "groups": groups, "steps": 50}

@@ -46,7 +46,7 @@ def test_a_prompts_embedding_is_the_last_hidden_state_of_that_prompt_alone():
         np.testing.assert_allclose(model.logits(state[None])[0], logits * is_wanted, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("generator", [gfcr.generate.sync, gfcr.generate.april])
 def test_within_one_epoch_it_prefers_open_prompts_explores_and_reports_its_calibration(generator):
     run = ScriptedRun(

@@ -46,11 +46,11 @@ CATALOGUE = [
     *(generate.fork_every(3, depth=2), generate.fork_surprising(1, branches=1), filter.tree_advantage()),
     *(filter.imitate_correct(), replay.retry_with_hint(retries=2), replay.retrieve_skills(capacity=8)),
     replay.propose_tasks(lambda seed, reply, rng: seed | {"prompt": f"new {rng.integers(99)}"}, capacity=4),
-    *(replay.reuse_correct(train_on_reused=True, capacity=40), replay.reuse_members(2, capacity=200)),
-    *(replay.reuse_groups(capacity=300), replay.scaffold(capacity=100)),
     *(control.mopps(), control.predict_mixed(features=4), control.keep_breadth(8)),
     *(control.screen_mixed(), control.screen_promising(0.5), filter.best_and_worst()),
     *(filter.mask_replayed_failures(), filter.guard_hints(), filter.guard_thinking("9")),
+    *(replay.reuse_correct(train_on_reused=True, capacity=40), replay.reuse_members(2, capacity=200)),
+    *(replay.reuse_groups(capacity=300), replay.scaffold(capacity=100)),
 ]
 
 

@@ -148,8 +148,12 @@ def test_shorterbetter_charges_for_each_token_away_from_the_shortest_correct_ans
 
 
 def test_gfpo_compares_only_the_half_with_most_reward_per_token():
-    batch, _ = one_group("gfpo", 3, [2, 6, 4, 1])
+    batch, _ = one_group("gfpo", 3, [2, 6, 4, 7])
     assert_close(batch.advantage[0, :, 0], [1, 0, -1, 0])
+    # A short failure joins them. The rewards are discounted by half of length / 8.
+    batch, _ = one_group("gfpo", 3, [2, 6, 4, 1])
+    kept = np.array([1 - 2 / 16, 1 - 4 / 16, 0])
+    assert_close(batch.advantage[0, [0, 2, 3], 0], (kept - kept.mean()) / kept.std())
 
 
 def test_seed_grpo_weighs_a_group_down_by_the_entropy_of_its_answers():
@@ -230,10 +234,10 @@ def test_treerl_forks_each_rollout_at_two_tokens():
 
 def test_star_imitates_only_what_a_hint_rescues_from_a_failed_group():
     run = recipe_run(
-        "star", outcomes=lambda pool, _: pool.assisted & (jnp.arange(8) == 5), groups=1, group_size=4
+        "star", outcomes=lambda pool, _: pool.assisted & (jnp.arange(8) % 2 == 1), groups=1, group_size=4
     )
     batch, metrics = run.step()
-    assert batch.weight[0].tolist() == batch.advantage[0, :, 0].tolist() == [0, 0, 0, 0, 0, 1, 0, 0]
+    assert batch.weight[0].tolist() == batch.advantage[0, :, 0].tolist() == [0, 0, 0, 0, 0, 1, 0, 1]
     assert (metrics["retry_with_hint/groups"], metrics["retry_with_hint/rescued"]) == (1, 1)
 
 

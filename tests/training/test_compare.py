@@ -95,7 +95,7 @@ def test_the_command_goes_on_after_a_run_that_raises_and_then_exits_2(tmp_path, 
     assert "too large" in (tmp_path / "comparison.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_sweep_stops_at_the_cap_resumes_and_refuses_other_settings(tmp_path, monkeypatch):
     config, options = config_for(steps=100), {"pipelines": ["gfcr"], "seeds": [1], "target": 1.0}
     (run,) = gfcr.compare(config, tmp_path, cap=1500, **options).runs["gfcr"]
