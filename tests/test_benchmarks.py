@@ -36,6 +36,7 @@ def test_long_run_and_that_no_save_or_evaluation_compiles_anything():
 
 
 def test_papers_and_that_a_finished_run_is_not_made_again(tmp_path):
+    (tmp_path / "flags.json").write_text('["--config.stpes=2"]')  # from a start that failed
     arguments = f"--out={tmp_path}", "--methods=grpo+april", "--seeds=0", "--config.steps=3", *SMALL
     output, table = run("papers", *arguments)
     log = (tmp_path / "grpo+april" / "0" / "metrics.jsonl").read_text()

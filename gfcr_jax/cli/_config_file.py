@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gfcr_jax as gfcr
-from gfcr_jax.configuration import leaves
 from gfcr_jax.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -81,6 +80,8 @@ def _explain(error: Exception) -> str:
     """The error's message. For an unknown key it replaces ml_collections', which prints the whole config."""
     from ml_collections import ConfigDict
 
+    from gfcr_jax.configuration import leaves
+
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_name not in _KEY_METHODS:
             continue
@@ -123,6 +124,8 @@ def _is_a_section(name: str, defaults: "ConfigDict") -> str:
 
 def _check_sections(config: "ConfigDict", path: Path) -> None:
     """Checks that no key is missing. Assigning a dict to a section bypasses the lock and drops its keys."""
+    from gfcr_jax.configuration import leaves
+
     defaults, present = gfcr.default_config(), dict(leaves(config))
     known = dict(leaves(defaults))
     for key in known:
@@ -161,14 +164,11 @@ def _run_file(path: Path) -> "ConfigDict":
 
 
 def _override(config: "ConfigDict", flags: list[str]) -> None:
-    keys = dict(leaves(config))
     while flags:
         flag, equals, text = flags.pop(0).partition("=")
         require(flag.startswith("--config."), f"Unknown argument {flag}. Set keys with --config.KEY=VALUE.")
         key = flag.removeprefix("--config.")
-        if key not in keys:
-            raise UserError(_no_such_key(key, keys, "--config."))
-        owner, name = keys[key], key.rpartition(".")[2]
+        owner, name = _locate(config, key, "--config.")
         kind = owner.get_type(name)
         if not equals:
             has_value = bool(flags) and not flags[0].startswith("--")
@@ -179,10 +179,18 @@ def _override(config: "ConfigDict", flags: list[str]) -> None:
 
 def flag_value(config: "ConfigDict", key: str, text: str, prefix: str) -> Any:
     """The value that `text` gives to a dotted key. `prefix` is what the user typed before the key."""
+    owner, name = _locate(config, key, prefix)
+    return _parse(prefix + key, text, owner.get_type(name))
+
+
+def _locate(config: "ConfigDict", key: str, prefix: str) -> tuple["ConfigDict", str]:
+    """The section that holds a dotted key, and the key's name in it."""
+    from gfcr_jax.configuration import leaves
+
     keys = dict(leaves(config))
     if key not in keys:
         raise UserError(_no_such_key(key, keys, prefix))
-    return _parse(prefix + key, text, keys[key].get_type(key.rpartition(".")[2]))
+    return keys[key], key.rpartition(".")[2]
 
 
 def _parse(flag: str, text: str, kind: type) -> Any:

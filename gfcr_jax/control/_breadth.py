@@ -2,14 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, pushed, recorded
 from gfcr_jax.errors import require
-
-
-class BreadthState(struct.PyTreeNode):
-    recent: jax.Array  # [window] the prompts of the latest sampled groups, newest first; -1 for none yet
 
 
 @recorded
@@ -41,14 +36,15 @@ def keep_breadth(least: int = 128) -> Transform:
     """
     require(least >= 1, f"control.keep_breadth: least must be at least 1, not {least}.")
 
-    def init(spec: Spec) -> BreadthState:
-        return BreadthState(jnp.full(min(2 * least, spec.data_prompts), -1))
+    def init(spec: Spec) -> jax.Array:
+        """[window] The prompts of the latest sampled groups, newest first; -1 for none yet."""
+        return jnp.full(min(2 * least, spec.data_prompts), -1)
 
-    def apply(state: BreadthState, pool: Pool, context: Context) -> tuple[BreadthState, Pool, Metrics]:
-        candidates, window = pool.candidates, len(state.recent)
+    def apply(recent: jax.Array, pool: Pool, context: Context) -> tuple[jax.Array, Pool, Metrics]:
+        candidates, window = pool.candidates, len(recent)
         assert candidates is not None
-        different = 1 + (jnp.diff(jnp.sort(state.recent)) != 0).sum()
-        acts = (state.recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
+        different = 1 + (jnp.diff(jnp.sort(recent)) != 0).sum()
+        acts = (recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
         # A selector may just have recalled a candidate.
         is_free = pool.takeable(context.spec.num_prompts)[candidates.prompt_id]
         forced = acts & is_free & (jnp.cumsum(is_free) <= candidates.limit)
@@ -56,11 +52,11 @@ def keep_breadth(least: int = 128) -> Transform:
         candidates = candidates.replace(
             allowed=candidates.allowed | forced, priority=jnp.where(forced, first, candidates.priority)
         )
-        metrics = {"prompts": Mean.of(different, where=state.recent[-1] >= 0), "acting": Mean.of(acts)}
-        return state, pool.replace(candidates=candidates), metrics
+        metrics = {"prompts": Mean.of(different, where=recent[-1] >= 0), "acting": Mean.of(acts)}
+        return recent, pool.replace(candidates=candidates), metrics
 
-    def observe(state: BreadthState, pool: Pool, context: Context) -> BreadthState:
+    def observe(recent: jax.Array, pool: Pool, context: Context) -> jax.Array:
         sampled = pool.closed & pool.fresh.any(axis=1) & (context.step > 0)
-        return BreadthState(pushed(state.recent, pool.prompt_id, sampled))
+        return pushed(recent, pool.prompt_id, sampled)
 
     return Transform(name="keep_breadth", phase="select", init=init, apply=apply, observe=observe)

@@ -3,16 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import (
-    Context,
-    Mean,
-    Metrics,
-    Pool,
-    Transform,
-    group_mean,
-    pushed,
-    recorded,
-)
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, pushed, recorded
 from gfcr_jax.errors import require_shares
 
 _RECENT_GROUPS = 128

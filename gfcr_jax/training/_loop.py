@@ -88,7 +88,8 @@ class _Loop:
         self.goal, self.spent = goal, spent_tokens(run.metrics) if run.unevaluated else 0
         for row in run.folder.metrics if jax.process_index() == 0 else ():
             self.diagnosis.add(row)
-            self.spent += spent_tokens(row)
+            if goal:
+                self.spent += spent_tokens(row)
         self.step_seconds: float | None = None  # of the previous step in this process
         self.has_evaluated = False
 
