@@ -2,9 +2,9 @@
 
 python benchmarks/savings.py tune final recipes --out build/savings [--tasks route ...] [--methods ...]
 
-  tune     grpo, dapo and gfcr at eight settings each, on two seeds
+  tune     grpo, dapo and gfcr at up to eight settings each, on two seeds
   final    the best baseline and the best gfcr, on five other seeds; run it alone, for the seconds
-  recipes  every other recipe at the baseline's setting, on three of those seeds
+  recipes  every other recipe at the baseline's setting, or its own if tuned, on three of those seeds
 
 Each finished run adds a line to OUT/results.jsonl, and is not made again while that line is there.
 """
@@ -36,11 +36,8 @@ GRIDS = {
         *((16, 4, 6e-4, 1), (32, 4, 9e-4, 1), (32, 4, 5e-4, 2), (8, 4, 4e-4, 1)),
         *((32, 2, 8e-4, 1), (16, 2, 5e-4, 1), (16, 8, 6e-4, 1), (16, 4, 3e-4, 1)),
     ],
-    # Two thirds of its groups are replayed.
-    "gfcr": [
-        *((48, 4, 9e-4, 1), (64, 4, 6e-4, 1), (64, 4, 1.2e-3, 1), (48, 4, 4e-4, 1)),
-        *((32, 4, 6e-4, 1), (32, 4, 3e-4, 1), (64, 3, 8e-4, 1), (96, 4, 9e-4, 1)),
-    ],
+    # Half of its groups are replayed. Other drafts of the mix used up four of its eight settings.
+    "gfcr": [(32, 4, 7e-4, 1), (48, 4, 9e-4, 1), (48, 4, 6e-4, 1), (24, 4, 5e-4, 1)],
 }
 BASELINES = "grpo", "dapo"
 TUNING_SEEDS, REPORTED_SEEDS = (0, 1), (2, 3, 4, 5, 6)
@@ -108,8 +105,9 @@ def final(bench: Bench, tasks: list[str], methods: list[str]) -> None:
 
 def recipes(bench: Bench, tasks: list[str], methods: list[str]) -> None:
     for task, method in itertools.product(tasks, methods):
-        if method not in GRIDS and (task == "sums" or method not in ONLY_ON_SUMS):
-            bench.run(task, method, bench.best(task, BASELINES)[1], REPORTED_SEEDS[:3])
+        if task == "sums" or method not in ONLY_ON_SUMS:
+            setting = bench.best(task, (method,) if method in GRIDS else BASELINES)[1]
+            bench.run(task, method, setting, REPORTED_SEEDS[:3])
 
 
 def main() -> None:

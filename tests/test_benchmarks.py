@@ -35,29 +35,28 @@ def test_long_run_and_that_no_save_or_evaluation_compiles_anything():
     assert output.rstrip().endswith(": nothing")
 
 
-def test_papers_and_that_a_finished_run_is_not_made_again(tmp_path):
-    (tmp_path / "flags.json").write_text('["--config.stpes=2"]')  # from a start that failed
-    arguments = f"--out={tmp_path}", "--methods=grpo+april", "--seeds=0", "--config.steps=3", *SMALL
-    output, table = run("papers", *arguments)
-    log = (tmp_path / "grpo+april" / "0" / "metrics.jsonl").read_text()
-    steps = list(map(json.loads, log.splitlines()))[1:]
-    per_pass = sum(row["tokens/generated"] for row in steps) / sum(row["decode/steps"] for row in steps)
-    assert float(table[0][1]) == pytest.approx(per_pass, abs=0.05)
-    assert {plot.stem for plot in tmp_path.glob("*.png")} == {"april", "greso", "speculation"}
-    assert run("papers", *arguments)[0] == output
+def test_selectors_on_dapo_counts_screening_rollouts_and_compares_equal_steps(tmp_path, monkeypatch, capsys):
+    main = runpy.run_path(str(FOLDER / "selectors_on_dapo.py"))["main"]
+    methods = {"dapo": ("dapo", 4), "speed_rl": ("speed_rl", 2)}
+    main.__globals__.update(METHODS=methods, ONE_EPOCH=2, SEEDS=(0, 1))
+    monkeypatch.setattr(sys, "argv", ["selectors", f"--out={tmp_path}", "--tasks=route"])
+    main()
+
+    def rollouts(method):
+        logs = (log.read_text() for log in tmp_path.glob(f"route/{method},*/seed-*/metrics.jsonl"))
+        return sum(json.loads(line)["rollouts/generated"] for log in logs for line in log.splitlines()[1:3])
+
+    assert f"| 2 | 0.0 | {1 - rollouts('speed_rl') / rollouts('dapo'):.0%} |" in capsys.readouterr().out
 
 
 def test_savings_runs_what_its_results_lack_at_the_baselines_best_setting(tmp_path):
-    tuned = (FOLDER / "testbed" / "results.jsonl").read_text().splitlines()
-    known = [row for row in map(json.loads, tuned) if (row["task"], row["method"]) == ("execute", "grpo")]
-    grids = runpy.run_path(str(FOLDER / "savings.py"))["GRIDS"]
-    dapo = [
-        known[0] | {"method": "dapo", "setting": s, "seed": n, "tokens": 9e9}
-        for s in grids["dapo"]
-        for n in (0, 1)
+    known = (FOLDER / "testbed" / "results.jsonl").read_text().splitlines()
+    tuned = [row for row in map(json.loads, known) if row["seed"] < 2]
+    done = [
+        tuned[0] | {"task": "execute", "method": "april", "setting": [64, 4, 9e-4, 1], "seed": seed}
+        for seed in (2, 3)
     ]
-    done = [known[0] | {"method": "april", "setting": [64, 4, 9e-4, 1], "seed": seed} for seed in (2, 3)]
-    (tmp_path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in known + dapo + done))
+    (tmp_path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tuned + done))
     output, _ = run("savings", "recipes", f"--out={tmp_path}", "--tasks=execute", "--methods=april")
     result = json.loads(output)
     assert (result["seed"], result["setting"], result["arrived"]) == (4, [64, 4, 9e-4, 1], True)
@@ -66,6 +65,12 @@ def test_savings_runs_what_its_results_lack_at_the_baselines_best_setting(tmp_pa
     *_, before, last = (row for row in rows if "eval/accuracy" in row)
     spent = [row["total/tokens/generated"] + row["total/tokens/trained"] for row in (before, last)]
     assert before["eval/accuracy"] < 0.9 <= last["eval/accuracy"] and spent[0] < result["tokens"] <= spent[1]
+
+
+def test_the_manual_shows_the_table_of_the_committed_results(tmp_path):
+    output, _ = run("savings_table", FOLDER / "testbed", f"--plot={tmp_path / 'savings.png'}")
+    assert output in (FOLDER.parent / "docs" / "benchmarks.md").read_text()
+    assert (tmp_path / "savings.png").stat().st_size
 
 
 def test_growth():

@@ -5,7 +5,18 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.control._regression import Regression
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Spec, Transform, group_mean, is_flat, pushed, recorded
+from gfcr_jax.core import (
+    Context,
+    Mean,
+    Metrics,
+    Pool,
+    Spec,
+    Transform,
+    is_flat,
+    lead_of_best,
+    pushed,
+    recorded,
+)
 from gfcr_jax.errors import require, require_shares
 
 _RECENT_GROUPS = 256  # among which the best share is taken
@@ -52,7 +63,7 @@ class ScreenState(struct.PyTreeNode):
 
 
 @recorded
-def screen_promising(share: float = 0.25, *, explore: float = 0.03) -> Transform:
+def screen_promising(share: float = 0.4, *, explore: float = 0.03) -> Transform:
     """Grows to `batch.group_size` the groups whose first rollout promises the most for its length.
 
     Put `initial_size(1)` before it. A linear model, fitted to the run's own full groups, predicts a group's
@@ -135,12 +146,7 @@ def _results(pool: Pool) -> tuple[jax.Array, jax.Array]:
 def _targets(pool: Pool) -> jax.Array:
     """[R, 2] Each group's worth, and whether it is mixed."""
     values, known = _results(pool)
-    best, worst = (
-        jnp.where(known, values, -jnp.inf).max(axis=1),
-        jnp.where(known, values, jnp.inf).min(axis=1),
-    )
-    worth = jnp.where(best > worst, (best - group_mean(values, known)) / (best - worst), 0)
-    return jnp.stack([worth, best > worst], axis=1)
+    return jnp.stack([lead_of_best(values, known), ~is_flat(values, known)], axis=1)
 
 
 def _first_rollout(pool: Pool) -> jax.Array:

@@ -35,6 +35,17 @@ def standardise(values: jax.Array, where: jax.Array, *, ddof: int = 1, epsilon: 
     return jnp.where(where & ~is_flat(values, where)[..., None], scaled, 0)
 
 
+def lead_of_best(values: jax.Array, where: jax.Array) -> jax.Array:
+    """[R] (best - mean) / (best - worst) of the marked members, and 0 in a flat group.
+
+    >>> lead_of_best(jnp.array([[0.0, 1, 0, 0], [1, 1, 1, 1]]), jnp.ones((2, 4), bool)).tolist()
+    [0.75, 0.0]
+    """
+    best = values.max(axis=-1, where=where, initial=-jnp.inf)
+    worst = values.min(axis=-1, where=where, initial=jnp.inf)
+    return jnp.where(best > worst, (best - group_mean(values, where)) / (best - worst), 0)
+
+
 def top_members(values: jax.Array, where: jax.Array, count: ArrayLike) -> jax.Array:
     """[R, G] Marks the `count` (a number, or `[R]`) largest of the marked members. Ties go to the earlier."""
     order = jnp.lexsort((-values.astype(jnp.float32), ~where), axis=-1)

@@ -13,6 +13,7 @@ from gfcr_jax.core import (
     Transform,
     group_mean,
     is_flat,
+    lead_of_best,
     recorded,
     standardise,
     top_members,
@@ -101,34 +102,41 @@ def imitate_correct() -> Transform:
 
 
 @recorded
-def best_and_worst() -> Transform:
+def best_and_worst(penalty: float = 0.5) -> Transform:
     """Trains on two members of each group: up with the best reward, and down with the worst.
 
-        advantage = +-(best - mean) / (best - worst)
+        advantage of the best = (best - mean) / (best - worst)
+        advantage of the worst = -penalty x that
 
     With right and wrong answers that is one less the success rate, so a rare success counts the most. The
-    other members leave the loss. Ties go to the earlier.
+    other members leave the loss. Of equal rewards, the rollout that the policy found likeliest is taken: that
+    success is the least likely to be luck, and that mistake is the one that it makes most often.
 
     Paper: This library's own design, after "Not All Rollouts are Useful: Down-Sampling Rollouts in LLM
     Reinforcement Learning", https://arxiv.org/abs/2504.13818
+
+    Args:
+        penalty: At 1 the pair's advantages cancel. At 0 it only imitates, and so learns lucky answers too.
 
     >>> import gfcr_jax as gfcr
     >>> from gfcr_jax.testing import ScriptedRun, by_prompt
     >>> batch, _ = ScriptedRun(gfcr.filter.best_and_worst(), outcomes=[[0, 0, 1, 0]]).step()
     >>> by_prompt(batch, batch.advantage), by_prompt(batch, batch.weight)
-    ({0: [-0.75, 0.0, 0.75, 0.0]}, {0: [1.0, 0.0, 1.0, 0.0]})
+    ({0: [-0.375, 0.0, 0.75, 0.0]}, {0: [1.0, 0.0, 1.0, 0.0]})
     """
+    require(penalty >= 0, f"filter.best_and_worst: penalty must be 0 or more, not {penalty}.")
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
-        best, worst = (top_members(sign * pool.reward, pool.valid, 1) for sign in (1, -1))
-        high, mean, low = (group_mean(pool.reward, members) for members in (best, pool.valid, worst))
-        size = jnp.where(high > low, (high - mean) / (high - low), 0)
+        likelihood = pool.behaviour_logprobs.sum(axis=-1, where=pool.written)
+
+        def likeliest_top(reward: jax.Array) -> jax.Array:
+            top = reward.max(axis=1, keepdims=True, where=pool.valid, initial=-jnp.inf)
+            return top_members(likelihood, pool.valid & (reward == top), 1)
+
+        best, worst = likeliest_top(pool.reward), likeliest_top(-pool.reward)
+        advantage = lead_of_best(pool.reward, pool.valid)[:, None] * (1.0 * best - penalty * worst)
         weight = jnp.where(pool.finished[:, None] & ~(best | worst), 0, pool.weight)
-        return (
-            state,
-            pool.add_advantage((size[:, None] * (1.0 * best - worst))[..., None]).replace(weight=weight),
-            {},
-        )
+        return state, pool.add_advantage(advantage[..., None]).replace(weight=weight), {}
 
     return Transform(name="best_and_worst", phase="advantage", init=_require_groups, apply=apply)
 

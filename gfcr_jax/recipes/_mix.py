@@ -15,7 +15,7 @@ def gfcr(config: ConfigDict) -> Recipe:
     rollouts = chain(
         control.retire_solved(revisit=0.25),
         control.initial_size(1),
-        replay.reuse_groups(2 / 3, max_age=30, max_reuses=4, capacity=config.replay.capacity),
+        replay.reuse_groups(0.5, max_age=30, max_reuses=4, capacity=config.replay.capacity),
         generate.april(4, round_size=2),  # most groups in flight have one rollout, and most are dropped
         filter.reward(config.reward),
         control.screen_promising(),

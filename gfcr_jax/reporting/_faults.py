@@ -129,7 +129,7 @@ def noisy_verifier(now: Window, earlier: Sequence[Window]) -> Fault | None:
             "Filter",
             f"{differing:.0f} of {repeated:.0f} word-for-word repeats of a sibling got another score.",
             "Make the first reward deterministic. Until then, larger groups average the noise out.",
-            f"config.batch.group_size = {2 * round(now.share('rollouts/judged', 'groups/closed'))}",
+            f"config.batch.group_size = {2 * round(now.group_size)}",
         )
     # Crashes and timeouts are not counted, because a wrong program causes them too.
     failed, rollouts = now.total("rewards/unscored"), now.total("rollouts/generated")
@@ -145,8 +145,8 @@ def noisy_verifier(now: Window, earlier: Sequence[Window]) -> Fault | None:
 
 def entropy_collapse(now: Window, earlier: Sequence[Window]) -> Fault | None:
     """Entropy is logged only for tokens that are trained, so a full collapse shows as repeats alone."""
-    accuracy, size = now.mean("accuracy"), now.share("rollouts/judged", "groups/closed")
-    distinct = size - now.share("rollouts/repeated", "groups/closed")
+    accuracy, size = now.mean("accuracy"), now.group_size
+    distinct = size - now.total("rollouts/repeated") / now.compared_groups
     entropy, at_first = now.mean("entropy"), earlier[0].mean("entropy") if earlier else math.nan
     signs = []
     if size >= 4 and distinct <= 1.5:
@@ -170,8 +170,8 @@ def wasted_compute(now: Window, earlier: Sequence[Window]) -> Fault | None:
         return Fault(
             "Control",
             f"{trained:.1%} of generated tokens are trained on. Of the groups, "
-            f"{now.share('groups/all_correct', 'groups/closed'):.0%} are all correct and "
-            f"{now.share('groups/all_wrong', 'groups/closed'):.0%} all wrong.",
+            f"{now.total('groups/all_correct') / now.compared_groups:.0%} are all correct and "
+            f"{now.total('groups/all_wrong') / now.compared_groups:.0%} all wrong.",
             "Skip the prompts that keep teaching nothing, with `control.greso` or `control.vade`.",
             'config.pipeline = "greso"',
         )

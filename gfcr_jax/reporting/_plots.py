@@ -97,6 +97,7 @@ def distributions(run: Logs) -> list[Plot]:
             axes.set_xticks(places, [f"{end // 1024}k" if end >= 1024 else str(end) for end in bins])
             axes.legend(frameon=False)
     correct, wrong, closed = (run.column(f"groups/{name}") for name in ("all_correct", "all_wrong", "closed"))
+    closed = closed - np.nansum([run.column("groups/single"), run.column("groups/replayed")], axis=0)
     if (known := np.isfinite(correct) & (closed > 0)).any():
         at, *shares = (_binned(each[known]) for each in (steps, correct, closed - correct - wrong, wrong))
         with _plotting(plots, "Prompt difficulty: share of groups", "Steps") as axes:

@@ -31,5 +31,15 @@ class Window:
     def mean(self, name: str) -> float:
         return self._sums[name] / self._counts[name] if name in self._sums else math.nan
 
+    @property
+    def compared_groups(self) -> float:
+        """The closed groups that had two or more rollouts sampled."""
+        return self.total("groups/closed") - self.total("groups/single", "groups/replayed") or math.nan
+
+    @property
+    def group_size(self) -> float:
+        """Their mean number of outcomes."""
+        return (self.total("rollouts/judged") - self.total("groups/single")) / self.compared_groups
+
     def share(self, part: str, *whole: str) -> float:
         return self.total(part) / self.total(*whole) if self.total(*whole) else math.nan

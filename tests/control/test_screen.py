@@ -48,7 +48,7 @@ def test_the_features_are_the_first_rollouts_and_are_kept_apart_by_its_verdict()
 
 
 def test_of_equally_promising_groups_the_shortest_share_grows():
-    spec, screen = make_spec(prompts=16, groups=16), control.screen_promising(explore=0)
+    spec, screen = make_spec(prompts=16, groups=16), control.screen_promising(0.25, explore=0)
     pool = finished_pool(spec, [[0, 0, 0, 0]] * 16, lengths=[[1 + row // 2] * 4 for row in range(16)])
     _, pool, _ = applied(screen, pool.replace(wanted=pool.wanted * 0 + 1), spec)
     assert (~pool.discarded).tolist() == [True] * 4 + [False] * 12
@@ -61,7 +61,7 @@ def test_it_learns_which_first_rollouts_lead_to_mixed_groups_though_they_are_the
     rate, length = jnp.array([0.4, 1, 1, 0]), jnp.array([6, 3, 3, 3])
     run = ScriptedRun(
         control.initial_size(1),
-        control.screen_promising(),
+        control.screen_promising(0.25),
         outcomes=coin(lambda prompt: rate[prompt % 4]),
         lengths=lambda pool, step: length[pool.prompt_id[:, None] % 4],
         prompts=4000,

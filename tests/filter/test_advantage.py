@@ -55,3 +55,14 @@ def test_a_masked_truncated_rollout_stays_in_the_baseline():
     both = gfcr.chain(gfcr.filter.mask_truncated(), gfcr.filter.group_advantage("dr_grpo"))
     pool = both.apply(both.init(spec), pool, make_context(spec))[1]
     assert (pool.weight[0].tolist(), pool.advantage[0, 0, 0]) == ([1, 0], 0.5)
+
+
+def test_best_and_worst_takes_the_likeliest_of_equal_rewards():
+    spec = make_spec(groups=1)
+    pool = finished_pool(spec, [[0, 1, 0, 1]], lengths=[2, 2, 4, 1])
+    # The sums are -2, -0.6, -0.4 and -0.5. What lies past a rollout's end does not count.
+    by_token = np.array([-1, -0.3, -0.1, -0.5])[None, :, None]
+    pool = pool.replace(behaviour_logprobs=np.broadcast_to(by_token, pool.tokens.shape))
+    _, pool, _ = gfcr.filter.best_and_worst().apply((), pool, make_context(spec))
+    assert pool.advantage[0, :, 0].tolist() == [0, 0, -0.25, 0.5]
+    assert pool.weight.tolist() == [[0, 0, 1, 1]]

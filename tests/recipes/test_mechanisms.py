@@ -199,9 +199,9 @@ def test_gfcr_trains_a_pair_of_each_fresh_group_and_only_the_success_of_a_replay
         assert (batch.prompt_id % 2 == 1).all()
         assert_close(
             batch.advantage[..., 0] * batch.weight,
-            [[-0.75 * (not old), 0.75, 0, 0] for old in batch.recalled],
+            [[-0.375 * (not old), 0.75, 0, 0] for old in batch.recalled],
         )
-    assert max(each["reuse_groups/groups"] for each in steps) == 4
+    assert max(each["reuse_groups/groups"] for each in steps) == 3
     assert sum(each["groups/dropped/screen_promising"] for each in steps) > 0
 
 

@@ -21,3 +21,14 @@ def test_a_pruned_rollout_did_not_run_out_of_room():
     pool = finished_pool(make_spec(groups=1), [[0, 0, 0, 1]], lengths=[8, 3, 3, 8])
     pool = pool.replace(status=pool.status.at[0, :3].set(Status.TRUNCATED))
     assert numbers(describe_closed(pool))["completions/clipped_ratio"] == 0.25
+
+
+def test_a_group_of_one_or_a_replayed_one_is_not_flat():
+    pool = finished_pool(make_spec(groups=4), [[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0], [1, 1, 1, 1]])
+    pool = pool.replace(status=pool.status.at[2, 1:].set(Status.EMPTY), reuses=pool.reuses.at[3].set(1))
+    metrics = numbers(describe_closed(pool))
+    counts = [
+        metrics[f"groups/{name}"] for name in ("closed", "single", "replayed", "all_correct", "all_wrong")
+    ]
+    assert counts == [4, 1, 1, 1, 0]
+    assert metrics["frac_reward_zero_std"] == 0.5
