@@ -25,11 +25,24 @@ def predict_mixed(config) -> gfcr.Recipe:
     return gfcr.recipes.dapo(config).add(gfcr.control.predict_mixed())
 
 
+def screen_promising(config) -> gfcr.Recipe:
+    rollouts = gfcr.chain(
+        gfcr.control.initial_size(1),
+        gfcr.generate.april(4, round_size=2),
+        gfcr.filter.reward(config.reward),
+        gfcr.control.screen_promising(),
+        gfcr.control.drop_flat(),
+        gfcr.filter.group_advantage(),
+    )
+    return gfcr.Recipe(rollouts, gfcr.objectives.dapo())
+
+
 # Each one's pipeline and steps.
 METHODS = {
     "dapo": ("dapo", SEVERAL_EPOCHS),
     "greso": ("greso", SEVERAL_EPOCHS),
     "speed_rl": ("speed_rl", ONE_EPOCH),
+    "screen_promising": (screen_promising, ONE_EPOCH),
     "predict_mixed": (predict_mixed, ONE_EPOCH),
 }
 

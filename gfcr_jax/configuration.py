@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
@@ -11,6 +11,13 @@ from ml_collections.config_dict import placeholder
 from gfcr_jax.errors import UserError
 
 DEFAULT_LEARNING_RATE = 1e-6
+# Other trainers' names for our keys, which a search for similar spellings would miss.
+_USUAL_NAMES = {
+    "lr": "learning_rate",
+    "batch_size": "groups",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+}
 
 
 def default_config() -> ConfigDict:
@@ -124,9 +131,7 @@ def applied(config: ConfigDict, values: Mapping[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for key, value in values.items():
             if key not in keys:
-                named = [each for each in keys if each.rpartition(".")[2] == key]
-                nearest = named or difflib.get_close_matches(key, keys, n=1)
-                raise UserError(f"The config has no key {key!r}.{''.join(f' Try {n}.' for n in nearest[:1])}")
+                raise UserError(no_such_key(key, keys, ""))
             section, name = keys[key], key.rpartition(".")[2]
             undo.callback(section.__setitem__, name, section[name])
             try:
@@ -135,3 +140,19 @@ def applied(config: ConfigDict, values: Mapping[str, Any]) -> Iterator[None]:
                 kind = section.get_type(name).__name__
                 raise UserError(f"config.{key} takes values of the type {kind}, not {value!r}.") from None
         yield
+
+
+def no_such_key(key: str, known: Collection[str], prefix: str) -> str:
+    """Suggests the nearest keys. `prefix` is how the user writes one, such as "--config."."""
+    name = key.rpartition(".")[2]
+    by_name = {each: each.rpartition(".")[2] for each in known}
+    similar_names = difflib.get_close_matches(name, by_name.values(), n=1)
+    nearest = (
+        [each for each in known if each.startswith(f"{key}.")]
+        or [each for each in known if by_name[each] == _USUAL_NAMES.get(name, name)]
+        or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+        or [each for each in known if by_name[each] in similar_names]
+    )
+    listed = " or ".join(prefix + each for each in nearest[:3])
+    hint = f"Did you mean {listed}?" if nearest else "See docs/configuration.md."
+    return f"The config has no key {key!r}. {hint}"

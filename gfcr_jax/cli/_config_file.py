@@ -6,13 +6,12 @@
 import argparse
 import ast
 import contextlib
-import difflib
 import importlib.util
 import json
 import re
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,13 +26,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _KEY_METHODS = ("__getattr__", "__getitem__", "__setattr__", "__setitem__")
-# Other trainers' names for our keys, which a search for similar spellings would miss.
-_USUAL_NAMES = {
-    "lr": "learning_rate",
-    "batch_size": "groups",
-    "num_generations": "group_size",
-    "max_completion_length": "max_new_tokens",
-}
 
 
 def add_config_argument(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +72,7 @@ def _explain(error: Exception) -> str:
     """The error's message. For an unknown key it replaces ml_collections', which prints the whole config."""
     from ml_collections import ConfigDict
 
-    from gfcr_jax.configuration import leaves
+    from gfcr_jax.configuration import leaves, no_such_key
 
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_name not in _KEY_METHODS:
@@ -96,26 +88,10 @@ def _explain(error: Exception) -> str:
             break  # A ConfigDict of the user's own.
         known = dict.fromkeys([*dict(leaves(defaults)), *defaults, *(prefix + each for each in owner)])
         if prefix + name not in known:
-            return _no_such_key(prefix + name, known, "config.")
+            return no_such_key(prefix + name, known, "config.")
         if frame.f_code.co_name.startswith("__set") and f"{prefix}{name}." in sections:
             return _is_a_section(name, defaults)
     return str(error)
-
-
-def _no_such_key(key: str, known: Collection[str], prefix: str) -> str:
-    """Suggests the nearest keys. `prefix` is "config." for a file and "--config." for a flag."""
-    name = key.rpartition(".")[2]
-    by_name = {each: each.rpartition(".")[2] for each in known}
-    similar_names = difflib.get_close_matches(name, by_name.values(), n=1)
-    nearest = (
-        [each for each in known if each.startswith(f"{key}.")]
-        or [each for each in known if by_name[each] == _USUAL_NAMES.get(name, name)]
-        or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-        or [each for each in known if by_name[each] in similar_names]
-    )
-    listed = " or ".join(prefix + each for each in nearest[:3])
-    hint = f"Did you mean {listed}?" if nearest else "See docs/configuration.md."
-    return f"The config has no key {key!r}. {hint}"
 
 
 def _is_a_section(name: str, defaults: "ConfigDict") -> str:
@@ -124,7 +100,7 @@ def _is_a_section(name: str, defaults: "ConfigDict") -> str:
 
 def _check_sections(config: "ConfigDict", path: Path) -> None:
     """Checks that no key is missing. Assigning a dict to a section bypasses the lock and drops its keys."""
-    from gfcr_jax.configuration import leaves
+    from gfcr_jax.configuration import leaves, no_such_key
 
     defaults, present = gfcr.default_config(), dict(leaves(config))
     known = dict(leaves(defaults))
@@ -136,7 +112,7 @@ def _check_sections(config: "ConfigDict", path: Path) -> None:
                 f"{path}: the config lacks {key!r}. Start from gfcr.default_config().",
             )
             unknown = [each for each in present if each.startswith(f"{section}.") and each not in known]
-            hint = f"{_no_such_key(unknown[0], known, 'config.')} Also, " if unknown else ""
+            hint = f"{no_such_key(unknown[0], known, 'config.')} Also, " if unknown else ""
             raise UserError(f"{path}: {hint}{_is_a_section(section, defaults)}")
 
 
@@ -185,11 +161,11 @@ def flag_value(config: "ConfigDict", key: str, text: str, prefix: str) -> Any:
 
 def _locate(config: "ConfigDict", key: str, prefix: str) -> tuple["ConfigDict", str]:
     """The section that holds a dotted key, and the key's name in it."""
-    from gfcr_jax.configuration import leaves
+    from gfcr_jax.configuration import leaves, no_such_key
 
     keys = dict(leaves(config))
     if key not in keys:
-        raise UserError(_no_such_key(key, keys, prefix))
+        raise UserError(no_such_key(key, keys, prefix))
     return keys[key], key.rpartition(".")[2]
 
 

@@ -117,7 +117,8 @@ def admit(
     """
     chosen, eligible = pool.candidates, offered.candidates.allowed
     assert chosen is not None
-    allowed = chosen.allowed & eligible & (chosen.wanted > 0)
+    is_free = pool.takeable(spec.num_prompts)[chosen.prompt_id]  # a selector may just have recalled it
+    allowed = chosen.allowed & eligible & is_free & (chosen.wanted > 0)
     recalled = pool.admitted.sum()
     limit = jnp.clip(chosen.limit, 0, offered.candidates.limit - recalled)
     count = jnp.minimum(limit, allowed.sum())

@@ -240,3 +240,14 @@ def test_a_failed_step_does_not_end_and_keeps_its_groups():
     )
     state, batch, _ = run.collect(run.state, 1)
     assert (state.transforms["count"], state.pool.running.sum(), batch.ready.sum()) == (0, 2, 0)
+
+
+def test_a_recalled_prompt_is_not_admitted_again_though_a_selector_allows_it():
+    def recall_then_allow_all(state, pool, context):
+        offered = pool.candidates.allowed
+        pool, _ = pool.recall(jnp.where(jnp.arange(8) == 0, 0, -jnp.inf), 1, wanted=2)
+        return state, pool.replace(candidates=pool.candidates.replace(allowed=offered)), {}
+
+    selector = gfcr.Transform(name="careless", phase="select", apply=recall_then_allow_all)
+    batch, _ = ScriptedRun(selector, outcomes=[[1, 0]], prompts=8, groups=4).step()
+    assert len(set(batch.prompt_id.tolist())) == 4

@@ -34,7 +34,7 @@ def test_settings_are_every_pipeline_at_every_point_with_names_that_stay_inside_
         ({"pipelines": ["aprl"]}, "In the setting aprl: .*Did you mean 'april'"),
         ({"seeds": [0, 0]}, "different seeds"),
         ({"seeds": 3}, "different seeds"),
-        ({"grid": {"groups": [2]}}, "Try batch.groups"),
+        ({"grid": {"groups": [2]}}, "Did you mean batch.groups"),
         ({"grid": {"batch.groups": 2}}, "list of values"),
         ({"grid": {"batch.groups": ["two"]}}, "type int"),
         ({"grid": {"batch.groups": [2, 999]}}, "batch.groups=999: .*usable prompts"),
