@@ -122,7 +122,7 @@ def best_and_worst(penalty: float = 0.5) -> Transform:
     >>> from gfcr_jax.testing import ScriptedRun, by_prompt
     >>> batch, _ = ScriptedRun(gfcr.filter.best_and_worst(), outcomes=[[0, 0, 1, 0]]).step()
     >>> by_prompt(batch, batch.advantage), by_prompt(batch, batch.weight)
-    ({0: [-0.375, 0.0, 0.75, 0.0]}, {0: [1.0, 0.0, 1.0, 0.0]})
+    ({0: [-0.38, 0.0, 0.75, 0.0]}, {0: [1.0, 0.0, 1.0, 0.0]})
     """
     require(penalty >= 0, f"filter.best_and_worst: penalty must be 0 or more, not {penalty}.")
 

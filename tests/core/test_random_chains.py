@@ -101,7 +101,7 @@ def test_the_catalogue_here_is_whole():
     "seed",
     [
         0,
-        *(pytest.param(n, marks=pytest.mark.slow if n in (1, 3) else pytest.mark.full) for n in range(1, 16)),
+        *(pytest.param(n, marks=pytest.mark.slow if n == 1 else pytest.mark.full) for n in range(1, 16)),
     ],
 )
 def test_the_invariants_hold_for_a_random_chain(seed):

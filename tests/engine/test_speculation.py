@@ -46,7 +46,7 @@ def rigs():
     return Sampling(PROMPTS, tokens=15), Sampling(PROMPTS, tokens=15, draft=speculate(3).draft)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_speculative_samples_follow_the_models_distribution():
     model, prompt, count = tiny_model(vocab_size=3), [1, 2], 4000
     rig = Sampling([prompt] * 500, model=model, size=8, tokens=3, slots=5, eos=(9,), draft=speculate(2).draft)

@@ -49,7 +49,7 @@ def test_the_examples_in_the_docs_run_and_learn(tmp_path, monkeypatch):
         assert namespace["history"][-1]["reward"] > namespace["history"][0]["reward"] + 0.3
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_episodes_pause_between_steps_and_a_resumed_run_is_the_same(tmp_path):
     made, closed = [], []
 

@@ -71,7 +71,7 @@ def assert_same_steps(found, expected):
         assert row["grad_norm"] == pytest.approx(other["grad_norm"], rel=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_processes_stop_together_and_one_goes_on_as_if_it_had_run_alone(start, tmp_path):
     run = tmp_path / "run"
     # Where APRIL pauses depends on the number of shards, and nothing in GRPO does.

@@ -111,7 +111,7 @@ def test_unclosed_reasoning_earns_nothing_and_casts_no_vote(tmp_path):
     assert figures["accuracy"] == figures["pass@8"] == 0 and "majority@8" not in figures
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_tool_turn_ends_at_a_string_and_a_call_in_unclosed_reasoning_is_not_run(tmp_path):
     calls, episodes = [], []
 
