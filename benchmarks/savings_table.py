@@ -5,13 +5,10 @@ python benchmarks/savings_table.py benchmarks/testbed --plot docs/images/savings
 
 import argparse
 import statistics
-import sys
 from pathlib import Path
 
 import matplotlib.figure
 import numpy as np
-
-sys.path.append(str(Path(__file__).parent))
 from savings import BASELINES, REPORTED_SEEDS, TARGETS, Bench
 
 Runs = dict[str, list[dict]]  # by task
@@ -46,7 +43,7 @@ def table(methods: dict[str, Runs], baseline: Runs) -> str:
         is_timed = all(len(each) == len(REPORTED_SEEDS) for each in runs.values())
         costs = [f"{overall(runs, baseline, cost):.2f}" for cost in (*PLOTTED, "seconds")]
         cells = [tokens_cell(runs.get(task, [])) for task in TARGETS]
-        rows.append([f"`{name}`", *cells, *costs[:2], costs[2] * is_timed])
+        rows.append([f"`{name}`", *cells, *costs[:2], costs[2] if is_timed else ""])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -45,7 +45,7 @@ def keep_breadth(least: int = 128) -> Transform:
         assert candidates is not None
         different = 1 + (jnp.diff(jnp.sort(recent)) != 0).sum()
         acts = (recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
-        # A selector may just have recalled a candidate.
+        # A candidate that was just recalled will not be admitted, so it must not use up the limit.
         is_free = pool.takeable(context.spec.num_prompts)[candidates.prompt_id]
         forced = acts & is_free & (jnp.cumsum(is_free) <= candidates.limit)
         first = jnp.max(candidates.priority, where=jnp.isfinite(candidates.priority), initial=0) + 1

@@ -13,7 +13,8 @@ def describe_closed(pool: Pool) -> Metrics:
     members, rewarded, judged = _members(pool, pool.closed)
     sampled = members.sum(axis=1)
     compared = sampled > 1  # a screen closes groups of one, which are neither flat nor mixed
-    some_correct, some_wrong = (compared & (judged & (pool.correct == kind)).any(axis=1) for kind in (1, 0))
+    some_correct = compared & (judged & pool.correct).any(axis=1)
+    some_wrong = compared & (judged & ~pool.correct).any(axis=1)
     out_of_room = (pool.status == Status.TRUNCATED) & (pool.length >= pool.budget)  # and not pruned
     return {
         **_headline(pool, pool.closed),
@@ -21,7 +22,7 @@ def describe_closed(pool: Pool) -> Metrics:
         "groups/replayed": (pool.closed & (sampled == 0)).sum(),
         "groups/all_correct": (some_correct & ~some_wrong).sum(),
         "groups/all_wrong": (some_wrong & ~some_correct).sum(),
-        "groups/at_member_limit": (pool.closed & (pool.wanted > pool.fresh.sum(axis=1))).sum(),
+        "groups/at_member_limit": (pool.closed & (pool.wanted > sampled)).sum(),
         "frac_reward_zero_std": Mean.of(is_flat(pool.reward, rewarded), where=compared),
         "completions/clipped_ratio": Mean.of(out_of_room, where=members),
         **_length_histogram(pool, members),
