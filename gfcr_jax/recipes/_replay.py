@@ -37,7 +37,7 @@ def exgrpo(config: ConfigDict) -> Recipe:
         recalled_only=True,
         capacity=config.replay.capacity,
     )
-    selectors = control.retire_solved(max_share=0.5), control.success_buckets(), control.keep_breadth()
+    selectors = control.retire_solved(max_share=0.25), control.success_buckets(), control.keep_breadth()
     return Recipe(dr_grpo(config).chain, objectives.exgrpo()).add(*selectors, experience)
 
 

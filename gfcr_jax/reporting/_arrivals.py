@@ -44,6 +44,10 @@ class Curve:
     def tokens(self) -> float:
         return self.spent[:, 0].max(initial=0)
 
+    def best(self, cap: float) -> float:
+        """The highest accuracy within the cap. A capped run's last evaluation lies just past it."""
+        return float(self.accuracy[self.spent[:, 0] <= cap].max(initial=0))
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arrival:
@@ -73,8 +77,7 @@ def arrival(curve: Curve, target: float, cap: float) -> Arrival:
         rates = curve.spent[-1] / curve.tokens if curve.tokens else np.array([1, np.nan, np.nan])
         costs = list(2 * cap * rates)
         cause = "It spent the cap" if curve.tokens >= cap else f"It ended after {curve.tokens:,.0f} tokens"
-        best = curve.accuracy[curve.spent[:, 0] <= cap].max(initial=0)
-        failure = curve.error or f"{cause}, with an accuracy of {best:.3f} at best."
+        failure = curve.error or f"{cause}, with an accuracy of {curve.best(cap):.3f} at best."
     return Arrival(
         workdir=curve.workdir,
         seed=curve.seed,

@@ -28,8 +28,8 @@ def comparison(curves: Mapping[str, Sequence[Curve]], goal: Goal) -> Comparison:
     from gfcr_jax.reporting import _plots  # training imports this package, and should not wait for matplotlib
 
     baseline = next(iter(curves))
-    target, origin = (goal.target, "") if goal.target else _default_target(curves, baseline)
     cap = goal.cap or float(max(curve.tokens for each in curves.values() for curve in each))
+    target, origin = (goal.target, "") if goal.target else _default_target(curves, baseline, cap)
     runs = {name: [arrival(curve, target, cap) for curve in each] for name, each in curves.items()}
 
     header = ["Setting", "Arrived", "Last accuracy", *COSTS.values()]
@@ -57,16 +57,16 @@ def comparison(curves: Mapping[str, Sequence[Curve]], goal: Goal) -> Comparison:
     return Comparison(html=html, _text=text, target=target, cap=cap, runs=runs)
 
 
-def _default_target(curves: Mapping[str, Sequence[Curve]], baseline: str) -> tuple[float, str]:
+def _default_target(curves: Mapping[str, Sequence[Curve]], baseline: str, cap: float) -> tuple[float, str]:
     """An accuracy that no run started at, if there is one, and the words for where it comes from."""
     evaluated = [curve for each in curves.values() for curve in each if curve.accuracy.size]
     start = max((curve.accuracy[0] for curve in evaluated), default=0)
-    bests = [curve.accuracy.max(initial=0) for curve in curves[baseline] if not curve.error]
+    bests = [curve.best(cap) for curve in curves[baseline] if not curve.error]
     if improved := [best for best in bests if best > start]:
         which = "every run" if len(improved) == len(curves[baseline]) else "every improving run"
-        return float(min(improved)), f", the highest that {which} of {baseline} reached"
-    if (best := max((curve.accuracy.max() for curve in evaluated), default=0)) > start:
-        return float(best), f", the highest that any run reached, since {baseline} did not improve"
+        return min(improved), f", the highest that {which} of {baseline} reached"
+    if (best := max((curve.best(cap) for curve in evaluated), default=0)) > start:
+        return best, f", the highest that any run reached, since {baseline} did not improve"
     return 1.0, ", since no run improved on its start"
 
 

@@ -28,13 +28,20 @@ _HARMLESS = (
     *("learner.microbatch_tokens", "learner.remat", "learner.attention", "learner.skip_zero_advantage"),
     *("sampling.kv_bytes", "sampling.attention"),
 )
-_MEASURING = ("evaluation_sets", "eval.max_prompts")
+# Those of them that change a compared run's accuracy, its costs, or its chances to reach a target.
+_MEASURING = (
+    *("evaluation_sets", "eval.max_prompts", "eval.every"),
+    *("sampling.slots", "learner.skip_zero_advantage"),
+)
 # A stored run that lacks one of these arguments behaved as with this value.
 _NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "april": {"round_size": 0.0},
+    "cispo": {"floor": 0},
+    "drop_low_variance": {"min_passing": 0},
     "keep_concise": {"keep_short_failures": False},
     "retire_solved": {"max_share": 1.0},
     "reuse_groups": {"max_reuses": None, "only_mixed": False},
+    "success_buckets": {"keep_failed": True},
 }
 _LIMITS = ("steps", "token_budget")
 
@@ -68,7 +75,7 @@ class ConfigRecord:
         for change in reversed(record["changes"]):
             if change["from_step"] > step:  # no checkpoint holds a step that it affected
                 before[change["key"]] = change["before"]
-        _add_newer_arguments(before.get("chain") or [])
+        _add_newer_arguments([*(before.get("chain") or []), (before.get("recipe") or {}).get("objective", {})])
         same = {key for key, value in self.values.items() if before.get(key) == value}
         if not same & {"steps", "chain"} and isinstance(before["steps"], int):
             # A recipe may stretch its own schedule over the run, and that is no further change.
@@ -138,8 +145,8 @@ def _changes_training(change: Change) -> bool:
     return key not in _HARMLESS and key.partition(".")[0] not in _HARMLESS
 
 
-def _add_newer_arguments(chain: list[dict[str, Any]]) -> None:
-    for part in chain:
+def _add_newer_arguments(parts: list[dict[str, Any]]) -> None:
+    for part in parts:
         if newer := _NEWER_ARGUMENTS.get(part.get("function", "")):
             part["arguments"] = newer | part.get("arguments", {})
 

@@ -42,12 +42,17 @@ def test_a_run_of_the_former_mix_resumes_with_its_own_parts(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("given", "objective", "changed"),
-    [({}, "grpo", []), ({"round_size": 1}, "grpo", ["chain"]), ({}, "cispo", ["recipe"])],
+    [
+        ({}, objectives.grpo(), []),
+        ({"round_size": 1}, objectives.grpo(), ["chain"]),
+        ({}, objectives.cispo(), ["recipe"]),
+        ({}, objectives.cispo(floor=0), []),
+    ],
 )
 def test_an_argument_that_is_newer_than_a_run_is_a_change_only_if_it_acts(given, objective, changed):
     def pipeline(config):
         rollouts = gfcr.chain(generate.april(**given), filter.reward(config.reward), filter.group_advantage())
-        return gfcr.Recipe(rollouts, getattr(objectives, objective)())
+        return gfcr.Recipe(rollouts, objective)
 
     config = small_config(pipeline=pipeline)
     now = ConfigRecord.of(Job(config))

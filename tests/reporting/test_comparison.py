@@ -75,6 +75,14 @@ def test_with_no_goal_the_target_is_what_every_baseline_run_reached():
     assert new.startswith("new 1 of 2 0.450 +- 0.495 325 +- 389 (2.17) ")
 
 
+def test_with_only_a_cap_the_target_is_what_was_reached_within_it():
+    climbing = curve(0, 0.1, 0.2, 0.55)  # its last evaluation is at 300 tokens
+    for curves in ({"base": [climbing]}, {"base": [curve(0, 0)], "new": [climbing]}):
+        result = comparison(curves, Goal(cap=250))
+        (run,) = result.runs[list(curves)[-1]]
+        assert (result.target, run.tokens, run.failure) == (0.2, 200, None)
+
+
 def test_names_and_errors_stay_text_and_a_start_at_the_target_costs_nothing():
     evil = "<script>alert(1)</script>"
     result = comparison({evil: [curve(0.9)], "b": [curve(error=evil)]}, Goal(0.5))

@@ -62,6 +62,15 @@ def test_recipes_are_not_scored_by_another_reward_than_the_configs_own_chain(tmp
         gfcr.compare(config, tmp_path, pipelines=["config", "grpo"])
 
 
+def test_a_recipe_keeps_its_objective_unless_its_name_shows_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(_sweep, "train_in", lambda *arguments, **options: None)
+    config = config_for(objective="tapered")
+    with pytest.raises(gfcr.UserError, match="would replace the objective of grpo"):
+        gfcr.compare(config, tmp_path, pipelines=["config", "grpo"])
+    result = gfcr.compare(config, tmp_path, pipelines=["grpo"], seeds=[0], grid={"objective": ["dapo"]})
+    assert list(result.runs) == ["grpo,objective=dapo"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -117,6 +126,8 @@ def test_a_sweep_stops_at_the_cap_resumes_and_refuses_other_settings(tmp_path, m
     for changed, message in (
         (config_for(steps=100, optimizer__learning_rate=0.1), "optimizer.learning_rate"),
         (config_for(steps=100, eval__max_prompts=4), "eval.max_prompts"),
+        (config_for(steps=100, eval__every=7), "eval.every"),
+        (config_for(steps=100, learner__skip_zero_advantage=False), "skip_zero_advantage"),
         (config_for(steps=100, data__train=quickstart.problems("train", 30)), "other training prompts"),
     ):
         with pytest.raises(gfcr.UserError, match=message):

@@ -73,6 +73,7 @@ def compare_in(
         f"Give a list of different seeds, such as 0, 1 and 2, not {seeds!r}.",
     )
     _require_one_reward(config, settings)
+    _require_own_objectives(config, settings)
     root = locate(workdir)
     # Seed by seed, so that a sweep that is cut short has tried every setting.
     runs = [
@@ -180,3 +181,14 @@ def _require_one_reward(config: ConfigDict, settings: Mapping[str, Mapping[str, 
         f"config.pipeline has a reward of its own, but {by_name[0]} would score with config.reward, which "
         "is another. Set config.reward to the pipeline's gfcr.filter.reward(...).",
     )
+
+
+def _require_own_objectives(config: ConfigDict, settings: Mapping[str, Mapping[str, Any]]) -> None:
+    """A setting called `grpo` must be GRPO, unless its name says otherwise."""
+    for name, values in settings.items():
+        require(
+            config.objective is None or "objective" in values or not isinstance(values.get("pipeline"), str),
+            f"config.objective would replace the objective of {name}. To give it to your own pipeline alone, "
+            "set config.pipeline to gfcr.Recipe(chain, objective). To give it to all, move it to the grid, "
+            "as in --grid objective=dapo.",
+        )
