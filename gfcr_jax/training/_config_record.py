@@ -75,7 +75,8 @@ class ConfigRecord:
         for change in reversed(record["changes"]):
             if change["from_step"] > step:  # no checkpoint holds a step that it affected
                 before[change["key"]] = change["before"]
-        _add_newer_arguments([*(before.get("chain") or []), (before.get("recipe") or {}).get("objective", {})])
+        objective = (before.get("recipe") or {}).get("objective", {})
+        _add_newer_arguments([*(before.get("chain") or []), objective])
         same = {key for key, value in self.values.items() if before.get(key) == value}
         if not same & {"steps", "chain"} and isinstance(before["steps"], int):
             # A recipe may stretch its own schedule over the run, and that is no further change.
