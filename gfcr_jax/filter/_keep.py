@@ -14,6 +14,7 @@ from gfcr_jax.core import (
     Transform,
     group_mean,
     group_std,
+    is_flat,
     pushed,
     recorded,
     top_members,
@@ -28,7 +29,7 @@ def keep_concise(
     share: float | Sequence[float] = 0.5,
     *,
     by: Literal["reward_per_token", "length"] = "reward_per_token",
-    keep_short_failures: bool = False,
+    whole_if_flat: bool = False,
 ) -> Transform:
     """Gives an advantage only to the most concise members of each group, relative to each other.
 
@@ -44,8 +45,9 @@ def keep_concise(
             groups' mean rewards are cut into equal quantiles, and the first share is for the hardest.
             GFPO's adaptive variant is `(0.5, 0.5, 0.375, 0.25)`.
         by: Keep the highest reward per token, or the shortest.
-        keep_short_failures: Also keep the wrong members that are shorter than a correct one, which the paper
-            does not. Otherwise a short cut is rewarded when it is lucky, and never penalised when it is not.
+        whole_if_flat: Keep the whole group if the chosen members' rewards are all equal, which the paper does
+            not. Otherwise, where right answers tie, a short cut is rewarded when it is lucky, and never
+            penalised when it is not.
 
     The two shortest are compared with each other, and the rest get nothing:
 
@@ -73,9 +75,8 @@ def keep_concise(
         own_share = jnp.array(shares).at[(quantile * len(shares)).astype(jnp.int32)].get(mode="clip")
         merit = -pool.length if by == "length" else pool.reward / jnp.maximum(pool.length, 1)
         kept = top_members(merit, members, jnp.maximum(jnp.round(own_share * members.sum(axis=1)), 2))
-        if keep_short_failures:
-            longest_correct = jnp.max(pool.length * (members & pool.correct), axis=1, keepdims=True)
-            kept |= members & ~pool.correct & (pool.length < longest_correct)
+        if whole_if_flat:
+            kept |= members & is_flat(pool.reward, kept)[:, None]
         recent = pushed(recent, mean, pool.finished)
         metrics = {"kept_length": Mean.of(pool.length, where=kept), "rejected": (members & ~kept).sum()}
         return recent, pool.replace(valid=pool.valid & (kept | ~members)), metrics

@@ -27,7 +27,7 @@ def gfpo(config: ConfigDict) -> Recipe:
         generate.sync(),
         filter.reward(config.reward),
         filter.length_discount(),  # otherwise correct rollouts of any length get equal rewards
-        filter.keep_concise(keep_short_failures=True),
+        filter.keep_concise(whole_if_flat=True),
         filter.group_advantage(ddof=0),
     )
     return Recipe(chain(*parts), objectives.dapo(clip_high=0.2))

@@ -38,7 +38,7 @@ _NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "april": {"round_size": 0.0},
     "cispo": {"floor": 0},
     "drop_low_variance": {"min_passing": 0},
-    "keep_concise": {"keep_short_failures": False},
+    "keep_concise": {"whole_if_flat": False},
     "retire_solved": {"max_share": 1.0},
     "reuse_groups": {"max_reuses": None, "only_mixed": False},
     "success_buckets": {"keep_failed": True},

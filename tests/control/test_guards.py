@@ -59,13 +59,13 @@ def test_a_prompt_whose_fresh_rollouts_all_fail_leaves_its_bucket(keep_failed, b
 
 
 @pytest.mark.parametrize(
-    ("wrong_length", "guarded", "is_kept"), [(7, True, True), (8, True, False), (2, False, False)]
+    ("second_reward", "guarded", "is_whole"), [(1, True, True), (0.9, True, False), (1, False, False)]
 )
-def test_gfpo_penalises_a_wrong_short_cut_but_not_a_full_attempt(wrong_length, guarded, is_kept):
+def test_gfpo_keeps_a_whole_group_only_if_its_concise_half_teaches_nothing(second_reward, guarded, is_whole):
     spec = make_spec(groups=1)
-    pool = finished_pool(spec, [[1, 1, 1, 0]], lengths=[[6, 7, 8, wrong_length]])
-    _, pool, _ = applied(filter.keep_concise(keep_short_failures=guarded), pool, spec)
-    assert pool.valid.tolist() == [[True, True, False, is_kept]]
+    pool = finished_pool(spec, [[1, second_reward, 1, 0]], lengths=[[6, 6, 8, 2]])
+    _, pool, _ = applied(filter.keep_concise(whole_if_flat=guarded), pool, spec)
+    assert pool.valid.tolist() == [[True, True, is_whole, is_whole]]
 
 
 def test_hints_that_work_are_trained_on():

@@ -150,10 +150,10 @@ def test_shorterbetter_charges_for_each_token_away_from_the_shortest_correct_ans
 def test_gfpo_compares_only_the_half_with_most_reward_per_token():
     batch, _ = one_group("gfpo", 3, [2, 6, 4, 7])
     assert_close(batch.advantage[0, :, 0], [1, 0, -1, 0])
-    # A short failure joins them. The rewards are discounted by half of length / 8.
-    batch, _ = one_group("gfpo", 3, [2, 6, 4, 1])
-    kept = np.array([1 - 2 / 16, 1 - 4 / 16, 0])
-    assert_close(batch.advantage[0, [0, 2, 3], 0], (kept - kept.mean()) / kept.std())
+    # If those two tie, the others join them. The rewards are discounted by half of length / 8.
+    batch, _ = one_group("gfpo", 3, [2, 6, 2, 1])
+    rewards = np.array([1 - 2 / 16, 1 - 6 / 16, 1 - 2 / 16, 0])
+    assert_close(batch.advantage[0, :, 0], (rewards - rewards.mean()) / rewards.std())
 
 
 def test_seed_grpo_weighs_a_group_down_by_the_entropy_of_its_answers():
