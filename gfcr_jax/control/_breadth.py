@@ -12,7 +12,8 @@ def keep_breadth(least: int = 128) -> Transform:
     """Overrules the selectors before it while they run too few different prompts.
 
     A model that trains on a handful of prompts forgets the others, and a selector that never runs those
-    cannot notice. So the admissions then go to the next prompts in the data.
+    cannot notice. So half of the admissions then go to the next prompts in the data. Giving them all would
+    alternate between stretches of forgetting and of relearning.
 
         window = min(2 x least, prompts)
         it acts while the last `window` groups had fewer than window / 2 different prompts
@@ -47,7 +48,7 @@ def keep_breadth(least: int = 128) -> Transform:
         acts = (recent[-1] >= 0) & (2 * different < window) & (context.spec.batch_groups < least)
         # A candidate that was just recalled will not be admitted, so it must not use up the limit.
         is_free = pool.takeable(context.spec.num_prompts)[candidates.prompt_id]
-        forced = acts & is_free & (jnp.cumsum(is_free) <= candidates.limit)
+        forced = acts & is_free & (2 * jnp.cumsum(is_free) <= candidates.limit + 1)
         first = jnp.max(candidates.priority, where=jnp.isfinite(candidates.priority), initial=0) + 1
         candidates = candidates.replace(
             allowed=candidates.allowed | forced, priority=jnp.where(forced, first, candidates.priority)
