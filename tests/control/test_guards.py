@@ -23,10 +23,12 @@ def test_breadth_returns_once_a_selector_has_narrowed_to_a_few_prompts():
     options = {"outcomes": coin(lambda prompt: jnp.where(prompt < 4, 0.5, 1)), "group_size": 16}
     options |= {"prompts": 64, "groups": 4, "steps": 80}
     alone, guarded = (
-        len({*np.concatenate(prompts_of(control.retire_solved(), *guard, **options)[-32:])})
+        prompts_of(control.retire_solved(), *guard, **options)[-32:]
         for guard in ([], [control.keep_breadth()])
     )
-    assert alone <= 4 and guarded >= 64 / 2
+    assert len({*np.concatenate(alone)}) <= 4 and len({*np.concatenate(guarded)}) >= 64 / 2
+    # The selector keeps half of every batch for the four open prompts.
+    assert all(sum(prompt < 4 for prompt in batch) >= 2 for batch in guarded)
 
 
 @pytest.mark.full
