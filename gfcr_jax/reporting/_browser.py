@@ -1,10 +1,10 @@
 """Turns the logged rollouts into what the page's browser shows."""
 
 import itertools
-import json
 from typing import Any, NamedTuple
 
 from gfcr_jax.reporting._logs import Logs
+from gfcr_jax.reporting._texts import prompt_text, shortened
 from gfcr_jax.storage import Row
 
 _MOST_CHARACTERS = 8000
@@ -25,7 +25,7 @@ def groups_of(run: Logs) -> list[dict[str, Any]]:
     groups = []
     for (step, prompt_id), rows in itertools.groupby(run.rollouts, lambda r: (r["step"], r.get("prompt_id"))):
         rollouts = [row | {"spans": _spans(row, versions.get(step, 0))} for row in rows]
-        prompt = _shortened(_prompt_text(rollouts[0].get("prompt", "")), _MOST_CHARACTERS)
+        prompt = shortened(prompt_text(rollouts[0].get("prompt", "")), _MOST_CHARACTERS)
         groups.append({"step": step, "prompt_id": prompt_id, "prompt": prompt, "rollouts": rollouts})
     return groups[::-1]
 
@@ -36,21 +36,9 @@ def _spans(rollout: Row, version: int) -> list[Stretch]:
     scale = _MOST_CHARACTERS / max(sum(len(span["text"]) for span in spans), _MOST_CHARACTERS)
     return [
         Stretch(
-            _shortened(span["text"], max(int(scale * len(span["text"])), 200)),
+            shortened(span["text"], max(int(scale * len(span["text"])), 200)),
             "stale" if span["origin"] == "sampled" and span["version"] < version else span["origin"],
             f"{span['tokens']} tokens, {span['origin']}, policy version {span['version']}",
         )
         for span in spans
     ]
-
-
-def _prompt_text(prompt: Any) -> str:
-    if isinstance(prompt, list):
-        return "\n".join(f"{each.get('role')}: {_prompt_text(each.get('content', ''))}" for each in prompt)
-    return prompt if isinstance(prompt, str) else json.dumps(prompt)
-
-
-def _shortened(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"

@@ -37,35 +37,36 @@ def in_words(change: Change) -> str:
 def _differences(path: str, before: Any, after: Any) -> Iterator[str]:
     if before == after:
         return
-    old, new = _by_name(before), _by_name(after)
+    old, new = by_name(before), by_name(after)
     if old is not None and new is not None and list(old) == list(new):
         for name in old:
             inner = path if name in ("arguments", "reads") else f"{path}.{name}"
             yield from _differences(inner, old[name], new[name])
     elif path.endswith(".code"):
         yield f"{path.removesuffix('.code')}: its code was edited"
-    elif _brief(before) == _brief(after):
-        yield f"{path}: {_brief(after)}, with other values"
+    elif brief(before) == brief(after):
+        yield f"{path}: {brief(after)}, with other values"
     else:
-        yield f"{path}: {_brief(before)} -> {_brief(after)}"
+        yield f"{path}: {brief(before)} -> {brief(after)}"
 
 
-def _by_name(value: Any) -> dict[str, Any] | None:
-    if _is_a_chain(value):
+def by_name(value: Any) -> dict[str, Any] | None:
+    """The parts of a nested value, or None for a plain one."""
+    if is_a_chain(value):
         return {part["name"]: part for part in value}
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         return {str(index): item for index, item in enumerate(value)}
     return value if isinstance(value, dict) else None
 
 
-def _is_a_chain(value: Any) -> bool:
+def is_a_chain(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "name" in x for x in value)
 
 
-def _brief(value: Any) -> str:
-    if _is_a_chain(value):
+def brief(value: Any) -> str:
+    if is_a_chain(value):
         return " + ".join(str(part["name"]) for part in value)
     if isinstance(value, dict) and (name := value.get("function") or value.get("class")):
-        return _brief(name) if isinstance(name, dict) else str(name).partition(".<locals>")[0]
+        return brief(name) if isinstance(name, dict) else str(name).partition(".<locals>")[0]
     text = repr(value)
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."

@@ -20,13 +20,14 @@ _EVALUATIONS_TO_THE_CAP = 50
 
 
 def spent_tokens(row: Row) -> int:
-    """The tokens that a step generated, trained on, replayed and probed."""
-    return sum(row.get(f"tokens/{kind}", 0) for kind in ("generated", "trained", "replayed")) + _probed(row)
+    """The tokens that a step generated, trained on, replayed, and had the policy or a teacher read."""
+    kinds = ("generated", "trained", "supervised", "replayed")
+    return sum(row.get(f"tokens/{kind}", 0) for kind in kinds) + _read(row)
 
 
 def modelled_seconds(row: Row) -> float:
     """How long the step's counted work would take on the modelled accelerator, with nothing overlapped."""
-    forward_only = row.get("decode/tokens", 0) + row.get("microbatches/forward_tokens", 0) + _probed(row)
+    forward_only = row.get("decode/tokens", 0) + row.get("microbatches/forward_tokens", 0) + _read(row)
     return (
         _PASS_SECONDS * row.get("decode/steps", 0)
         + _TOKEN_SECONDS * (forward_only + 3 * row.get("microbatches/tokens", 0))
@@ -35,8 +36,18 @@ def modelled_seconds(row: Row) -> float:
     )
 
 
-def _probed(row: Row) -> int:
-    return sum(count for name, count in row.items() if name.endswith("/probed_tokens"))
+def teacher_tokens(row: Row) -> int:
+    return _counted(row, "/teacher_tokens")
+
+
+def _read(row: Row) -> int:
+    return _counted(row, "/probed_tokens") + teacher_tokens(row)
+
+
+def _counted(row: Row, ending: str) -> int:
+    """The sum over transforms. Evaluation is not charged, and a running total is no further cost."""
+    names = (name for name in row if name.endswith(ending) and not name.startswith(("eval/", "total/")))
+    return sum(row[name] for name in names)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from gfcr_jax.reporting._faults import CHECKS
+from gfcr_jax.reporting._faults import CHECKS, checks_for
 from gfcr_jax.reporting._window import Window
 from gfcr_jax.storage import Row
 
@@ -68,8 +68,8 @@ class Diagnosis:
 
     def _check(self, now: Window) -> list[Finding]:
         found = []
-        for name, check in CHECKS.items():
-            if fault := check(now, self._earlier):
+        for name in checks_for(now):
+            if fault := CHECKS[name](now, self._earlier):
                 first = self.findings[name].first_step if name in self.findings else now.step
                 self.findings[name] = Finding(
                     name=name, first_step=first, last_step=now.step, **fault._asdict()

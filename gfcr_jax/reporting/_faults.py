@@ -229,3 +229,10 @@ CHECKS: dict[str, Callable[[Window, Sequence[Window]], Fault | None]] = {
         sampler_drift,
     )
 }
+
+
+def checks_for(now: Window) -> list[str]:
+    """The checks that apply. Most judge how a reward is used, and their advice would mislead without one."""
+    if not now.imitates:
+        return list(CHECKS)
+    return [sampler_drift.__name__] if now.total("tokens/generated") else []

@@ -1,10 +1,14 @@
 """Where a run's tokens went, and what it skipped or reused."""
 
+from gfcr_jax.reporting._costs import teacher_tokens
 from gfcr_jax.reporting._logs import Logs
 
 
 def token_ledger(run: Logs) -> dict[str, float]:
-    """The parts add up to the tokens generated."""
+    """The parts add up to the tokens generated and supervised."""
+    supervised = {"Supervised": total} if (total := run.total("tokens/supervised")) else {}
+    if supervised and not run.total("tokens/generated"):
+        return supervised
     truncated = run.total("tokens/no_gradient/truncated")
     parts = {
         "Trained": run.total("tokens/trained"),
@@ -14,7 +18,7 @@ def token_ledger(run: Logs) -> dict[str, float]:
         "Still in flight": run.latest("tokens/in_flight", 0),
     }
     lost = run.total("tokens/generated") - sum(parts.values())
-    return parts | ({"Discarded on resuming": lost} if lost > 0 else {})
+    return supervised | parts | ({"Discarded on resuming": lost} if lost > 0 else {})
 
 
 def savings(run: Logs) -> dict[str, float]:
@@ -29,5 +33,6 @@ def savings(run: Logs) -> dict[str, float]:
         "Tokens replayed": run.total("tokens/replayed"),
         "Tokens whose KV was copied": run.total("decode/copied_tokens"),
         "Drafted tokens kept": drafts_kept.sum(),
+        "Tokens read by a teacher": sum(map(teacher_tokens, run.metrics)),
     }
     return {name: count for name, count in counts.items() if count}

@@ -1,6 +1,7 @@
 """Reads a run's metrics and rollouts, which may still be growing."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -10,20 +11,28 @@ import numpy as np
 from etils import epath
 
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.reporting._changes import Change, read_config_record
+from gfcr_jax.reporting._changes import read_config_record
 from gfcr_jax.storage import Row, locate, logged_rows
 
 _MOST_STEPS_SHOWN = 24
+_MOST_STEPS_OF_ALL_RUNS = 48
 _MOST_ROLLOUTS_A_STEP = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Logs:
     name: str
+    folder: epath.Path
     metrics: list[Row]
     rollouts: list[Row]
     """The rollouts of some evenly spaced steps, and of the latest step."""
-    changes: list[Change]
+    config: dict[str, Any] | None
+    """Its `config.json`, which a run of format 1 lacks."""
+
+    @functools.cached_property
+    def names(self) -> dict[str, None]:
+        """Every metric that it logged, in order of appearance."""
+        return dict.fromkeys(name for row in self.metrics for name in row)
 
     def column(self, name: str, missing: float = math.nan) -> np.ndarray:
         """One value for each line of metrics."""
@@ -36,7 +45,7 @@ class Logs:
         return next((row[name] for row in reversed(self.metrics) if name in row), missing)
 
     def names_under(self, prefix: str) -> list[str]:
-        return list(dict.fromkeys(name for row in self.metrics for name in row if name.startswith(prefix)))
+        return [name for name in self.names if name.startswith(prefix)]
 
 
 def read_logs(workdirs: Sequence[str | os.PathLike[str]]) -> list[Logs]:
@@ -46,10 +55,12 @@ def read_logs(workdirs: Sequence[str | os.PathLike[str]]) -> list[Logs]:
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return [_read(path, "/".join(path.parts[-depth:])) for path in paths]
+    # An even number, so that halving the kept steps leaves them evenly spaced.
+    most_steps = min(2 * max(_MOST_STEPS_OF_ALL_RUNS // len(paths) // 2, 1), _MOST_STEPS_SHOWN)
+    return [_read(path, "/".join(path.parts[-depth:]), most_steps) for path in paths]
 
 
-def _read(folder: epath.Path, name: str) -> Logs:
+def _read(folder: epath.Path, name: str, most_steps: int) -> Logs:
     try:
         require(
             folder.is_dir() and (folder / "metrics.jsonl").exists(),
@@ -62,8 +73,8 @@ def _read(folder: epath.Path, name: str) -> Logs:
             metrics or not (b"\n" in start or b"\r" in start),
             f"{folder / 'metrics.jsonl'} has no line that training wrote: a JSON object with a whole `step`.",
         )
-        changes = (read_config_record(folder) or {}).get("changes", [])
-        return Logs(name, metrics, _spread(folder / "rollouts.jsonl"), changes)
+        rollouts = _spread(folder / "rollouts.jsonl", most_steps)
+        return Logs(name, folder, metrics, rollouts, read_config_record(folder))
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error.strerror or error}.") from None
 
@@ -74,14 +85,14 @@ def _numbers(row: Row) -> Row:
     }
 
 
-def _spread(path: epath.Path) -> list[Row]:
+def _spread(path: epath.Path, most_steps: int) -> list[Row]:
     """The rollouts of evenly spaced steps. It drops steps as it reads, so any file takes little memory."""
     kept: list[list[Row]] = []
     latest: list[Row] = []
     steps, stride = 0, 1
     for row, _ in logged_rows(path):
         if not latest or row["step"] != latest[0]["step"]:
-            if len(kept) == _MOST_STEPS_SHOWN:
+            if len(kept) == most_steps:
                 kept, stride = kept[::2], 2 * stride
             latest = []
             if steps % stride == 0:

@@ -5,12 +5,15 @@ import os
 from typing import Any
 
 from gfcr_jax.errors import UserError
+from gfcr_jax.reporting._answers import evaluation_answers
 from gfcr_jax.reporting._browser import groups_of
 from gfcr_jax.reporting._changes import in_words
 from gfcr_jax.reporting._diagnosis import STEPS_BETWEEN_CHECKS, Finding, diagnose
+from gfcr_jax.reporting._differences import differences
 from gfcr_jax.reporting._ledger import savings, token_ledger
 from gfcr_jax.reporting._logs import Logs, read_logs
 from gfcr_jax.reporting._page import Page, render
+from gfcr_jax.reporting._topics import topics
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -22,7 +25,7 @@ class Report(Page):
 
 
 def report(*workdirs: str | os.PathLike[str]) -> Report:
-    """Plots, ledgers, rollouts and a diagnosis of runs that may still be training. It writes nothing."""
+    """Plots, ledgers, answers and a diagnosis of runs that may still be training. It writes nothing."""
     runs = read_logs(workdirs)
     sections = [_section(run, index) for index, run in enumerate(runs)]
     lines = []
@@ -44,12 +47,14 @@ def _section(run: Logs, index: int) -> dict[str, Any]:
             f"The rollouts.jsonl of {run.name} has a line that training did not write ({error!r}). "
             "Restore the file, or move it away."
         ) from None
+    changes = run.config["changes"] if run.config else []
     return {
         "logs": run,
+        "index": index,
         "colour": _plots.colour(index),
         "verdict": _verdict(run, findings),
         "findings": findings,
-        "changes": [f"From step {change['from_step']:,}, {in_words(change)}" for change in run.changes],
+        "changes": [f"From step {change['from_step']:,}, {in_words(change)}" for change in changes],
         "ledger": token_ledger(run),
         "savings": savings(run),
         "plots": _plots.distributions(run),
@@ -68,6 +73,13 @@ def _verdict(run: Logs, findings: list[Finding]) -> str:
 def _page(runs: list[Logs], sections: list[dict[str, Any]]) -> str:
     from gfcr_jax.reporting import _plots
 
+    measure, learning = _plots.learning_curves(runs)
     return render(
-        "report", learning=_plots.learning_curves(runs), dynamics=_plots.dynamics(runs), runs=sections
+        "report",
+        runs=sections,
+        differences=differences([run.config for run in runs if run.config]),
+        measure=measure,
+        learning=learning,
+        topics=[(topic, _plots.over_steps(runs, topic.plotted)) for topic in topics(runs)],
+        answers=evaluation_answers(runs),
     )

@@ -32,6 +32,12 @@ class Window:
         return self._sums[name] / self._counts[name] if name in self._sums else math.nan
 
     @property
+    def imitates(self) -> bool:
+        """Whether these steps learn from given answers or from a teacher, with no reward."""
+        taught = [name for name in self._sums if name.endswith("/teacher_tokens")]
+        return "reward" not in self._sums and self.total("tokens/supervised", *taught) > 0
+
+    @property
     def compared_groups(self) -> float:
         """The closed groups that had two or more rollouts sampled."""
         return self.total("groups/closed") - self.total("groups/single", "groups/replayed") or math.nan

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import gfcr_jax as gfcr
-from tests.reporting.logs import HOSTILE, rollout, rows, write_run
+from tests.reporting.logs import HOSTILE, config, evaluated, part, rollout, rows, write_run
 
 pytestmark = pytest.mark.full
 
@@ -18,9 +18,20 @@ def report(tmp_path_factory):
         rollout(9, ("older", "sampled", 2), ("newer", "sampled", 8), correct=False, reward=None),
         rollout(9, ("call", "sampled", 8), ("result", "environment", 8), forked_from=4),
     ]
-    metrics = rows(20, lambda step: {f"groups/dropped/{HOSTILE}": 1}, lambda step: {"accuracy": 0.5})
-    first = write_run(folder / "<b>first", metrics, logged)
-    return gfcr.report(first, write_run(folder / "second", rows(12), [rollout(3)]))
+    named = {f"groups/dropped/{HOSTILE}": 1, f"rewards/{HOSTILE}/mean": 1}
+    metrics = rows(20, lambda step: named, lambda step: {"accuracy": 0.5})
+    answers = [
+        evaluated(0, HOSTILE, HOSTILE),
+        evaluated(0, "2 + 2", "five", prompt_id=1),
+        evaluated(20, HOSTILE, HOSTILE),
+        evaluated(20, "2 + 2", "four", prompt_id=1, correct=True),
+    ]
+    one, other = (
+        config(part("april", oversample=n), note=t) for n, t in ((2, "plain"), (4, "<i>marked</i>"))
+    )
+    first = write_run(folder / "<b>first", metrics, logged, answers, one)
+    second = write_run(folder / "second", rows(12), [rollout(3)], [evaluated(0, "2 + 2", "4")], other)
+    return gfcr.report(first, second)
 
 
 @pytest.fixture(params=["file", "notebook"])
@@ -44,8 +55,9 @@ def page(request, report, tmp_path):
 
 
 def test_the_plots_show_and_html_stays_text(page):
-    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 10 and all(widths)
+    widths = page.evaluate("[...document.querySelectorAll('figure svg')].map(svg => svg.getBBox().width)")
+    assert len(widths) == 14 and all(widths)
+    assert f"rewards/{HOSTILE}/mean" in page.locator("figcaption").all_text_contents()
     assert page.evaluate("window.ran") is None
     assert HOSTILE in page.locator(".rollout pre").all_text_contents()
     assert f"user: Echo {HOSTILE}" in page.locator(".prompt").all_text_contents()
@@ -69,3 +81,40 @@ def test_the_filters_find_marked_tokens(page):
     page.fill("#text", "")
     page.select_option("#run", label="second")
     assert shown() == ["an answer"]
+
+
+def test_the_chosen_prompts_answers_stand_side_by_side(page):
+    def shown():
+        return page.locator(".answer:visible pre").all_text_contents()
+
+    assert shown() == ["five", "four", "4"]
+    before, after, other_run = (each.bounding_box() for each in page.locator(".answer:visible").all())
+    assert before["y"] == after["y"] < other_run["y"] and before["x"] + before["width"] <= after["x"]
+    page.select_option("#question", index=1)
+    assert shown() == [HOSTILE, HOSTILE]
+    assert page.locator(".question:visible .prompt").text_content() == HOSTILE
+    assert "second logged no answer" in page.locator(".question:visible").text_content()
+
+
+def test_the_configs_table_has_only_what_differs(page):
+    cells = [text.strip() for text in page.locator("#differences td").all_text_contents()]
+    assert cells == ["note", "plain", "<i>marked</i>", "chain.april.oversample", "2", "4"]
+
+
+def test_the_legend_picks_runs_out(page):
+    def faded():
+        lines = "[...document.querySelectorAll('[data-line]')]"
+        opacities = page.evaluate(f"{lines}.map(g => [g.dataset.line, getComputedStyle(g).opacity])")
+        return {run for run, opacity in opacities if opacity != "1"}
+
+    page.click("#legend >> text=second")
+    assert faded() == {"0"}
+    assert page.locator(".answer:visible pre").all_text_contents() == ["4"]
+    page.click("#legend >> text=second")
+    assert faded() == set()
+
+
+def test_a_link_brings_its_heading_just_under_the_legend(page):
+    page.click("nav >> text=Rewards")
+    bar, heading = (page.locator(selector).bounding_box() for selector in ("nav", "#rewards"))
+    assert 0 <= heading["y"] - bar["y"] - bar["height"] < 20

@@ -24,6 +24,11 @@ def test_tokens_count_what_was_generated_trained_replayed_and_probed():
     assert spent_tokens(row | {"a/probed_tokens": 4000, "b/probed_tokens": 50_000}) == 54_321
 
 
+def test_tokens_count_what_was_supervised_and_what_a_teacher_read_in_training():
+    free = {"eval/distill/teacher_tokens": 300, "total/distill/teacher_tokens": 4000}
+    assert spent_tokens({"tokens/supervised": 1, "distill/teacher_tokens": 20} | free) == 21
+
+
 @pytest.mark.parametrize(
     ("counter", "seconds"),
     [
@@ -31,6 +36,7 @@ def test_tokens_count_what_was_generated_trained_replayed_and_probed():
         ("decode/tokens", 30.7e-6),  # 15.2 GFLOP at 494.5 TFLOP/s
         ("microbatches/forward_tokens", 30.7e-6),
         ("selector/probed_tokens", 30.7e-6),
+        ("distill/teacher_tokens", 30.7e-6),
         ("microbatches/tokens", 92.2e-6),
         ("decode/kv_tokens", 17.1e-9),  # 28 layers x 4 heads x 128 x 2 x 2 bytes
         ("updates", 63.5e-3),

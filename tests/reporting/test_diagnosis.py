@@ -8,7 +8,7 @@ import pytest
 
 from gfcr_jax.reporting._diagnosis import Diagnosis, diagnose
 from gfcr_jax.reporting._faults import CHECKS
-from tests.reporting.logs import rows
+from tests.reporting.logs import DISTILLED, SUPERVISED, rows
 
 SOLVED = {
     "reward": 1.0,
@@ -96,6 +96,11 @@ def test_a_tasks_nature_is_no_fault(changes):
     assert names(rows(30, lambda step: changes)) == []
 
 
+def test_a_run_whose_rewards_all_fail_is_not_taken_for_one_with_no_reward():
+    unscored = {"rewards/unscored": 64, "rollouts/generated": 64, "tokens/supervised": 0}
+    assert names(rows(10, usual=unscored)) == ["noisy_verifier"]
+
+
 def test_lines_without_figures_give_no_finding():
     assert names({"step": step} for step in range(100)) == []
 
@@ -113,3 +118,17 @@ def test_memory_does_not_grow_with_the_run():
 def test_every_check_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "runs.md").read_text().partition("## The report")[2]
     assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == list(CHECKS)
+
+
+@pytest.mark.parametrize("usual", [SUPERVISED, DISTILLED])
+def test_a_run_with_no_reward_may_truncate_idle_and_lengthen_its_answers(usual):
+    def held_out(step):
+        return {"accuracy": 0, "reward": 0, "mean_length": 10 + step}
+
+    assert names(rows(100, lambda step: {"decode/occupancy": 0.01}, held_out, usual)) == []
+
+
+@pytest.mark.parametrize(("usual", "expected"), [(SUPERVISED, []), (DISTILLED, ["sampler_drift"])])
+def test_with_no_reward_drift_is_a_fault_only_if_the_run_samples(usual, expected):
+    drift = {"sampling/sampling_logp_difference/mean": 1}
+    assert names(rows(10, lambda step: drift, usual=usual)) == expected
