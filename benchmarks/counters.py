@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from gfcr_jax import models
-from gfcr_jax.engine import DecodeCore, Engine, Prefix, Request, Sizes, Truncation
+from gfcr_jax.engine import DecodeCore, Engine, Prefix, Request, SamplingRule, Sizes
 from gfcr_jax.step import Target
 
 GROUP_SIZE, LONGEST_PROMPT = 8, 180
@@ -67,7 +67,7 @@ def count(paper: str, platform: str) -> dict[str, float]:
         slots=slots,
         tuning=defaults.decoding,
     )
-    options = {"eos_ids": (), "truncation": Truncation(), "platform": platform}
+    options = {"eos_ids": (), "rule": SamplingRule(), "platform": platform}
     engine = Engine(CountingCore(config=MODEL, dtype=defaults.dtype, sizes=sizes, **options))
     state, insert = engine.init_decode_state(), jax.jit(engine.insert)
     for group, prompt in enumerate(random.integers(100, LONGEST_PROMPT, groups)):

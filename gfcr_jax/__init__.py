@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gfcr_jax.recipes import Recipe
     from gfcr_jax.reporting import report
     from gfcr_jax.step import Algorithm
-    from gfcr_jax.training import build, compare, evaluate, profile, stored_rollouts, train
+    from gfcr_jax.training import build, compare, evaluate, profile, sample, stored_rollouts, train
 
 __all__ = [
     "Algorithm",
@@ -59,6 +59,7 @@ __all__ = [
     "replay",
     "report",
     "rewards",
+    "sample",
     "step",
     "stored_rollouts",
     "testing",
@@ -76,7 +77,9 @@ _HOMES = {
     "Recipe": "recipes",
     "report": "reporting",
     **dict.fromkeys(("Mean", "Needs", "Transform", "chain"), "core"),
-    **dict.fromkeys(("build", "compare", "evaluate", "profile", "stored_rollouts", "train"), "training"),
+    **dict.fromkeys(
+        ("build", "compare", "evaluate", "profile", "sample", "stored_rollouts", "train"), "training"
+    ),
 }
 
 

@@ -15,6 +15,8 @@ DEFAULT_LEARNING_RATE = 1e-6
 _USUAL_NAMES = {
     "lr": "learning_rate",
     "batch_size": "groups",
+    "num_train_epochs": "epochs",
+    "lr_scheduler_type": "schedule",
     "num_generations": "group_size",
     "max_completion_length": "max_new_tokens",
 }
@@ -32,11 +34,13 @@ def default_config() -> ConfigDict:
 
     config = {
         "model": anything(),
+        "teacher": anything(),
         "dtype": "auto",
         "platform": "auto",
         "devices": placeholder(int),
         "seed": 0,
         "steps": 100,
+        "epochs": placeholder(float),
         "token_budget": placeholder(int),
         "max_idle_steps": 10,
         "warm_start": anything(),
@@ -66,6 +70,8 @@ def default_config() -> ConfigDict:
             "temperature": 1.0,
             "top_k": 0,
             "top_p": 1.0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
             "stop": anything(),
             "slots": placeholder(int),
             "kv_bytes": anything(),
@@ -85,8 +91,11 @@ def default_config() -> ConfigDict:
         "driver": {"devices": 0, "run_ahead": 0},
         "learner": {
             "minibatches": placeholder(int),
+            "num_iterations": 1,
             "microbatch_tokens": placeholder(int),
             "kl_weight": 0.0,
+            "reference_every": 0,
+            "reference_mix": 1.0,
             "correction": "truncate",
             "correction_cap": 2.0,
             "skip_zero_advantage": True,
@@ -104,6 +113,7 @@ def default_config() -> ConfigDict:
         "optimizer": {
             "algorithm": anything("adam"),
             "learning_rate": anything(DEFAULT_LEARNING_RATE),
+            "schedule": "constant",
             "warmup_updates": 0,
             "max_grad_norm": 1.0,
         },

@@ -25,7 +25,7 @@ from gfcr_jax.core import (
 from gfcr_jax.core._pool import start_members
 from gfcr_jax.engine import DecodeCore, InStepScheduler, Sizes, Tuning
 from gfcr_jax.engine._jetstream import Engine
-from gfcr_jax.engine._sampling import Truncation
+from gfcr_jax.engine._sampling import SamplingRule
 from gfcr_jax.step._collector import finish_groups
 from gfcr_jax.step._forward import Microbatch, PackedForward
 from gfcr_jax.testing import RIGHT, ScriptedRun
@@ -33,7 +33,7 @@ from gfcr_jax.testing._stand_ins import NUMERALS, ListRows
 
 SMALL_PAGES = Tuning(page_size=4, burst=2, chunk_tokens=7, chunks=2, free_tokens=16)
 NO_NEEDS = gfcr.Needs()
-NO_TRUNCATION = Truncation()
+PLAIN_SAMPLING = SamplingRule()
 
 
 def table(prompts):
@@ -145,9 +145,11 @@ def tiny_model(seed=0, vocab_size=11, **options):
     return models.Decoder(tiny_config(vocab_size, **options), nnx.Rngs(seed))
 
 
-def packed_forward(*sizes, usual=None, truncation=NO_TRUNCATION, **form):
+def packed_forward(*sizes, usual=None, rule=PLAIN_SAMPLING, **form):
     forms = tuple(Microbatch(size, **form) for size in sizes)
-    return PackedForward(forms=forms, usual_tokens=usual or sizes[-1], logits_chunk=8, truncation=truncation)
+    return PackedForward(
+        forms=forms, usual_tokens=usual or sizes[-1], logits_chunk=8, rule=rule, prompt_width=16
+    )
 
 
 class Sampling:
@@ -162,7 +164,7 @@ class Sampling:
         tokens=16,
         slots=4,
         eos=(0,),
-        truncation=NO_TRUNCATION,
+        rule=PLAIN_SAMPLING,
         draft=None,
         tuning=SMALL_PAGES,
         needs=NO_NEEDS,
@@ -190,10 +192,10 @@ class Sampling:
             dtype=self.model.head().dtype,
             sizes=sizes,
             eos_ids=eos,
-            truncation=truncation,
+            rule=rule,
         )
         self.engine = Engine(core, "tiny", draft=draft)
-        self.forward = packed_forward(48, truncation=truncation)
+        self.forward = packed_forward(48, rule=rule)
         self._decode = jax.jit(
             lambda model, pool, until, refill_at, seed, version: InStepScheduler(
                 engine=self.engine, model=model, prompts=self.table, key=jax.random.key(seed), version=version

@@ -1,7 +1,7 @@
 """A run's folder: its checkpoints, its logs and its identity, and the models that it holds."""
 
 from gfcr_jax.checkpoint._arrays import HostCopy
-from gfcr_jax.checkpoint._checkpoints import Checkpoints
+from gfcr_jax.checkpoint._checkpoints import Checkpoints, keep_for
 from gfcr_jax.checkpoint._describe import describe
 from gfcr_jax.checkpoint._export import export
 from gfcr_jax.checkpoint._kv import KvCopy, compile_saving
@@ -10,4 +10,12 @@ from gfcr_jax.checkpoint._profile import RunningProfile, profile_text, read_prof
 from gfcr_jax.checkpoint._restore import items_of, restore, restore_stores
 from gfcr_jax.checkpoint._run_folder import Identity, RunFolder
 from gfcr_jax.checkpoint._step_log import StepLog
-from gfcr_jax.checkpoint._trained import checkpoint_path, load_trained, open_run
+from gfcr_jax.checkpoint._trained import (
+    TrainedModel,
+    checkpoint_path,
+    is_run,
+    load_trained,
+    open_model,
+    open_run,
+    run_of,
+)

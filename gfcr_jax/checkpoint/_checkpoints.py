@@ -31,6 +31,7 @@ from gfcr_jax.storage import bucket_of, files_under, make_durable, move, names_i
 _log = logging.getLogger("gfcr_jax")
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = ".unfinished"
+_KEPT = ".kept"
 # Checkpoints rank by held-out metrics or, if none has any, by training reward. A later key breaks ties, so a
 # graded reward that never reaches `correct_at` still decides.
 _RANKINGS = (("eval/accuracy", "eval/reward"), ("reward",))
@@ -68,6 +69,15 @@ class Checkpoint:
             sharding = layout.sharding(axes, shape) or jax.sharding.SingleDeviceSharding(jax.devices()[0])
             wanted[path] = jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype), sharding=sharding)
         return _arrays.read(self.path / item, wanted, padded="slots" in axes)
+
+
+def keep_for(checkpoint: epath.Path, reader: epath.Path) -> None:
+    """Stops a checkpoint's own run from removing it, because the run in `reader` needs it."""
+    mark = checkpoint.parent / f"{checkpoint.name}{_KEPT}"
+    with contextlib.suppress(OSError):  # whoever may not write there cannot remove it either
+        readers = mark.read_text().splitlines() if mark.exists() else []
+        if str(reader) not in readers:
+            mark.write_text("".join(f"{each}\n" for each in [*readers, reader]))
 
 
 class Checkpoints:
@@ -267,7 +277,10 @@ class Checkpoints:
     def _prune(self) -> None:
         steps = self.steps()
         best = self._best_first(steps)[: self._keep_best] if self._keep_best else []
+        names = names_in(self.folder)
         for step in set(steps[: -self._keep]) - set(best):
+            if f"{step}{_KEPT}" in names:
+                continue
             # Mark it unfinished first, so that a kill during removal leaves nothing that looks damaged.
             if bucket_of(self.folder):
                 (self._path(step) / MANIFEST).unlink(missing_ok=True)  # the request may be sent twice

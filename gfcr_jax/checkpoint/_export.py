@@ -31,5 +31,10 @@ def export(
     """
     require("://" not in str(out), f"Cannot export to {out}. Export to a local folder, and then copy that.")
     checkpoint = checkpoint_path(workdir, step)
-    policy, params, source = load_trained(checkpoint, dtype=jnp.float32, base_model=base_model)
-    models.save(policy.model(params), out, source=source, adapter_only=adapter_only, dtype=dtype)
+    policy, params, base = load_trained(checkpoint, dtype=jnp.float32, base_model=base_model)
+    require(
+        not (adapter_only and base.checkpoint),
+        f"These adapters belong on {base.checkpoint}, which PEFT cannot read. Export that first, and name "
+        "the result as the base model (--base-model). Or export the merged model.",
+    )
+    models.save(policy.model(params), out, source=base.name, adapter_only=adapter_only, dtype=dtype)

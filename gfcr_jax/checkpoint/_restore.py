@@ -46,7 +46,9 @@ def restore(
         kv, lost = restore_kv(checkpoint, kv, core, rollouts.pool, prompts, rows)
         discarded += lost
     counters = _Item(checkpoint, "counters", trees["counters"]).restored()
-    return State(params=params, opt_state=opt_state, rollouts=rollouts, kv=kv, **counters), discarded
+    extras, lost = _extras(_Item(checkpoint, "extras", fresh.extras))
+    state = State(params=params, opt_state=opt_state, rollouts=rollouts, kv=kv, extras=extras, **counters)
+    return state, discarded + lost
 
 
 def restore_params(checkpoint: Checkpoint, fresh: Params) -> Params:
@@ -79,6 +81,7 @@ def _trees(state: State) -> dict[str, Any]:
         "optimizer": state.opt_state,
         "rollouts": state.rollouts,
         "counters": {"key": state.key, "step": state.step, "version": state.version},
+        **({"extras": state.extras} if jax.tree.leaves(state.extras) else {}),
     }
 
 
@@ -175,6 +178,17 @@ def _optimizer(item: _Item) -> tuple[Any, list[str]]:
         source = accumulated if accumulated in item.stored else warm_up
         counts[path] = item.placed(path, item.on_host(source, like=source))
     return item.restored([path for path in paths if path not in counts], counts), []
+
+
+def _extras(item: _Item) -> tuple[Any, list[str]]:
+    """A part that the checkpoint lacks starts afresh: the reference is then the model before training."""
+    paths, discarded = [], []
+    for part, words in (("objective", "the objective's state"), ("reference", "the moved reference")):
+        if item.fits(part):
+            paths += list(_under(item.layout, part))
+        elif _under(item.stored, part):
+            discarded.append(f"{words}, whose settings have changed")
+    return item.restored(paths), discarded
 
 
 def _rollouts(item: _Item, prompts: int) -> tuple[Rollouts, bool, list[str]]:

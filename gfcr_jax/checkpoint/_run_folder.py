@@ -47,6 +47,9 @@ class Identity:
     """The template's other arguments, so that the run can be served as it was trained."""
     left_out: list[int] = dataclasses.field(default_factory=list)
     """The training prompts that are skipped, because they were in an evaluation set when the run began."""
+    checkpoints: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Those of other runs that it reads: as "model" the one that it started from, and any teacher's. `model`
+    is then the Hugging Face model at the start of that line of runs, which has the tokenizer."""
 
 
 class RunFolder:
@@ -55,9 +58,8 @@ class RunFolder:
     def __init__(self, workdir: str | os.PathLike[str]):
         self.path = locate(workdir)
         self.checkpoints, self.profile = self.path / "checkpoints", self.path / PROFILE
-        self.metrics, self.rollouts = (
-            StepLog(self.path / f"{name}.jsonl") for name in ("metrics", "rollouts")
-        )
+        self.logs = [StepLog(self.path / f"{name}.jsonl") for name in ("metrics", "rollouts", "evaluations")]
+        self.metrics, self.rollouts, self.evaluations = self.logs
         self._identity, self._config = self.path / "run.json", self.path / CONFIG
         self._lock: FolderLock | None = None
 
@@ -67,7 +69,7 @@ class RunFolder:
         with contextlib.ExitStack() as cleanup:
             with failing_together():
                 try:
-                    ours = self.metrics.path, self.rollouts.path, self.profile, self.checkpoints, self._config
+                    ours = *(log.path for log in self.logs), self.profile, self.checkpoints, self._config
                     taken = [path.name for path in ours if path.exists()]
                     require(
                         self._identity.exists() or not taken,
@@ -106,7 +108,7 @@ class RunFolder:
 
     def set_logs_aside(self) -> None:
         """Renames the logs of a run that has no checkpoint and starts again. They may be its only record."""
-        logs = self.metrics.path, self.rollouts.path
+        logs = [log.path for log in self.logs]
         if not (self._lock and any(path.exists() and path.stat().length for path in logs)):
             return
         steps = max((row["step"] for row in self.metrics), default=0)
@@ -115,6 +117,15 @@ class RunFolder:
             "%s has %d logged step(s) but no checkpoint, so the run starts again. Its files are now %s.",
             *(self.path, steps, ", ".join(moved)),
         )
+
+    def make_room_for_evaluations(self) -> None:
+        """A run from before that log existed may have a file of the user's under its name."""
+        path = self.evaluations.path
+        if self._lock and path.exists() and path.stat().length:
+            first = next(iter(self.evaluations), {})
+            if not first.keys() >= {"set", "prompt_id", "completion"}:
+                (moved,) = self._set_aside([path])
+                _log.warning("%s is not what this run wrote there. It is now %s.", path, moved)
 
     def _set_aside(self, files: list[epath.Path]) -> list[str]:
         """Renames them to NAME.old.EXT, or NAME.old.2.EXT and so on. All get the same number."""
@@ -142,6 +153,7 @@ class RunFolder:
             began = stored.get("began") and datetime.datetime.fromisoformat(stored["began"])
             left_out = [int(index) for index in stored.get("left_out", ())]
             read = {"lora": lora, "model_traits": traits, "began": began, "left_out": left_out}
+            read["checkpoints"] = dict(**stored.get("checkpoints", {}))
             return Identity(**stored | read)
         except UserError:
             raise
@@ -173,7 +185,10 @@ class RunFolder:
         )
         # For each field: how to describe the stored run, and which config keys to restore.
         fields = {
-            "model_fingerprint": (f"another model ({stored.model})", "config.model"),
+            "model_fingerprint": (
+                f"another model ({stored.checkpoints.get('model', stored.model)})",
+                "config.model",
+            ),
             "data_fingerprint": ("other training prompts", prompt_keys),
             "lora": (f"other LoRA settings ({stored.lora or 'none'})", "config.lora.rank, alpha and targets"),
             "seed": (f"another seed ({stored.seed})", "config.seed"),

@@ -19,6 +19,7 @@ _COMMANDS = {
     "report": "Plot runs, browse their rollouts, and diagnose them.",
     "compare": "Sweep pipelines, settings and seeds, and report accuracy against cost.",
     "eval": "Measure accuracy, pass@k and majority vote.",
+    "sample": "Answer prompts with a model or a run.",
     "check": "Validate a config and its data, compile the step, and print its memory.",
     "profile": "Measure each training prompt's difficulty, for a warm start.",
     "replay": "List a run's stored rollouts and where they came from.",

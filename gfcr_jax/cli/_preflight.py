@@ -11,6 +11,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from gfcr_jax import data, models, training
+from gfcr_jax.checkpoint import is_run, run_of
 from gfcr_jax.cluster import Launch
 from gfcr_jax.errors import UserError, require
 
@@ -29,6 +30,11 @@ def preflight(config: ConfigDict, job: Launch) -> list[Path]:
         require(importlib.util.find_spec("gcsfs"), "A gs:// workdir needs gcsfs: pip install gcsfs")
     data_paths = _find_data(config, job)
     model_paths, model = _find_model(config, job)
+    for role, source in (training.resolve_recipe(config).chain.models or {}).items():
+        if isinstance(source, str) and os.path.exists(os.path.expanduser(source)):
+            model_paths += _with_its_base(os.path.expanduser(source))[0]
+        elif isinstance(source, str) and not models.HUB_NAME.fullmatch(source):
+            _check_only_on_workers("teacher" if role == "teacher" else "reward", source, job)
     training.check_plan(config, job.hardware, model)
     return [*model_paths, *data_paths]
 
@@ -57,8 +63,9 @@ def _find_data(config: ConfigDict, job: Launch) -> list[Path]:
 def _find_model(config: ConfigDict, job: Launch) -> tuple[list[Path], models.DecoderConfig | None]:
     """The model's folder if it is local, and its sizes if they can be read from here."""
     name = os.path.expanduser(str(config.model))
-    if os.path.exists(name):
-        return [Path(name)], models.read_config(name)
+    if os.path.exists(name) or (not name.startswith("gs://") and is_run(name)):
+        paths, files = _with_its_base(name)
+        return paths, models.read_config(files)
     if not (isinstance(config.model, str) and models.HUB_NAME.fullmatch(name)):
         _check_only_on_workers("model", name, job)
         return [], None
@@ -68,6 +75,15 @@ def _find_model(config: ConfigDict, job: Launch) -> tuple[list[Path], models.Dec
         _log.warning("The model is not checked: %s", error)
         return [], None
     return [], models.read_config(name)
+
+
+def _with_its_base(name: str) -> tuple[list[Path], str]:
+    """The local folders that a model or a run needs, and the Hugging Face model that has its config."""
+    folder, _ = run_of(name)
+    if not (is_run(name) and (identity := folder.read_identity())):
+        return [Path(name)], name
+    needed = [str(folder.path), identity.model, *identity.checkpoints.values()]
+    return [Path(each) for each in needed if os.path.exists(each)], identity.model
 
 
 def _data_names(config: ConfigDict) -> Iterator[tuple[str, str | os.PathLike[str]]]:

@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     add("--top-k", type=int, default=0, metavar="K", help="default: 0, which keeps every token")
     add("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    add("--min-p", type=float, default=0.0, metavar="P", help="default: 0")
+    add("--repetition-penalty", type=float, default=1.0, metavar="X", help="default: 1, which is none")
     add("--stop", action="append", metavar="TEXT", help="end a completion with this string; repeatable")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add(
@@ -73,16 +75,17 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     import jax.numpy as jnp
 
     from gfcr_jax import data, models
-    from gfcr_jax.checkpoint import RunFolder, load_trained
+    from gfcr_jax.checkpoint import RunFolder, is_run, load_trained
     from gfcr_jax.data import checked_stop
-    from gfcr_jax.engine import DecodeCore, Sizes, Truncation, stop_strings
+    from gfcr_jax.engine import DecodeCore, SamplingRule, Sizes, stop_strings
     from gfcr_jax.serving import DriverEngine, Servicer
     from gfcr_jax.step import Target
 
     stop = checked_stop(args.stop, "--stop")
     identity = RunFolder(args.model).read_identity()
     require(identity or not args.base_model, f"{args.model} is not a run's workdir. Leave --base-model out.")
-    name = (args.base_model or identity.model) if identity else args.model
+    is_moved = args.base_model and not is_run(args.base_model)
+    name = (args.base_model if is_moved else identity.model) if identity else args.model
     config, arguments = models.read_config(name), identity.chat_template_kwargs if identity else None
     tokenizer = data.load_tokenizer(name, chat_template_kwargs=arguments)
     max_prompt_tokens, max_new_tokens = _lengths(args, config.max_positions)
@@ -102,12 +105,12 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
         sizes=sizes,
         platform=target.kernels,
         eos_ids=tokenizer.eos_ids,
-        truncation=Truncation(args.top_k, args.top_p),
+        rule=SamplingRule(args.top_k, args.top_p, args.min_p, args.repetition_penalty),
         stop=stop_strings(stop, tokenizer, config.vocab_size),
     )
     core = core.within(target.kv_bytes(config.weight_count * jnp.dtype(core.dtype).itemsize))
     if identity:
-        policy, params, _ = load_trained(args.model, dtype=core.dtype, base_model=name)
+        policy, params, _ = load_trained(args.model, dtype=core.dtype, base_model=args.base_model)
         model = policy.model(params)
     else:
         model = jax.tree.map(lambda weight: weight.astype(core.dtype), models.load(name))
@@ -135,6 +138,9 @@ def _check_flags(args: argparse.Namespace) -> None:
     require(0 <= args.port < 2**16, f"--port is {args.port}, but must be from 0 to 65535.")
     require(0 <= args.temperature < math.inf, f"--temperature is {args.temperature}, but must be 0 or more.")
     require(0 < args.top_p <= 1, f"--top-p is {args.top_p}, but must be above 0 and at most 1.")
+    require(0 <= args.min_p < 1, f"--min-p is {args.min_p}, but must be at least 0 and below 1.")
+    penalty = args.repetition_penalty
+    require(0 < penalty < math.inf, f"--repetition-penalty is {penalty}, but must be above 0.")
 
 
 def _lengths(args: argparse.Namespace, context: int) -> tuple[int, int]:

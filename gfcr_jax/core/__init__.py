@@ -1,7 +1,7 @@
 """The protocol: the pool, the transforms that edit it, and `chain`."""
 
 from gfcr_jax.core._call import Call, recorded
-from gfcr_jax.core._context import Context
+from gfcr_jax.core._context import Context, FrozenModel
 from gfcr_jax.core._guidance import Strength, chooser, help_in_prompt
 from gfcr_jax.core._history import History
 from gfcr_jax.core._host import Host

@@ -1,6 +1,7 @@
 """What transforms only read or call."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Protocol
 
 import jax
@@ -33,6 +34,20 @@ class Embed(Protocol):
         """`[n, hidden]` The current policy's last hidden state after each prompt that `wanted[n]` marks."""
 
 
+class Classify(Protocol):
+    def __call__(self, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+        """`[n]` A reward model's value for the first `lengths[n]` of its own `tokens[n, L]`; 0 for none."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenModel:
+    """A model that a transform asked for in `Transform.models`. A language model scores, and a reward model
+    classifies."""
+
+    score: Score
+    classify: Classify
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
     """The last argument of a transform's `apply`, `observe` and `end_step`."""
@@ -51,6 +66,7 @@ class Context:
     decode: Decode
     score: Score
     embed: Embed
+    models: Mapping[str, FrozenModel] = dataclasses.field(default_factory=dict)
 
     def fold_in(self, data: jax.Array | int) -> "Context":
         """The same context with an independent key."""

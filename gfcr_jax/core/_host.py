@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -44,6 +44,11 @@ class Host:
     """Returns the evaluation sets' prompts, as their files give them."""
     prompt_sets: Callable[[], Sequence[Rows]] = tuple
     """Returns all of the run's sets, for training and for evaluation."""
+    max_prompt_tokens: int | None = None
+    max_new_tokens: int | None = None
+    """The run's limits, for a `check` that holds the data against them."""
+    models: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The chain's `models`, each with its `config`. A reward model also has `encode`."""
     errors: list[Exception] = dataclasses.field(default_factory=list)
     """What `call` caught."""
     logged: dict[str, list[float]] = dataclasses.field(default_factory=dict)

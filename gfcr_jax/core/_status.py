@@ -30,7 +30,7 @@ class Status:
 
 
 class Origin:
-    """The values of `Pool.origin`. Only sampled, replayed and steered tokens are trained."""
+    """The values of `Pool.origin`. Only sampled, replayed, steered and supervised tokens are trained."""
 
     SAMPLED: Final = 0
     FORCED: Final = 1  # written by a transform, as part of the model's turn
@@ -39,11 +39,13 @@ class Origin:
     STEERED: Final = 4  # chosen by a transform, whose chance of choosing it is the behaviour log-prob
     SHARED: Final = 5  # a fork's copy of what an ancestor sampled, which is trained there
     GUIDANCE: Final = 6  # a user's turn that a transform wrote
+    SUPERVISED: Final = 7  # from the data; trained by cross-entropy, whatever the objective and the sampler
 
 
 def is_written(origin: Any) -> Any:
     """Whether tokens of this origin count as the rollout's own, and are trained. For NumPy and JAX arrays."""
-    return (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
+    sampled = (origin == Origin.SAMPLED) | (origin == Origin.REPLAYED) | (origin == Origin.STEERED)
+    return sampled | (origin == Origin.SUPERVISED)
 
 
 def is_written_or_shared(origin: jax.Array) -> jax.Array:

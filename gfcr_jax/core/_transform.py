@@ -32,6 +32,7 @@ _ARGUMENTS = {
     "columns": ("spec",),
     "check": ("host",),
 }
+_OPTIONAL_ARGUMENTS = {"draft": ("pool", "row", "member"), "measure": ("pool", "context")}
 
 
 Drafter = Callable[[Pool, jax.Array, jax.Array], jax.Array]
@@ -48,7 +49,9 @@ class Verifier:
     final_answer: Callable[[str], Hashable | None] | None = None
     """Maps a completion to its answer, or None, for majority votes."""
     num_tasks: int = 1
-    """How many kinds of task it judges. `final_answer` is for the first."""
+    """How many kinds of task it judges, if any. `final_answer` is for the first."""
+    weights: tuple[float, ...] = ()
+    """Of its reward functions."""
     submit: Callable[[Pool, jax.Array, Context], Pool] | None = None
     """`submit(pool, rows, context)` may start host work on the running groups `rows[R]`, whose rollouts have
     all ended, while others decode. It changes only columns. It may be offered a group often, or never."""
@@ -99,6 +102,14 @@ class Transform:
     """Schemas of tools that every prompt must show."""
     verifier: Verifier | None = None
     """Set by the transform that decides what is correct, as `filter.reward` does. A chain has at most one."""
+    models: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    """Frozen models that it reads as `context.models[name]`. Each is a Hugging Face name or folder, a run's
+    workdir, or a `Decoder`. A language model must have the policy's vocabulary."""
+    measure: Callable[[Pool, Context], tuple[Pool, Metrics]] | None = None
+    """Runs in a run's evaluations, on a pool of held-out prompts that have one empty rollout each. Returns
+    the pool and metrics, which are logged as `eval/NAME/...`."""
+    stands_alone: bool = False
+    """Whether it makes every admitted group ready, so that its chain needs no generator or advantage."""
     parts: tuple["Transform", ...] | None = None
     """Set by `chain`: the transforms inside, flat."""
     made_by: Call | None = dataclasses.field(default=None, compare=False, repr=False)
@@ -109,8 +120,9 @@ class Transform:
             raise UserError(f"Transform {self.name!r} has the phase {self.phase!r}. Use one of {PHASES}.")
         for hook, arguments in _ARGUMENTS.items():
             require_function(getattr(self, hook), f"{self.name}.{hook}", arguments)
-        if self.draft is not None:
-            require_function(self.draft, f"{self.name}.draft", ("pool", "row", "member"))
+        for hook, arguments in _OPTIONAL_ARGUMENTS.items():
+            if getattr(self, hook) is not None:
+                require_function(getattr(self, hook), f"{self.name}.{hook}", arguments)
         require(
             self.rank is None or self.phase == "generate",
             f"Transform {self.name!r} has a rank, which orders the generate phase. Give it phase='generate'.",
@@ -175,6 +187,11 @@ def chain(*transforms: Transform) -> Transform:
         for part in parts:
             part.check(host)
 
+    models: dict[str, Any] = {}
+    for name, source in (item for part in parts for item in (part.models or {}).items()):
+        require(name not in models, f"Two of the chain's transforms have a model named {name!r}. Rename one.")
+        models[name] = source
+
     drafter, judge = _only_one(parts, "draft"), _only_one(parts, "verifier")
     verifier = judge and judge.verifier
     return Transform(
@@ -189,6 +206,8 @@ def chain(*transforms: Transform) -> Transform:
         draft=drafter.draft if drafter else None,
         tools=tuple(tool for part in parts for tool in part.tools),
         verifier=dataclasses.replace(verifier, transform=verifier.transform or judge) if verifier else None,
+        models=models or None,
+        stands_alone=any(part.stands_alone for part in parts),
         parts=parts,
     )
 

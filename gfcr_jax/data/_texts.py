@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gfcr_jax.data._open_reasoning import ReasoningReader, Turns
+from gfcr_jax.data._rows.solutions import Solution, find_solution
 from gfcr_jax.errors import require
 
 
@@ -53,6 +54,13 @@ class RolloutText:
             if message["role"] == "assistant":
                 message["content"] = self._cut_at_stop(message["content"], tokens)
         return messages
+
+    def solution(self, row: dict[str, Any], column: str | None = None) -> Solution | None:
+        """The row's `prompt` and the `messages` that should follow it, if it has any.
+
+        They are in `column`. With none, they are the row's `completion`, or the replies in its `messages`.
+        """
+        return find_solution(row, column)
 
     def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
         """How many tokens precede the first match of a regular expression in their text."""

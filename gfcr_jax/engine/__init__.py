@@ -4,7 +4,7 @@ from gfcr_jax.engine._compat import import_jetstream
 from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._in_step import InStepScheduler, rollout_seeds
 from gfcr_jax.engine._jetstream import Engine, Prefix, Request, engine_api, unpack
-from gfcr_jax.engine._sampling import Truncation, tempered_logits
+from gfcr_jax.engine._sampling import SamplingRule, tempered_logits
 from gfcr_jax.engine._sizes import Sizes, Tuning
 from gfcr_jax.engine._state import NO_PAGE, DecodeState
 from gfcr_jax.engine._stop import stop_strings

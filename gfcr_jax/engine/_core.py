@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from gfcr_jax.attention import PagedKernel, choose_paged_kernel, paged_kernel
 from gfcr_jax.engine._passes import PassRunner, page_axes
-from gfcr_jax.engine._sampling import Truncation
+from gfcr_jax.engine._sampling import SamplingRule
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import NO_PAGE, DecodeState, Requests
 from gfcr_jax.engine._stop import StopStrings
@@ -26,7 +26,7 @@ class DecodeCore:
     dtype: DTypeLike
     sizes: Sizes
     eos_ids: tuple[int, ...]
-    truncation: Truncation
+    rule: SamplingRule
     platform: str = "cpu"
     attention: str = "auto"
     """Or one of `gfcr_jax.attention.PAGED_KERNELS`."""
@@ -77,7 +77,7 @@ class DecodeCore:
             layout=self.layout,
             windows=tuple(self.config.windows),
             eos_ids=self.eos_ids,
-            truncation=self.truncation,
+            rule=self.rule,
             stop=self.stop,
         )
 

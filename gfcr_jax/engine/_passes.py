@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.attention import FlatBatch, PagedKernel
-from gfcr_jax.engine._sampling import Truncation, draw, tempered
+from gfcr_jax.engine._sampling import SamplingRule, draw, tempered
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import Requests
 from gfcr_jax.engine._stop import StopStrings
@@ -59,7 +59,7 @@ class PassRunner:
     layout: Layout
     windows: tuple[int | None, ...]
     eos_ids: tuple[int, ...]
-    truncation: Truncation
+    rule: SamplingRule
     stop: StopStrings | None
 
     def __call__(
@@ -77,12 +77,9 @@ class PassRunner:
         vocab = self.layout.dividing("vocab", model.config.vocab_size)
         logits = self.layout.constrain(logits, "slots", vocab)
         extend = functools.partial(self._local_extend, self.layout.cut_over(vocab))
-        inputs = _SEATS, ("slots", vocab), _SEATS, _SEATS, _SEATS
-        return (
-            pages,
-            per_shard(extend, inputs, _SEATS)(seats, logits, flat.count, flat.draws, drafts),
-            flat.reads,
-        )
+        inputs = _SEATS, ("slots", vocab), _SEATS, _SEATS, _SEATS, ()
+        seats = per_shard(extend, inputs, _SEATS)(seats, logits, flat.count, flat.draws, drafts, known)
+        return pages, seats, flat.reads
 
     def _local_batch(self, seats: Seats, known: jax.Array, drafts: jax.Array | None) -> _Flat:
         drafts = _or_no_drafts(drafts, seats)
@@ -162,6 +159,7 @@ class PassRunner:
         count: jax.Array,
         draws: jax.Array,
         drafts: jax.Array | None,
+        known: jax.Array,
     ) -> Seats:
         """Adds a token to each seat that `draws`, and one more for each of its drafts that it draws anyway.
 
@@ -176,7 +174,10 @@ class PassRunner:
         keys = jax.vmap(jax.random.fold_in)(
             jax.random.wrap_key_data(seeds, impl="threefry2x32"), index.ravel()
         )
-        logits = self.truncation.apply(tempered(logits, temperature), axes=vocab_axes)
+        logits = tempered(logits, temperature)
+        if self.rule.penalises:
+            logits *= self.rule.penalty(logits, _earlier_tokens(seats, known, drafts), vocab_axes)
+        logits = self.rule.truncate(logits, axes=vocab_axes)
         tokens, logprobs = (x.reshape(index.shape) for x in draw(keys, logits, temperature == 0, vocab_axes))
 
         stops, matched = jnp.isin(tokens, jnp.array(self.eos_ids, jnp.int32)), requests.matched
@@ -213,6 +214,16 @@ class PassRunner:
             tokens=appended(seats.tokens, tokens),
             logprobs=appended(seats.logprobs, logprobs),
         )
+
+
+def _earlier_tokens(seats: Seats, known: jax.Array, drafts: jax.Array) -> jax.Array:
+    """[S x width, n] All that precedes each token that may be drawn, in any order, and -1 in between."""
+    before_burst = jnp.arange(known.shape[1]) < (seats.requests.length - seats.drawn)[:, None]
+    tokens = jnp.concatenate([jnp.where(before_burst, known[seats.sequence], -1), seats.tokens], axis=1)
+    width = drafts.shape[1] + 1
+    accepted = jnp.where(jnp.tri(width, width - 1, -1, bool), drafts[:, None], -1)
+    by_place = jnp.concatenate([jnp.repeat(tokens[:, None], width, axis=1), accepted], axis=-1)
+    return by_place.reshape(-1, by_place.shape[-1])
 
 
 def _or_no_drafts(drafts: jax.Array | None, seats: Seats) -> jax.Array:

@@ -11,17 +11,33 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from gfcr_jax.engine._state import SKIP_MISSING
+
 MeshAxes = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Truncation:
-    """Top-k, then top-p. Ties at the boundary are all kept."""
+class SamplingRule:
+    """A repetition penalty, then top-k, top-p and min-p, as in transformers. Ties at a boundary are kept."""
 
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
-    def apply(
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1
+
+    def penalty(self, logits: jax.Array, earlier: jax.Array, axes: MeshAxes = ()) -> jax.Array:
+        """The factor for each of the `[N, V]` logits, given each row's `earlier[N, L]` tokens, or -1."""
+        rows, here = logits.shape
+        first = jax.lax.axis_index(axes) * here if axes else 0
+        seen = jnp.zeros(logits.shape, bool).at[jnp.arange(rows)[:, None], earlier - first]
+        factor = jnp.where(logits > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+        return jnp.where(seen.set(True, **SKIP_MISSING), factor, 1)
+
+    def truncate(
         self, logits: jax.Array, always_keep: jax.Array | None = None, axes: MeshAxes = ()
     ) -> jax.Array:
         """Sets the `[N, V]` logits that fall outside to -inf.
@@ -31,7 +47,7 @@ class Truncation:
         """
         here = logits.shape[-1]
         limits_count = 0 < self.top_k < here * _shards(axes)
-        if not limits_count and self.top_p >= 1:
+        if not limits_count and self.top_p >= 1 and not self.min_p:
             return logits
         values = jax.lax.stop_gradient(logits)
         keep = jnp.ones(logits.shape, bool)
@@ -43,6 +59,8 @@ class Truncation:
         if self.top_p < 1:
             weights = jnp.where(keep, jnp.exp(values - jax.lax.pmax(values.max(-1, keepdims=True), axes)), 0)
             keep &= _nucleus(weights / jax.lax.psum(weights.sum(-1, keepdims=True), axes), self.top_p, axes)
+        if self.min_p:
+            keep &= values >= jax.lax.pmax(values.max(-1, keepdims=True), axes) + math.log(self.min_p)
         if always_keep is not None:
             first = jax.lax.axis_index(axes) * here if axes else 0
             keep |= first + jnp.arange(here) == always_keep[:, None]

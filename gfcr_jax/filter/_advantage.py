@@ -1,9 +1,10 @@
-"""Advantages for whole rollouts: GRPO, Dr. GRPO, RLOO, plain imitation, and one contrasting pair."""
+"""Advantages for whole rollouts: GRPO, Dr. GRPO, RLOO, MaxRL, GDPO, imitation, and one contrasting pair."""
 
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gfcr_jax.core import (
     Context,
@@ -12,6 +13,7 @@ from gfcr_jax.core import (
     Spec,
     Transform,
     group_mean,
+    group_std,
     is_flat,
     lead_of_best,
     recorded,
@@ -19,11 +21,12 @@ from gfcr_jax.core import (
     top_members,
 )
 from gfcr_jax.errors import require
+from gfcr_jax.filter._reward import REWARD_VALUES
 
 
 @recorded
 def group_advantage(
-    estimator: Literal["grpo", "dr_grpo", "rloo"] = "grpo",
+    estimator: Literal["grpo", "dr_grpo", "rloo", "maxrl"] = "grpo",
     *,
     epsilon: float = 1e-6,
     ddof: int = 1,
@@ -34,6 +37,7 @@ def group_advantage(
         grpo      (r - mean) / (std + epsilon)
         dr_grpo   r - mean
         rloo      r - the mean of the others
+        maxrl     (r - mean) / (mean of |r| + epsilon), so a rare success counts the most
 
     Invalid members, flat groups and groups of one get exactly 0.
 
@@ -42,10 +46,11 @@ def group_advantage(
     Paper: "Understanding R1-Zero-Like Training: A Critical Perspective", https://arxiv.org/abs/2503.20783
     Paper: "Back to Basics: Revisiting REINFORCE Style Optimization for Learning from Human Feedback in LLMs",
     https://arxiv.org/abs/2402.14740
+    Paper: "Maximum Likelihood Reinforcement Learning", https://arxiv.org/abs/2602.02710
 
     Args:
-        estimator: Which of the three formulas to use. Their papers are listed in the same order.
-        epsilon: Added to the standard deviation, for "grpo".
+        estimator: Which of the four formulas to use. Their papers are listed in the same order.
+        epsilon: Added to the divisor, for "grpo" and "maxrl".
         ddof: 1 for the sample standard deviation, 0 for the population's.
         split_replayed: Treat a group's fresh and replayed members as two groups.
 
@@ -58,8 +63,8 @@ def group_advantage(
     {0: [1.5, -0.5, -0.5, -0.5]}
     """
     require(
-        estimator in ("grpo", "dr_grpo", "rloo"),
-        f"filter.group_advantage: unknown estimator {estimator!r}. Use 'grpo', 'dr_grpo' or 'rloo'.",
+        estimator in ("grpo", "dr_grpo", "rloo", "maxrl"),
+        f"filter.group_advantage: unknown estimator {estimator!r}. Use 'grpo', 'dr_grpo', 'rloo' or 'maxrl'.",
     )
 
     def relative(reward: jax.Array, members: jax.Array) -> jax.Array:
@@ -69,6 +74,8 @@ def group_advantage(
         if estimator == "rloo":
             size = members.sum(axis=1, keepdims=True)
             advantage *= size / jnp.maximum(size - 1, 1)
+        if estimator == "maxrl":  # the paper's rewards are 0 or 1; a penalty must not flip the sign
+            advantage /= group_mean(jnp.abs(reward), members)[:, None] + epsilon
         return jnp.where(members & ~is_flat(reward, members)[:, None], advantage, 0)
 
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
@@ -77,6 +84,61 @@ def group_advantage(
         return state, pool.add_advantage(advantage[..., None]), {}
 
     return Transform(name="group_advantage", phase="advantage", init=_require_groups, apply=apply)
+
+
+@recorded
+def decoupled_advantage(reward: Transform, *, epsilon: float = 1e-4) -> Transform:
+    """Standardises each reward function by itself, so that one with a large range cannot drown the others.
+
+        a = the sum of weight x (value - mean) / (std + epsilon), each within the group
+        advantage = a / (the std of a over the round's groups + epsilon)
+
+    What other transforms add to the reward, such as a length penalty, is one more function with a weight of
+    1. A replayed rollout has only that, since replay stores keep no separate values.
+
+    Paper: "GDPO: Group reward-Decoupled Normalization Policy Optimization for Multi-reward RL Optimization",
+    https://arxiv.org/abs/2601.05242
+
+    Args:
+        reward: The chain's `filter.reward(...)`.
+        epsilon: Added to each standard deviation.
+
+    The sums are 1, 100, 101 and 0. Apart, the first two rollouts each win once and lose once:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> reward = gfcr.filter.reward([lambda **columns: [1, 0, 1, 0], lambda **columns: [0, 100, 100, 0]])
+    >>> advantage = gfcr.filter.decoupled_advantage(reward)
+    >>> batch, _ = ScriptedRun(reward, advantage, outcomes=[[1, 1, 1, 1]], own_reward=True).step()
+    >>> by_prompt(batch, batch.advantage)
+    {0: [0.0, 0.0, 1.22, -1.22]}
+    """
+    verifier = getattr(reward, "verifier", None)
+    require(
+        verifier and verifier.weights,
+        "filter.decoupled_advantage takes the chain's filter.reward(...), whose functions it tells apart.",
+    )
+    assert verifier is not None
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        members = pool.finished[:, None] & pool.valid
+        # Rounded, or the error of this difference would be scaled up to a signal.
+        shaping = jnp.round(pool.reward - jnp.nan_to_num(pool.score), 4)
+        values = jnp.concatenate([jnp.moveaxis(pool.columns[REWARD_VALUES], -1, 0), shaping[None]])
+        each = standardise(values, members & jnp.isfinite(values), epsilon=epsilon)
+        total = (jnp.array([*verifier.weights, 1.0])[:, None, None] * each).sum(axis=0)
+        advantage = total / (group_std(total.ravel(), members.ravel()) + epsilon)
+        return state, pool.add_advantage(advantage[..., None]), {}
+
+    return Transform(
+        name="decoupled_advantage",
+        phase="advantage",
+        init=_require_groups,
+        apply=apply,
+        columns=lambda spec: {
+            REWARD_VALUES: np.full((spec.members, len(verifier.weights)), np.nan, np.float32)
+        },
+    )
 
 
 @recorded

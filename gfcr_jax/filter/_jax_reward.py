@@ -47,7 +47,10 @@ class JaxReward:
             )
         return {name: self._numbers(name, [row[name] for row in host.all_rows()]) for name in names}
 
-    def __call__(self, pool: Pool, context: Context) -> jax.Array:
+    def check(self, host: Host) -> None:
+        self.columns(host)
+
+    def values(self, pool: Pool, due: jax.Array, context: Context) -> tuple[jax.Array, Pool]:
         """[R, G] The function's value for every place in the pool."""
         require(
             context.spec.num_prompts == len(context.host.data)
@@ -71,7 +74,7 @@ class JaxReward:
                 "compiled. Use jax.numpy and jnp.where in place of NumPy, `if` and boolean indices, or write "
                 "it as a Python function."
             ) from error
-        return self._checked(values, prompt_id.shape).reshape(pool.length.shape)
+        return self._checked(values, prompt_id.shape).reshape(pool.length.shape), pool
 
     def _checked(self, result: Any, shape: tuple[int, ...]) -> jax.Array:
         wanted = f"The JAX reward {self.name!r} must return one value a completion, {shape}, but returned"

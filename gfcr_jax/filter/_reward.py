@@ -1,5 +1,6 @@
 """Scores finished groups with weighted reward functions, on the host or on the device."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -24,13 +25,14 @@ from gfcr_jax.core import (
     Verifier,
     recorded,
 )
-from gfcr_jax.errors import require
+from gfcr_jax.errors import UserError, require
 from gfcr_jax.filter._reward_early import EarlyScores
 from gfcr_jax.filter._reward_functions import RewardFunctions
 from gfcr_jax.filter._tasks import judge_tasks, together
 from gfcr_jax.filter._without_gold import Labeller
 from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
 
+REWARD_VALUES = "rewards/values"  # [R, G, K] each function's, if a transform declares this column
 _SUBMITTED = "rewards/submitted"  # [R, G] whether its scoring began while other groups decoded
 # A judge may take as long for one group as for many, so a batch is scored early in at most so many calls.
 _EARLY_CALLS = 4
@@ -63,8 +65,8 @@ def reward(
 
     Args:
         functions: A name ("math", "code", "sql", "environment"), a function with TRL's signature, a
-            `jax_reward`, or a list of them. The result of another `reward` is returned unchanged, so
-            `config.reward` can hold one when it needs options.
+            `jax_reward`, a reward model's Hugging Face name or folder, or a list of them. The result of
+            another `reward` is returned unchanged, so `config.reward` can hold one when it needs options.
         weights: One for each function; 1 by default.
         correct_at: A rollout is correct when its outcome reaches this.
         num_tasks: Declares that only the first so many functions judge tasks. By default this is inferred
@@ -175,7 +177,8 @@ def reward(
         metrics: Metrics = {}
         values = jnp.full((*due.shape, len(functions)), jnp.nan)
         for index, function in listed.on_device.items():
-            values = values.at[..., index].set(function(pool, context))
+            own, pool = function.values(pool, due, context)
+            values, due = values.at[..., index].set(own), due & ~pool.failed
         no_gold, host = jnp.zeros_like(due), context.host
         if without_gold:
             lacking, pool = context.host.for_rollouts(
@@ -226,6 +229,9 @@ def reward(
             outcome=jnp.where(due, outcome, pool.outcome),
             correct=jnp.where(due, outcome >= correct_at, pool.correct),
         )
+        if REWARD_VALUES in pool.columns:
+            kept = jnp.where(due[..., None], values, pool.columns[REWARD_VALUES])
+            pool = pool.replace(columns=pool.columns | {REWARD_VALUES: kept})
         for index, name in enumerate(names):
             metrics[f"{name}/mean"] = Mean.of(values[..., index], where=due & given[..., index])
         metrics["unscored"] = unscored.sum()
@@ -239,12 +245,55 @@ def reward(
         check=by_gold.verifier.check if by_gold and by_gold.verifier else listed.check_held_out,
         final_answer=final_answer,
         num_tasks=int(listed.declared.sum()),
+        weights=tuple(weights),
         submit=submit if any(is_early) else None,
     )
     check = functools.partial(listed.check, only_with_gold=without_gold is not None)
     return Transform(
-        name="rewards", phase="score", apply=apply, columns=columns, check=check, verifier=verifier
+        name="rewards",
+        phase="score",
+        apply=apply,
+        columns=columns,
+        check=check,
+        verifier=verifier,
+        models=listed.models or None,
     )
+
+
+@recorded
+def reward_in_evaluation(functions: Any) -> Transform:
+    """Takes the place of `reward` in a chain that learns from something else. Training never calls it.
+
+    Paper: This library's own design.
+
+    Args:
+        functions: As for `reward`. With None, evaluation has no accuracy.
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun
+    >>> never_called = gfcr.filter.reward_in_evaluation(lambda completions, **columns: 1 / 0)
+    >>> _, metrics = ScriptedRun(never_called, outcomes=1, own_reward=True).step()
+    >>> "reward" in metrics
+    False
+    """
+    judge = (
+        Transform(name="rewards", verifier=Verifier(num_tasks=0)) if functions is None else reward(functions)
+    )
+    own = judge.verifier
+    assert own is not None
+
+    def check(host: Host) -> None:
+        try:
+            own.check(host)
+        except UserError as error:
+            raise UserError(f"{error} To evaluate with no reward, set config.reward to None.") from None
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        # Seen and given no score, so that no reward of 0 is logged.
+        return state, pool.replace(scored=pool.scored | (pool.finished[:, None] & pool.fresh)), {}
+
+    verifier = dataclasses.replace(own, transform=own.transform or judge, check=check, submit=None)
+    return Transform(name="rewards", phase="score", apply=apply, verifier=verifier, models=judge.models)
 
 
 def _earned(pool: Pool) -> jax.Array:

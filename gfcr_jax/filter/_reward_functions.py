@@ -9,6 +9,7 @@ import numpy as np
 from gfcr_jax.core import Host
 from gfcr_jax.errors import UserError
 from gfcr_jax.filter._jax_reward import JaxReward
+from gfcr_jax.filter._reward_model import RewardModel
 from gfcr_jax.filter._tasks import TaskFinder, sample_rows
 from gfcr_jax.rewards import Scorer
 
@@ -29,7 +30,14 @@ class RewardFunctions:
 
     def __init__(self, functions: Sequence[Any], num_tasks: int | None, timeout: float | None):
         count = len(functions)
-        self.on_device = {index: each for index, each in enumerate(functions) if isinstance(each, JaxReward)}
+        self.on_device = {
+            index: each
+            for index, each in enumerate(RewardModel.named_by(each) or each for each in functions)
+            if isinstance(each, JaxReward | RewardModel)
+        }
+        self.models = {
+            each.source: each.source for each in self.on_device.values() if isinstance(each, RewardModel)
+        }
         self.on_host = [index for index in range(count) if index not in self.on_device]
         self.scorer = Scorer([functions[index] for index in self.on_host], timeout) if self.on_host else None
 
@@ -71,7 +79,7 @@ class RewardFunctions:
             self.scorer.check(host.data.column_names, rows, sample)
             self.scorer.add_columns(_columns_of_one_task(sample))
         for function in self.on_device.values():
-            function.columns(host)
+            function.check(host)
 
     def check_held_out(self, host: Host) -> None:
         """Like `check`, for an evaluation set. Of several tasks, such a set may hold just one."""
@@ -88,7 +96,7 @@ class RewardFunctions:
             user_tasks = bool((tasks & ~self._built_in).any())
             self.scorer.check_some_task(host.data.column_names, host.all_rows(), user_tasks)
             for function in self.on_device.values():
-                function.columns(host)
+                function.check(host)
 
     def _warn_of_a_hidden_task(self, given: np.ndarray, tasks: np.ndarray) -> None:
         """Warns once of each function that scores some, but not all, of the rows that `math` scores.

@@ -1,9 +1,9 @@
-"""AdaptThink's advantage: beat the reference accuracy, with a bonus for not thinking."""
+"""Advantages that teach a model when to think, for groups that `control.think_or_not` has split."""
 
 import jax
 import jax.numpy as jnp
 
-from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, pushed, recorded
+from gfcr_jax.core import Context, Mean, Metrics, Pool, Transform, group_mean, pushed, recorded, standardise
 from gfcr_jax.errors import require_shares
 
 _RECENT_GROUPS = 128
@@ -65,6 +65,52 @@ def thinking_advantage(end: str = "</think>", *, bonus: float = 0.05) -> Transfo
         apply=apply,
         observe=observe,
     )
+
+
+@recorded
+def mode_advantage(end: str = "</think>", *, margin: float = 0.2, weight: float = 1.0) -> Transform:
+    """Trains the answer within each mode, and the choice of mode on the first token alone.
+
+        every token    1 for the best rewards of its mode and 0 for the others, standardised within the mode
+        first token    + weight x (1 for the better mode and 0 for the other, standardised within the group)
+
+    Thinking is the better mode if its mean reward is ahead by more than `margin`. Rollouts that tie for best
+    all count, where the paper takes one, so a mode whose rewards are all equal has no advantage.
+
+    Paper: "Think Only When You Need with Large Hybrid-Reasoning Models", https://arxiv.org/abs/2505.14631
+
+    Args:
+        end: The text with which a rollout that does not think begins.
+        margin: The head start of not thinking.
+        weight: Of the choice of mode.
+
+    The second and fourth rollouts think. Both are right, and of the others only the first is:
+
+    >>> import gfcr_jax as gfcr
+    >>> from gfcr_jax.testing import ScriptedRun, by_prompt
+    >>> parts = gfcr.control.think_or_not(), gfcr.filter.mode_advantage()
+    >>> batch, _ = ScriptedRun(*parts, outcomes=[[1, 1, 0, 1]]).step()
+    >>> by_prompt(batch, batch.advantage[..., 0]), by_prompt(batch, batch.advantage[..., 1])
+    ({0: [0.0, 1.0, -2.0, 1.0]}, {0: [1.0, 0.0, -1.0, 0.0]})
+    """
+
+    def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
+        members, direct = pool.finished[:, None] & pool.valid, _skipped(pool, context, end)
+        modes = jnp.stack([members & direct, members & ~direct])
+        best = jnp.where(modes, pool.reward, -jnp.inf).max(axis=-1, keepdims=True)
+        within = standardise(1.0 * (pool.reward == best), modes, ddof=0).sum(axis=0)
+        mean_direct, mean_thinking = group_mean(pool.reward, modes)
+        thinking_wins = mean_thinking > mean_direct + margin
+        between = standardise(1.0 * (direct != thinking_wins[:, None]), members, ddof=0)
+        is_first = jnp.arange(pool.tokens.shape[-1]) == 0
+        metrics: Metrics = {
+            "thinking_wins": Mean.of(thinking_wins, where=modes.any(axis=-1).all(axis=0)),
+            "accuracy_direct": Mean.of(pool.correct, where=modes[0]),
+            "accuracy_thinking": Mean.of(pool.correct, where=modes[1]),
+        }
+        return state, pool.add_advantage(within[..., None] + weight * between[..., None] * is_first), metrics
+
+    return Transform(name="mode_advantage", phase="advantage", apply=apply)
 
 
 @recorded

@@ -1,11 +1,13 @@
 """One Flax NNX decoder for the Llama, Mistral, Qwen and Gemma families, with LoRA and Hugging Face I/O."""
 
+from gfcr_jax.models._classifier import StoredClassifier, open_frozen
 from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._decoder import Attend, Decoder, for_cpu_decoding
 from gfcr_jax.models._files import HUB_NAME, fetch
 from gfcr_jax.models._layers import KEPT, attention, full_precision
-from gfcr_jax.models._load import StoredModel, load, read_config
-from gfcr_jax.models._lora import add_lora, without_lora
+from gfcr_jax.models._load import Place, StoredModel, load, read_config
+from gfcr_jax.models._lora import add_lora, merged_kernel, without_lora
+from gfcr_jax.models._names import paths_by_name
 from gfcr_jax.models._rope import RopeScaling
 from gfcr_jax.models._save import save
 from gfcr_jax.models._scanned import ScannedDecoder, Sums, unstacked

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._files import NameOrFolder, read_settings
 from gfcr_jax.models._names import EMBEDDING, HEAD, decoder_name, named_params
 
+Place = Callable[[str, np.ndarray], jax.Array]
+
 
 def read_config(name_or_folder: NameOrFolder) -> DecoderConfig:
     """The config of a Hugging Face model, without fetching its weights.
@@ -23,7 +26,10 @@ def read_config(name_or_folder: NameOrFolder) -> DecoderConfig:
     Raises:
         UserError: if the model cannot be found, or has an architecture or setting that is not supported.
     """
-    settings = read_settings(name_or_folder)
+    return checked_config(read_settings(name_or_folder), name_or_folder)
+
+
+def checked_config(settings: dict[str, Any], name_or_folder: NameOrFolder) -> DecoderConfig:
     try:
         return parse_config(settings)
     except UserError as error:
@@ -32,9 +38,7 @@ def read_config(name_or_folder: NameOrFolder) -> DecoderConfig:
         raise UserError(f"{name_or_folder}/config.json has a value of the wrong type: {error}") from error
 
 
-def load(
-    name_or_folder: NameOrFolder, *, place: Callable[[str, np.ndarray], jax.Array] | None = None
-) -> Decoder:
+def load(name_or_folder: NameOrFolder, *, place: Place | None = None) -> Decoder:
     """A Hugging Face model, from the Hub or a folder, with float32 weights. It needs no tokenizer.
 
     Args:
@@ -44,10 +48,12 @@ def load(
     Raises:
         UserError: if the model cannot be found, is not supported, or its weights do not fit its config.
     """
-    config = read_config(name_or_folder)
-    checkpoint = WeightFiles(name_or_folder)
+    return read_decoder(read_config(name_or_folder), WeightFiles(name_or_folder), str(name_or_folder), place)
+
+
+def read_decoder(config: DecoderConfig, checkpoint: WeightFiles, origin: str, place: Place | None) -> Decoder:
     model = nnx.eval_shape(lambda: Decoder(config))
-    stored_names = _match_tensors(model, checkpoint, str(name_or_folder))
+    stored_names = _match_tensors(model, checkpoint, origin)
     for name, param, kernel_of in named_params(model):
         tensor = checkpoint.read(stored_names[name])
         tensor = tensor if kernel_of is None else tensor.T
@@ -65,12 +71,15 @@ class StoredModel:
 
     Attributes:
         fingerprint: Recognises the weights wherever they have moved. `load` sets it.
+        checkpoint: Of a run, if the weights are not those in `name`, which still has the tokenizer.
     """
+
+    checkpoint: str | None = None
 
     def __init__(self, name: str, config: DecoderConfig | None = None):
         self.name, self.config, self.fingerprint = name, config or read_config(name), ""
 
-    def load(self, place: Callable[[str, np.ndarray], jax.Array]) -> Decoder:
+    def load(self, place: Place) -> Decoder:
         """The model, with each tensor put on the devices by `place(name, tensor)`."""
         digest = hashlib.sha256()
 
@@ -78,9 +87,13 @@ class StoredModel:
             digest.update(tensor[:1].tobytes())
             return place(name, tensor)
 
-        model = load(self.name, place=digest_and_place)
+        model = self.read(digest_and_place)
         self.fingerprint = digest.hexdigest()
         return model
+
+    def read(self, place: Place) -> Decoder:
+        """`load` without the fingerprint, for subclasses to replace."""
+        return load(self.name, place=place)
 
     def read_fingerprint(self) -> str:
         """Reads the weights for their fingerprint alone, and keeps none."""

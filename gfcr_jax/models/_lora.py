@@ -1,9 +1,11 @@
 """Adding and removing low-rank adapters."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from gfcr_jax.errors import UserError, require
@@ -53,6 +55,11 @@ def without_lora(model: Decoder) -> Decoder:
     for _, _, linear in projections(base):
         linear.adapter = nnx.data(None)
     return base
+
+
+def merged_kernel(kernel: np.ndarray, a: Any, b: Any, alpha: float) -> np.ndarray:
+    """A kernel with its adapter added. On the host, as an accelerator may multiply less exactly."""
+    return kernel + alpha / len(b) * (np.asarray(a, np.float32) @ np.asarray(b, np.float32))
 
 
 def projections(model: Decoder) -> Iterator[tuple[int, str, Linear]]:

@@ -1,10 +1,11 @@
 """Each parameter's name in a Hugging Face checkpoint."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 
+from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._layers import PROJECTIONS, Linear
 
@@ -48,6 +49,13 @@ def named_params(model: Decoder) -> Iterator[NamedParam]:
     yield NamedParam("model.norm.weight", model.final_norm.scale)
     if model.lm_head is not None:
         yield NamedParam(HEAD, model.lm_head)
+
+
+def paths_by_name(config: DecoderConfig) -> dict[str, tuple[Any, ...]]:
+    """Where in a `Decoder` each parameter is, by its checkpoint name."""
+    model = nnx.eval_shape(lambda: Decoder(config))
+    paths = {id(node): path for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
+    return {entry.name: paths[id(entry.param)] for entry in named_params(model)}
 
 
 def projection_name(layer_index: int, name: str, root: str = "model") -> str:

@@ -17,7 +17,7 @@ from gfcr_jax.models._checkpoint import INDEX, local_tensor_names, write_checkpo
 from gfcr_jax.models._config_json import export_settings, has_vision_tower
 from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._files import NameOrFolder, fetch, read_settings, write_json
-from gfcr_jax.models._lora import projections
+from gfcr_jax.models._lora import merged_kernel, projections
 from gfcr_jax.models._names import HEAD, NamedParam, named_params, projection_name
 from gfcr_jax.models._tokenizer_files import TOKENIZER_PATTERNS, copy_tokenizer
 
@@ -74,9 +74,7 @@ def _write_merged(model: Decoder, folder: Path, dtype: str, repeat_head: bool) -
         _, param, kernel_of = entries[name]
         tensor = np.asarray(param[...], np.float32)
         if kernel_of is not None and (adapter := kernel_of.adapter) is not None:
-            # On the host, because an accelerator may multiply float32 at a lower precision.
-            a, b = np.asarray(adapter.a[...], np.float32), np.asarray(adapter.b[...], np.float32)
-            tensor = tensor + adapter.alpha / adapter.rank * (a @ b)
+            tensor = merged_kernel(tensor, adapter.a[...], adapter.b[...], adapter.alpha)
         return _cast(name, tensor if kernel_of is None else tensor.T, dtype)
 
     sizes = {name: entry.param.size * jnp.dtype(dtype).itemsize for name, entry in entries.items()}

@@ -184,6 +184,47 @@ def cispo(cap: float = 5.0, floor: float = 0.5) -> Objective:
     return Objective(token_loss=token_loss, average="token", needs_advantage=True)
 
 
+@recorded
+def sapo(positive: float = 1.0, negative: float = 1.05) -> Objective:
+    """A smooth gate in place of PPO's clip. Its gradient is PPO's at r = 1, and fades as r moves away.
+
+        r = exp(logprobs - old_logprobs), A is the advantage, and t = `positive` if A > 0, else `negative`
+        token loss = -A x sigmoid(t (r - 1)) x 4 / t
+
+    It is averaged within each rollout and then over rollouts.
+
+    Paper: "Soft Adaptive Policy Optimization", https://arxiv.org/abs/2511.20347
+
+    Args:
+        positive: How fast the gradient fades for a token that is pushed up.
+        negative: The same for one that is pushed down.
+
+    The ratios are 1 and 2, and 4 x sigmoid(1) is 2.92:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old = np.log([[0.4, 0.8]]), np.log([[0.4, 0.4]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.sapo().token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [-2.0, -2.92]
+    """
+    require(
+        positive > 0 and negative > 0,
+        f"objectives.sapo: both temperatures must be above 0, not {positive} and {negative}.",
+    )
+
+    def token_loss(batch: Batch) -> TokenLoss:
+        t = jnp.where(batch.advantage > 0, positive, negative)
+        return -batch.advantage * jax.nn.sigmoid(t * (token_ratio(batch) - 1)) * 4 / t, {}
+
+    return Objective(token_loss=token_loss, average="rollout", needs_advantage=True)
+
+
 def token_ratio(batch: Batch) -> jax.Array:
     return ratio(batch.logprobs, batch.old_logprobs)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
 
 from gfcr_jax.core import Call, Origin
 from gfcr_jax.errors import describe, require, require_function
@@ -21,7 +22,7 @@ _MAX_KL = 10.0
 class Batch(struct.PyTreeNode):
     """The n rollouts of one optimiser update. T is the configured limit on new tokens."""
 
-    logprobs: jax.Array  # [n, T] under the weights being trained; the only field with a gradient
+    logprobs: jax.Array  # [n, T] under the weights being trained, with a gradient
     old_logprobs: jax.Array  # [n, T] under the weights at the start of the step
     behaviour_logprobs: jax.Array  # [n, T] recorded while sampling
     reference_logprobs: jax.Array | None  # [n, T] under the frozen reference, when KL is on
@@ -29,6 +30,8 @@ class Batch(struct.PyTreeNode):
     mask: jax.Array  # [n, T] the tokens that count in the loss and its denominator
     origin: jax.Array  # [n, T] an Origin
     weight: jax.Array  # [n]
+    entropy: jax.Array | None = None  # [n, T] of the distribution behind each of `logprobs`, with a gradient
+    values: Mapping[str, jax.Array] | None = None  # the objective's `state`, and what its `survey` found
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,8 +56,8 @@ class Objective:
 
     token_loss: Callable[[Batch], tuple[jax.Array, dict[str, jax.Array]]]
     """Returns the `[n, T]` losses, and `[n, T]` statistics whose means over the trained tokens are logged.
-    A rollout's losses may read only its own row of `logprobs` and `old_logprobs`. Rollouts are computed a
-    few at a time, so the other rows may hold placeholders."""
+    A rollout's losses may read only its own row of `logprobs`, `old_logprobs` and `entropy`. Rollouts are
+    computed a few at a time, so the other rows may hold placeholders. To compare rows, use `survey`."""
     average: Literal["token", "rollout", "constant"] = "token"
     """Over all tokens; within each rollout and then over rollouts; or a sum divided by rollouts x T."""
     needs_advantage: bool = False
@@ -62,6 +65,15 @@ class Objective:
     corrects: tuple[int, ...] = ()
     """The origins for which `token_loss` takes its ratio against `behaviour_logprobs`. The learner gives
     those tokens no importance weight, which would correct them twice."""
+    regulariser: Callable[[Batch], tuple[jax.Array, dict[str, jax.Array]]] | None = None
+    """Like `token_loss`, for a further term. It is averaged over tokens, with no weight of any kind."""
+    survey: Callable[[Batch], Mapping[str, jax.Array]] | None = None
+    """Runs once before each update, and may compare all rows. Its `logprobs` and `entropy` are those at the
+    start of the step. What it returns is in `Batch.values`. With one update a step it costs a pass."""
+    state: Mapping[str, ArrayLike] | None = dataclasses.field(default=None, hash=False)
+    """The first value of each array that lasts between updates. `Batch.values` has the current ones."""
+    update: Callable[[Batch], Mapping[str, ArrayLike]] = lambda batch: {}
+    """Runs after each update, with every row computed. Returns the parts of `state` that change."""
     made_by: Call | None = dataclasses.field(default=None, compare=False, repr=False)
     """Set by `gfcr.core.recorded`: the function that made it, and its arguments."""
 
@@ -71,6 +83,29 @@ class Objective:
             self.average in ("token", "rollout", "constant"),
             f"Objective: unknown average {self.average!r}. Use 'token', 'rollout' or 'constant'.",
         )
+        require(
+            not (self.regulariser and self.needs_advantage),
+            "An objective with a regulariser has a loss where there is no advantage. Give it "
+            "needs_advantage=False.",
+        )
+
+    def values_for(self, batch: Batch, state: Mapping[str, ArrayLike] | None = None) -> dict[str, jax.Array]:
+        """`Batch.values` for an update, from a batch under the weights at the start of the step."""
+        values = {name: jnp.asarray(value) for name, value in (state or self.state or {}).items()}
+        return values | dict(self.survey(_sampled(batch).replace(values=values)) if self.survey else {})
+
+    def next_state(self, batch: Batch) -> dict[str, jax.Array]:
+        """`state` after the update on this batch."""
+        assert batch.values is not None
+        before = {name: batch.values[name] for name in self.state or ()}
+        changed = self.update(_sampled(batch))
+        for name, value in changed.items():
+            require(
+                name in before and jnp.shape(value) == before[name].shape,
+                f"The objective's update returns {describe(value)} as {name!r}, which is not in its state "
+                "with that shape. Give each value's first one in Objective(state=...).",
+            )
+        return before | {name: jnp.asarray(value, before[name].dtype) for name, value in changed.items()}
 
     def loss(
         self, batch: Batch, *, kl_weight: float = 0.0, correction: Correction = "none", cap: float = 2.0
@@ -82,13 +117,19 @@ class Objective:
         The importance weight w = exp(old - behaviour) covers stale weights, stale KV and sampler rounding.
         "truncate" uses min(w, cap); "reject" zeroes tokens with w > cap but keeps them in the denominator.
         "mask_stale" truncates for replayed tokens and gives the rest 1, since the learner masks stale ones.
+
+        A supervised token's loss is weight x advantage x cross-entropy, with no other term.
         """
-        losses, statistics = self._checked_token_loss(batch)
-        losses *= batch.weight[:, None]
+        if batch.values is None:
+            batch = batch.replace(values=self.values_for(jax.lax.stop_gradient(batch)))
+        sampled = _sampled(batch)
+        losses, statistics = _per_token(self.token_loss, "token_loss", sampled)
+        is_supervised = batch.origin == Origin.SUPERVISED
+        losses = jnp.where(is_supervised, -batch.advantage * batch.logprobs, losses) * batch.weight[:, None]
         if correction != "none":
             importance = jax.lax.stop_gradient(ratio(batch.old_logprobs, batch.behaviour_logprobs))
             bounded = jnp.where(importance > cap, 0 if correction == "reject" else cap, importance)
-            exempt = jnp.isin(batch.origin, jnp.array(self.corrects, jnp.int8))
+            exempt = jnp.isin(batch.origin, jnp.array(self.corrects, jnp.int8)) | is_supervised
             if correction == "mask_stale":
                 exempt |= batch.origin != Origin.REPLAYED
             losses *= jnp.where(exempt, 1, bounded)
@@ -108,30 +149,40 @@ class Objective:
             loss = (sums / jnp.maximum(counts, 1)).sum() / rollouts
         else:
             loss = sums.sum() / (rollouts * batch.mask.shape[1])
+        if self.regulariser:
+            terms, more = _per_token(self.regulariser, "regulariser", sampled)
+            loss += jnp.where(sampled.mask, terms, 0).sum() / jnp.maximum(sampled.mask.sum(), 1)
+            statistics |= more
         return loss, statistics
 
-    def _checked_token_loss(self, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
-        name = getattr(self.token_loss, "__name__", type(self.token_loss).__name__)
-        where, shape = f"The objective's token_loss, {name},", batch.logprobs.shape
-        result: Any = self.token_loss(batch)
+
+def _sampled(batch: Batch) -> Batch:
+    """The batch as an objective's functions see it: without the supervised tokens."""
+    return batch.replace(mask=batch.mask & (batch.origin != Origin.SUPERVISED))
+
+
+def _per_token(function: Any, role: str, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+    name = getattr(function, "__name__", type(function).__name__)
+    where, shape = f"The objective's {role}, {name},", batch.logprobs.shape
+    result: Any = function(batch)
+    require(
+        isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping),
+        f"{where} must return (losses, statistics), where statistics is a dict, not {describe(result)}. "
+        "With no statistics, end it with `return losses, {}`.",
+    )
+    losses, statistics = result
+    require(
+        _is_per_token(losses, shape) and jnp.issubdtype(losses.dtype, jnp.floating),
+        f"{where} must return a float loss for each token, of the shape {shape}, not {describe(losses)}. "
+        "Do not sum or average: Objective(average=...) does that.",
+    )
+    for key, values in statistics.items():
         require(
-            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping),
-            f"{where} must return (losses, statistics), where statistics is a dict, not {describe(result)}. "
-            "With no statistics, end it with `return losses, {}`.",
+            isinstance(key, str) and (_is_per_token(values, shape) or _is_number(values)),
+            f"{where} reports {describe(values)} as {key!r}. A statistic has a name, and is a number or "
+            f"an array of the shape {shape}. For a value a rollout, give values[:, None].",
         )
-        losses, statistics = result
-        require(
-            _is_per_token(losses, shape) and jnp.issubdtype(losses.dtype, jnp.floating),
-            f"{where} must return a float loss for each token, of the shape {shape}, not {describe(losses)}. "
-            "Do not sum or average: Objective(average=...) does that.",
-        )
-        for key, values in statistics.items():
-            require(
-                isinstance(key, str) and (_is_per_token(values, shape) or _is_number(values)),
-                f"{where} reports {describe(values)} as {key!r}. A statistic has a name, and is a number or "
-                f"an array of the shape {shape}. For a value a rollout, give values[:, None].",
-            )
-        return losses, dict(statistics)
+    return losses, dict(statistics)
 
 
 def _is_per_token(values: Any, shape: tuple[int, ...]) -> bool:
@@ -144,7 +195,7 @@ def _is_number(value: Any) -> bool:
 
 def has_kl(origin: jax.Array) -> jax.Array:
     """The tokens in the KL term. k3 estimates the KL only on the policy's own samples."""
-    return origin != Origin.REPLAYED
+    return (origin != Origin.REPLAYED) & (origin != Origin.SUPERVISED)
 
 
 def ratio(logprobs: jax.Array, baseline: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from gfcr_jax.core import Origin, recorded
 from gfcr_jax.errors import require
-from gfcr_jax.objectives._losses import TokenLoss, clipped, rollout_ratio, token_ratio
+from gfcr_jax.objectives._losses import CLIPPED, TokenLoss, clipped, rollout_ratio, token_ratio
 from gfcr_jax.objectives._objective import Batch, Objective, ratio
 
 _EVERY_TRAINED_ORIGIN = Origin.SAMPLED, Origin.REPLAYED, Origin.STEERED
@@ -162,6 +162,48 @@ def tapered(cap: float = 1.0) -> Objective:
     def token_loss(batch: Batch) -> TokenLoss:
         w = jax.lax.stop_gradient(ratio(batch.logprobs, batch.behaviour_logprobs))
         return -jnp.minimum(w, cap) * batch.advantage * batch.logprobs, {}
+
+    return Objective(token_loss=token_loss, needs_advantage=True, corrects=_EVERY_TRAINED_ORIGIN)
+
+
+@recorded
+def dppo(limit: float = 0.2, cap: float = 20.0) -> Objective:
+    """A policy gradient that stops once a token's probability, not its ratio, has moved far enough.
+
+        p = exp(logprobs), q = exp(behaviour_logprobs), and A is the advantage
+        token loss = -stop_gradient(min(p / q, cap)) x A x logprobs, or 0 if (p - q) sign(A) > limit
+        loss = sum(token losses) / tokens
+
+    PPO's clip holds back a rare token long before the distribution has changed much, and a common one late.
+
+    Paper: "Rethinking the Trust Region in LLM Reinforcement Learning", https://arxiv.org/abs/2602.04879
+
+    Args:
+        limit: How far a probability may move in its advantage's direction.
+        cap: The largest ratio.
+
+    The first token has tripled and still learns, at 3 x -ln 0.03. The second has gained 0.3, and stops:
+
+    >>> import gfcr_jax as gfcr
+    >>> import numpy as np
+    >>> new, old = np.log([[0.03, 0.9]]), np.log([[0.01, 0.6]])
+    >>> batch = gfcr.objectives.Batch(
+    ...     logprobs=new, old_logprobs=old, behaviour_logprobs=old, reference_logprobs=None,
+    ...     advantage=np.ones((1, 2)), mask=np.ones((1, 2), bool),
+    ...     origin=np.zeros((1, 2)), weight=np.ones(1),
+    ... )
+    >>> losses, _ = gfcr.objectives.dppo().token_loss(batch)
+    >>> [round(each, 2) for each in losses[0].tolist()]
+    [10.52, 0.0]
+    """
+    require(limit > 0, f"objectives.dppo: limit must be above 0, not {limit}.")
+    require(cap >= 1, f"objectives.dppo: cap is the largest ratio itself, so at least 1, not {cap}.")
+
+    def token_loss(batch: Batch) -> TokenLoss:
+        moved = jnp.exp(batch.logprobs) - jnp.exp(batch.behaviour_logprobs)
+        is_far = moved * jnp.sign(batch.advantage) > limit
+        w = jax.lax.stop_gradient(jnp.minimum(ratio(batch.logprobs, batch.behaviour_logprobs), cap))
+        return jnp.where(is_far, 0, -w * batch.advantage * batch.logprobs), {CLIPPED: is_far}
 
     return Objective(token_loss=token_loss, needs_advantage=True, corrects=_EVERY_TRAINED_ORIGIN)
 

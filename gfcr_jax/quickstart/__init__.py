@@ -9,7 +9,8 @@ from gfcr_jax.quickstart._task import (
     hint,
     problems,
     reward,
+    solution,
     step_reward,
 )
 
-__all__ = ["MODEL", "final_answer", "has_answer", "hint", "problems", "reward", "step_reward"]
+__all__ = ["MODEL", "final_answer", "has_answer", "hint", "problems", "reward", "solution", "step_reward"]

@@ -87,6 +87,12 @@ def hint(row: dict[str, Any]) -> str:
     return f"{row['answer']}="
 
 
+def solution(prompt: str) -> str:
+    """The worked answer, for supervised training."""
+    sums = [total % 10 for total in itertools.accumulate(_values(prompt))]
+    return f"{THINK}{''.join(map(str, sums))}{ANSWER}{sums[-1]}"
+
+
 def _values(prompt: str) -> list[int]:
     return [int(LETTERS.get(symbol, symbol)) for symbol in prompt.rstrip(".=")]
 

@@ -1,11 +1,26 @@
 """Named methods, each a few lines over the same parts. `config.pipeline` takes a name or a function."""
 
-from gfcr_jax.recipes._basic import april, cispo, dapo, dr_grpo, grpo, gspo, rloo
+from gfcr_jax.recipes._basic import (
+    april,
+    cispo,
+    clip_cov,
+    dapo,
+    dppo,
+    dr_grpo,
+    gdpo,
+    grpo,
+    gspo,
+    kl_cov,
+    maxrl,
+    rloo,
+    sapo,
+)
 from gfcr_jax.recipes._control import (
     adaptthink,
     ar3po,
     dots,
     greso,
+    hybrid_reasoning,
     knapsack_rl,
     mopps,
     reinforce_ada,
@@ -17,6 +32,7 @@ from gfcr_jax.recipes._control import (
 )
 from gfcr_jax.recipes._filter import decs, gfpo, prm, seed_grpo, shorterbetter, starpo_s
 from gfcr_jax.recipes._generate import treerl, treerpo
+from gfcr_jax.recipes._imitation import distill, sft
 from gfcr_jax.recipes._mix import gfcr
 from gfcr_jax.recipes._recipe import Recipe
 from gfcr_jax.recipes._replay import exgrpo, remix, repo, segment_replay, star
@@ -27,26 +43,35 @@ __all__ = [
     "april",
     "ar3po",
     "cispo",
+    "clip_cov",
     "dapo",
     "decs",
+    "distill",
     "dots",
+    "dppo",
     "dr_grpo",
     "exgrpo",
+    "gdpo",
     "gfcr",
     "gfpo",
     "greso",
     "grpo",
     "gspo",
+    "hybrid_reasoning",
+    "kl_cov",
     "knapsack_rl",
+    "maxrl",
     "mopps",
     "prm",
     "reinforce_ada",
     "remix",
     "repo",
     "rloo",
+    "sapo",
     "sec",
     "seed_grpo",
     "segment_replay",
+    "sft",
     "shorterbetter",
     "speed_rl",
     "star",

@@ -55,6 +55,59 @@ def cispo(config: ConfigDict) -> Recipe:
     return Recipe(grpo(config).chain, objectives.cispo(), _OFF_POLICY_MINIBATCHES)
 
 
+def sapo(config: ConfigDict) -> Recipe:
+    """GRPO's rollouts, with a smooth gate in place of the clip.
+
+    Paper: "Soft Adaptive Policy Optimization", https://arxiv.org/abs/2511.20347
+    """
+    return Recipe(grpo(config).chain, objectives.sapo(), _OFF_POLICY_MINIBATCHES)
+
+
+def dppo(config: ConfigDict) -> Recipe:
+    """GRPO's rollouts, with a limit on each token's change of probability in place of the clip.
+
+    Paper: "Rethinking the Trust Region in LLM Reinforcement Learning", https://arxiv.org/abs/2602.04879
+    """
+    return Recipe(grpo(config).chain, objectives.dppo(), _OFF_POLICY_MINIBATCHES)
+
+
+def clip_cov(config: ConfigDict) -> Recipe:
+    """GRPO's rollouts, with no gradient for a few of the tokens that lower entropy most.
+
+    Paper: "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models",
+    https://arxiv.org/abs/2505.22617
+    """
+    return Recipe(grpo(config).chain, objectives.clip_cov(), _OFF_POLICY_MINIBATCHES)
+
+
+def kl_cov(config: ConfigDict) -> Recipe:
+    """GRPO's rollouts, with a penalty on the tokens that lower entropy most.
+
+    Paper: "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models",
+    https://arxiv.org/abs/2505.22617
+    """
+    return Recipe(grpo(config).chain, objectives.kl_cov(), _OFF_POLICY_MINIBATCHES)
+
+
+def maxrl(config: ConfigDict) -> Recipe:
+    """Advantages over the group's mean reward, which climbs the logarithm of the success rate.
+
+    Paper: "Maximum Likelihood Reinforcement Learning", https://arxiv.org/abs/2602.02710
+    """
+    parts = generate.sync(), filter.reward(config.reward), filter.group_advantage("maxrl")
+    return Recipe(chain(*parts), objectives.dapo(clip_high=0.2))
+
+
+def gdpo(config: ConfigDict) -> Recipe:
+    """GRPO in which each reward function is standardised by itself.
+
+    Paper: "GDPO: Group reward-Decoupled Normalization Policy Optimization for Multi-reward RL Optimization",
+    https://arxiv.org/abs/2601.05242
+    """
+    reward = filter.reward(config.reward)
+    return Recipe(chain(generate.sync(), reward, filter.decoupled_advantage(reward)))
+
+
 def dapo(config: ConfigDict) -> Recipe:
     """Dynamic sampling, a soft overlong penalty, a higher upper clip and a token-level loss.
 

@@ -138,3 +138,17 @@ def adaptthink(config: ConfigDict) -> Recipe:
         filter.guard_thinking(config.reasoning.end),
     )
     return Recipe(rollouts, objectives.adaptthink())
+
+
+def hybrid_reasoning(config: ConfigDict) -> Recipe:
+    """Half of each group thinks, and the first token learns the better mode. Start from `sft` on both modes.
+
+    Paper: "Think Only When You Need with Large Hybrid-Reasoning Models", https://arxiv.org/abs/2505.14631
+    """
+    rollouts = chain(
+        control.think_or_not(config.reasoning.start, config.reasoning.end),
+        generate.sync(),
+        filter.reward(config.reward),
+        filter.mode_advantage(config.reasoning.end),
+    )
+    return Recipe(rollouts, objectives.grpo(0.5, 0.5))

@@ -20,6 +20,7 @@ from gfcr_jax.errors import StepFailed, UserError, describe, require
 from gfcr_jax.models import Decoder, StoredModel
 from gfcr_jax.objectives import Objective
 from gfcr_jax.step._collector import Collector
+from gfcr_jax.step._frozen import opened
 from gfcr_jax.step._learner import AppliedRate, Learner
 from gfcr_jax.step._mix import Mix
 from gfcr_jax.step._policy import Lora, Params, Policy, load_policy
@@ -194,15 +195,16 @@ class Algorithm:
         allocator.keep_freed_memory()
 
     def _load(self, seed: int) -> tuple[Policy, Params]:
-        setup, with_kl = self._app.setup, self.settings.kl_weight > 0
-        return load_policy(
+        setup = self._app.setup
+        policy, params = load_policy(
             self._model,
             setup.learner_layout,
             dtype=setup.dtype,
             lora=self._app.lora,
             seed=seed,
-            keep_reference=with_kl,
+            keep_reference=self.settings.has_fixed_reference,
         )
+        return policy.replace(others=setup.load_others()), params
 
     def _adopt(self, state: State) -> State:
         """Takes in a state that the last step did not return: a first, an edited or a restored one."""
@@ -247,7 +249,8 @@ def learnable_chain(transform: Transform) -> Transform:
     )
     phases = {part.phase for part in chain.parts or () if part.rank is None}
     for phase, example in _ESSENTIAL_PHASES.items():
-        require(phase in phases, f"The pipeline has no {phase} phase, so nothing could learn. Add {example}.")
+        is_missing = phase not in phases and not chain.stands_alone
+        require(not is_missing, f"The pipeline has no {phase} phase, so nothing could learn. Add {example}.")
     return chain
 
 
@@ -282,7 +285,8 @@ def _from_parts(
         nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
         raise UserError(f"Algorithm has no setting {name!r}.{nearest} It has {', '.join(known)}.")
     adapters = optax.tree.size(nnx.state(model, nnx.LoRAParam)) if isinstance(model, Decoder) else 0
-    setup = Setup(Settings(**given), model.config, Target.local(), adapters=adapters)
+    others = {name: opened(name, source) for name, source in (chain.models or {}).items()}
+    setup = Setup(Settings(**given), model.config, Target.local(), adapters=adapters, others=others)
     require(
         len(prompts) >= setup.settings.groups,
         f"groups is {setup.settings.groups}, but there are only {len(prompts)} prompts. Lower it.",
@@ -294,6 +298,7 @@ def _from_parts(
     setup.check_tokens(prompts)
     host = setup.host(prompts)
     chain.check(host)
+    setup.check_others(prompts)
     return Application(setup=setup, host=host)
 
 
@@ -301,7 +306,16 @@ def _program(
     app: Application, prompts: PromptSet, chain: Transform, objective: Objective, optimizer: Any
 ) -> Program:
     settings = app.setup.settings
-    spec = app.setup.spec(prompts, chain.needs, groups=settings.groups, group_size=settings.group_size)
+    spec = app.setup.spec(
+        prompts,
+        chain.needs,
+        groups=settings.groups,
+        group_size=1 if chain.stands_alone else settings.group_size,
+    )
+    require(
+        not (chain.stands_alone and settings.kl_weight),
+        "learner.kl_weight is set, but this pipeline has no samples to take the KL on. Set it to 0.",
+    )
     generators = [part.name for part in chain.parts or () if part.needs(spec).launch]
     require(len(generators) < 2, f"The pipeline has the generators {' and '.join(generators)}. Keep one.")
     jax.eval_shape(lambda: chain.init(spec))  # a transform may refuse these sizes
@@ -324,7 +338,10 @@ def _program(
         applied_rate=app.applied_rate,
         forward=sampler.forward,
         minibatches=settings.minibatches or 1,
+        num_iterations=settings.num_iterations,
         kl_weight=settings.kl_weight,
+        reference_every=settings.reference_every,
+        reference_mix=settings.reference_mix,
         correction=settings.correction,
         correction_cap=settings.correction_cap,
         skip_zero_advantage=settings.skip_zero_advantage,

@@ -23,7 +23,9 @@ def describe_closed(pool: Pool) -> Metrics:
         "groups/all_correct": (some_correct & ~some_wrong).sum(),
         "groups/all_wrong": (some_wrong & ~some_correct).sum(),
         "groups/at_member_limit": (pool.closed & (pool.wanted > sampled)).sum(),
-        "frac_reward_zero_std": Mean.of(is_flat(pool.reward, rewarded), where=compared),
+        "frac_reward_zero_std": Mean.of(
+            is_flat(pool.reward, rewarded), where=compared & rewarded.any(axis=1)
+        ),
         "completions/clipped_ratio": Mean.of(out_of_room, where=members),
         **_length_histogram(pool, members),
         **_repeats(pool, judged),

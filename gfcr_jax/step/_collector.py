@@ -112,7 +112,7 @@ class Collector:
         def next_round(progress: Progress) -> Progress:
             return self.advance(progress, *run_round(progress.replace(metrics={})))
 
-        with must_decode(self._early.between_bursts(context)) as context:  # `run_round` reads this one
+        with must_decode(self.chain, self._early.between_bursts(context)) as context:  # `run_round` reads it
             first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
         return self.end(jax.lax.while_loop(self.unfilled, next_round, first), context)
 
@@ -139,8 +139,12 @@ class Collector:
             rollouts.transforms, start.replace(candidates=offered.candidates), context, "select"
         )
         cursor, pool, admission = admit(rollouts.cursor, pool, self.spec, offered, self.blank())
+        status = pool.group_status
         states, pool, prepared = self._apply(states, pool, context, "prepare")
+        changes_status = pool.group_status is not status
         pool, metrics = pool.replace(admitted=jnp.zeros_like(pool.admitted)), metrics | admission | prepared
+        if changes_status:  # a group that a transform has made ready is frozen from here on
+            start = overwrite_rows(start, pool.ready & ~start.ready, pool)
         return Round.opened(
             rollouts.replace(pool=pool, transforms=states, cursor=cursor), metrics, progress.round, start
         )
@@ -273,7 +277,7 @@ class Collector:
 
 
 @contextlib.contextmanager
-def must_decode(context: Context) -> Iterator[Context]:
+def must_decode(chain: Transform, context: Context) -> Iterator[Context]:
     """A context to trace a round with. Raises `UserError` afterwards if nothing called its `decode`."""
     is_called = False
 
@@ -284,7 +288,7 @@ def must_decode(context: Context) -> Iterator[Context]:
 
     yield dataclasses.replace(context, decode=decode)
     require(
-        is_called,
+        is_called or chain.stands_alone,
         "No transform of the pipeline calls context.decode, so nothing would be sampled. Add "
         "gfcr.generate.sync() or gfcr.generate.april().",
     )

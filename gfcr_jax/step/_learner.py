@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
+from jax.typing import DTypeLike
 
 from gfcr_jax.core import Mean, Metrics, Origin, Pool, PromptTable, Status, map_rows
 from gfcr_jax.errors import require
@@ -27,6 +29,16 @@ _NO_LINE_SEARCH = (
 )
 
 
+class Extras(struct.PyTreeNode):
+    """What the update keeps between steps beside the weights and the optimiser. Most runs have nothing."""
+
+    objective: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # `Objective.state`
+    reference: Params | None = None  # the trainable weights of a reference that moves
+
+
+_NO_EXTRAS = Extras()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner:
     """The static settings of the update."""
@@ -35,7 +47,10 @@ class Learner:
     optimizer: optax.GradientTransformationExtraArgs
     forward: PackedForward
     minibatches: int = 1
+    num_iterations: int = 1
     kl_weight: float = 0.0
+    reference_every: int = 0
+    reference_mix: float = 1.0
     correction: Correction = "truncate"
     correction_cap: float = 2.0
     skip_zero_advantage: bool = True
@@ -44,8 +59,30 @@ class Learner:
     def loss_mask(self, batch: Pool, version: jax.Array) -> jax.Array:
         """[B, G, T] The tokens in the loss. It comes from lengths and origins, never from token ids."""
         mask = batch.written & (batch.weight != 0)[..., None]
-        current = (batch.version == version) | (batch.origin == Origin.REPLAYED)  # replay is asked for
+        is_asked_for = (batch.origin == Origin.REPLAYED) | (batch.origin == Origin.SUPERVISED)
+        current = (batch.version == version) | is_asked_for
         return mask & current if self.correction == "mask_stale" else mask
+
+    def first_extras(self, params: Params, dtype: DTypeLike) -> Extras:
+        """What the update keeps between steps, before the first."""
+        reference = jax.tree.map(lambda w: w.astype(dtype), params) if self.reference_every else None
+        return Extras(jax.tree.map(jnp.asarray, dict(self.objective.state or {})), reference)
+
+    def with_due_reference(self, extras: Extras, params: Params, step: jax.Array, ended: jax.Array) -> Extras:
+        """Moves the reference towards the policy, if that is due after `step` and the step has `ended`."""
+        if not self.reference_every:
+            return extras
+
+        def mixed(old: jax.Array, new: jax.Array) -> jax.Array:
+            return (self.reference_mix * new + (1 - self.reference_mix) * old.astype(new.dtype)).astype(
+                old.dtype
+            )
+
+        is_due = ended & (step % self.reference_every == 0)
+        moved = jax.lax.cond(
+            is_due, lambda old: jax.tree.map(mixed, old, params), lambda old: old, extras.reference
+        )
+        return extras.replace(reference=moved)
 
     def learn(
         self,
@@ -55,33 +92,37 @@ class Learner:
         batch: Pool,
         prompts: PromptTable,
         version: jax.Array,
-    ) -> tuple[Params, Any, Metrics]:
-        """Takes one optimiser update for each minibatch that can give a gradient."""
+        extras: Extras = _NO_EXTRAS,
+    ) -> tuple[Params, Any, Metrics, Extras]:
+        """In each pass over the batch, takes an update for each minibatch that can give a gradient."""
         mask = self.loss_mask(batch, version)
         in_loss, informative = over_live_tokens(functools.partial(self._rollouts_in_loss, version), batch)
         always_moves = bool(self.kl_weight) or not self.objective.needs_advantage
         moving = in_loss if always_moves else informative
         computed = mask & moving[..., None] if self.skip_zero_advantage else mask
 
-        # With one minibatch the weights being trained are the old ones, which saves a forward pass.
-        old = reference = None
-        if self.minibatches > 1:
-            old = self._logprobs(policy.model(params), batch, prompts, computed)
+        # With one update the weights being trained are the old ones, which saves a forward pass.
+        start, reference, forward_tokens = None, None, 0
+        if self.minibatches * self.num_iterations > 1 or self.objective.survey:
+            wanted = mask if self.objective.survey else computed
+            start, forward_tokens = self._scores(policy.model(params), batch, prompts, wanted)
         if self.kl_weight:
-            reference = self._logprobs(policy.reference(params), batch, prompts, computed)
+            model = policy.reference(params) if extras.reference is None else policy.model(extras.reference)
+            (reference, _), tokens = self._scores(model, batch, prompts, computed)
+            forward_tokens += tokens
 
-        def update(carry: tuple[Params, Any], minibatch: tuple) -> tuple[tuple[Params, Any], tuple]:
+        def update(carry: tuple, minibatch: tuple) -> tuple[tuple, tuple]:
             columns, moving, *tables = minibatch
             part = map_rows(lambda _, column: column, batch, columns)
-            gradients, loss, (logprobs, entropy), metrics = self.gradients(
-                carry[0], policy, part, prompts, *tables
+            gradients, loss, scores, metrics, own_state = self.gradients(
+                carry[0], policy, part, prompts, *tables, own_state=carry[2]
             )
             norm, gradients = optax.tree.norm(gradients), unstacked(gradients)
             wanted, finite = moving.any(), jnp.isfinite(norm)
 
-            def move(params: Params, opt_state: Any) -> tuple[Params, Any]:
+            def move(params: Params, opt_state: Any, _: Any) -> tuple:
                 updates, opt_state = self._optimizer_update(gradients, params, opt_state, loss)
-                return optax.apply_updates(params, updates), opt_state
+                return optax.apply_updates(params, updates), opt_state, own_state
 
             # Adam would move on a zero gradient, and never recover from a NaN. Choosing with `where` would
             # make XLA copy the optimiser's state.
@@ -94,21 +135,26 @@ class Learner:
             }
             if (rate := self.applied_rate(carry[1])) is not None:
                 metrics["learning_rate"] = Mean.of(rate.value, where=wanted & finite & (rate.count > 0))
-            return carry, (logprobs, entropy, metrics)
+            return carry, (scores if start is None else None, metrics)
 
         rows = batch.replace(next_id=None, failed=None)
-        dealt = jax.tree.map(self._deal, (rows, moving, mask, computed, old, reference))
-        (params, opt_state), (*tables, metrics) = jax.lax.scan(update, (params, opt_state), dealt)
-        metrics = jax.tree.map(lambda per_minibatch: per_minibatch.sum(axis=0), metrics)
-        logprobs, entropy = (
-            table.swapaxes(0, 1).reshape(-1, *mask.shape[1:])[: len(mask)] for table in tables
-        )
+        dealt = jax.tree.map(self._deal, (rows, moving, mask, computed, start, reference))
 
-        start = logprobs if old is None else old
+        def next_update(carry: tuple, index: jax.Array) -> tuple[tuple, tuple]:
+            return update(carry, jax.tree.map(lambda column: column[index], dealt))
+
+        turns = jnp.tile(jnp.arange(self.minibatches), self.num_iterations)
+        first = params, opt_state, extras.objective
+        (params, opt_state, own_state), (scores, metrics) = jax.lax.scan(next_update, first, turns)
+        metrics = jax.tree.map(lambda per_update: per_update.sum(axis=0), metrics)
+        if start is not None or reference is not None:
+            metrics["microbatches/forward_tokens"] = forward_tokens
+        logprobs, entropy = start or (table[0] for table in scores)
         metrics |= over_live_tokens(
-            functools.partial(_describe_tokens, version), batch, computed, start, entropy
+            functools.partial(_describe_tokens, version), batch, computed, logprobs, entropy
         )
-        return params, opt_state, metrics | {"groups/informative": informative.any(axis=-1).sum()}
+        metrics["groups/informative"] = informative.any(axis=-1).sum()
+        return params, opt_state, metrics, extras.replace(objective=own_state)
 
     def gradients(
         self,
@@ -118,19 +164,25 @@ class Learner:
         prompts: PromptTable,
         mask: jax.Array,
         computed: jax.Array,
-        old: jax.Array | None = None,
+        start: Tables | None = None,
         reference: jax.Array | None = None,
-    ) -> tuple[Params, jax.Array, Tables, Metrics]:
-        """One minibatch's gradient with its layers stacked, its loss, log-probs, entropies and statistics.
+        *,
+        own_state: dict[str, jax.Array] | None = None,
+    ) -> tuple[Params, jax.Array, Tables, Metrics, dict[str, jax.Array]]:
+        """One minibatch's gradient with its layers stacked, loss, tables, statistics and objective's state.
 
         The objective always sees the whole minibatch, with the log-probs of other microbatches as constants.
         Its denominators are thus global, and the sum of the gradients cannot depend on the packing.
         """
 
-        def loss_of(logprobs: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
-            whole = Batch(
-                logprobs=logprobs,
-                old_logprobs=jax.lax.stop_gradient(logprobs) if old is None else old,
+        def whole(tables: Tables) -> Batch:
+            is_only_update = self.minibatches * self.num_iterations == 1
+            by_group = Batch(
+                logprobs=tables[0],
+                entropy=tables[1],
+                old_logprobs=jax.lax.stop_gradient(tables[0])
+                if start is None or is_only_update
+                else start[0],
                 behaviour_logprobs=batch.behaviour_logprobs,
                 reference_logprobs=reference,
                 advantage=batch.advantage,
@@ -138,8 +190,14 @@ class Learner:
                 origin=batch.origin,
                 weight=batch.weight,
             )
+            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_group)
+
+        tables = start or (batch.behaviour_logprobs, jnp.zeros_like(batch.behaviour_logprobs))
+        values = self.objective.values_for(whole(tables), own_state)
+
+        def loss_of(tables: Tables) -> tuple[jax.Array, dict[str, jax.Array]]:
             return self.objective.loss(
-                jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), whole),
+                whole(tables).replace(values=values),
                 kl_weight=self.kl_weight,
                 correction=self.correction,
                 cap=self.correction_cap,
@@ -148,7 +206,7 @@ class Learner:
         def accumulate(form: Microbatch, which: jax.Array, carry: tuple[Tables, Sums]) -> tuple[Tables, Sums]:
             def with_loss(sums: Sums) -> tuple[Any, Tables]:
                 tables, sums = fill(form, which, (carry[0], sums))
-                return (loss_of(tables[0])[0], sums), tables
+                return (loss_of(tables)[0], sums), tables
 
             (loss, _), backward, tables = jax.vjp(with_loss, carry[1], has_aux=True)
             return tables, model.place(*backward((jnp.ones_like(loss), carry[1])))
@@ -156,14 +214,14 @@ class Learner:
         plan = self.forward.plan(batch, prompts, computed)
         model = self.forward.scanned(policy.model(params), policy.learns)
         fill = functools.partial(self.forward.fill_pass, model, batch, prompts, computed, plan)
-        tables = batch.behaviour_logprobs if old is None else old, jnp.zeros_like(batch.behaviour_logprobs)
         with full_precision(policy.dtype):
             tables, sums = self.forward.over_passes(plan, accumulate, (tables, model.no_sums(params)))
-        loss, statistics = loss_of(tables[0])
+        loss, statistics = loss_of(tables)
 
         def mean(name: str, values: jax.Array) -> Mean:
-            # A skipped token's ratios are only placeholders.
-            where = mask & has_kl(batch.origin) if name == "kl" and self.kl_weight else computed
+            # A skipped token's ratios are only placeholders, and so are a supervised one's.
+            compared = computed & (batch.origin != Origin.SUPERVISED)
+            where = mask & has_kl(batch.origin) if name == "kl" and self.kl_weight else compared
             values = jnp.broadcast_to(values, (batch.length.size, mask.shape[-1])).reshape(mask.shape)
             return over_live_tokens(lambda _, *tables: Mean.of(*tables), batch, values, where)
 
@@ -171,9 +229,8 @@ class Learner:
         places = plan.sizes.sum() * self.forward.layout.ways("tokens")
         packing = {"microbatches": plan.count, "microbatches/fill": Mean(plan.tokens * 1.0, places * 1.0)}
         packing["microbatches/tokens"] = plan.tokens
-        if earlier_passes := (old is not None) + (reference is not None):
-            packing["microbatches/forward_tokens"] = earlier_passes * plan.tokens
-        return model.gradients(sums), loss, tables, means | packing
+        own_state = self.objective.next_state(whole(tables).replace(values=values))
+        return model.gradients(sums), loss, tables, means | packing, own_state
 
     def _rollouts_in_loss(self, version: jax.Array, batch: Pool) -> tuple[jax.Array, jax.Array]:
         """[B, G] The rollouts with a token in the loss, and those in which such a token has an advantage."""
@@ -189,8 +246,11 @@ class Learner:
             require("value_fn" not in str(error), _NO_LINE_SEARCH)
             raise
 
-    def _logprobs(self, model: Any, batch: Pool, prompts: PromptTable, computed: jax.Array) -> jax.Array:
-        return jnp.where(computed, self.forward(model, batch, prompts, computed)[0], batch.behaviour_logprobs)
+    def _scores(self, model: Any, batch: Pool, prompts: PromptTable, wanted: jax.Array) -> tuple[Tables, Any]:
+        """A forward pass with no gradient, and how many tokens it read."""
+        logprobs, entropy = self.forward(model, batch, prompts, wanted)
+        tokens = self.forward.plan(batch, prompts, wanted).tokens
+        return (jnp.where(wanted, logprobs, batch.behaviour_logprobs), entropy), tokens
 
     def _deal(self, column: jax.Array) -> jax.Array:
         """[B, ...] to [minibatches, rows, ...], dealt in turn so that a short batch spreads evenly."""
@@ -203,7 +263,8 @@ def _describe_tokens(
 ) -> Metrics:
     """What became of the batch's tokens. `logprobs` are under the weights at the start of the step."""
     sampled = sampled_tokens(batch)
-    stale = batch.version != version
+    supervised = batch.origin == Origin.SUPERVISED
+    stale = (batch.version != version) & ~supervised
     comparable = computed & sampled & ~stale & (batch.kv_version == version)[..., None]
     gap = jnp.abs(logprobs - batch.behaviour_logprobs)
     truncated = (batch.status == Status.TRUNCATED)[..., None]
@@ -213,6 +274,7 @@ def _describe_tokens(
         "tokens/no_gradient": (~computed & sampled).sum(),
         "tokens/no_gradient/truncated": (~computed & sampled & truncated).sum(),
         "tokens/replayed": (computed & (batch.origin == Origin.REPLAYED)).sum(),
+        "tokens/supervised": (computed & supervised).sum(),
         "tokens/stale_fraction": Mean.of(stale, where=sampled),
         "stale/tokens": (computed & stale).sum(),
         "stale/mean_age": Mean.of(version - batch.version, where=computed & stale),

@@ -22,6 +22,7 @@ class Policy(struct.PyTreeNode):
     initial: Params | None  # the reference of a full fine-tune with KL
     graph: nnx.GraphDef = struct.field(pytree_node=False)
     dtype: DTypeLike = struct.field(pytree_node=False)
+    others: dict[str, Any] = dataclasses.field(default_factory=dict)  # the chain's `models`, by name
 
     @property
     def learns(self) -> type[nnx.Param]:
@@ -63,6 +64,14 @@ def load_policy(
     if options.get("lora"):  # the adapters were made here, on one device
         params = jax.tree.map(lambda weight: place(np.asarray(weight), layout.sharding()), params)
     return policy, params
+
+
+def load_fixed_policy(model: models.StoredModel, layout: Layout, dtype: DTypeLike) -> Policy:
+    """A policy with no trainable weights, to sample from."""
+    graph, weights = nnx.split(
+        model.load(lambda name, w: place(w.astype(dtype, copy=False), layout.weight_sharding(name, w.shape)))
+    )
+    return Policy(nnx.to_pure_dict(weights), None, graph, dtype)
 
 
 def split_model(

@@ -10,13 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from gfcr_jax.core import Context, History, Host, Mean, Metrics, Pool, PromptTable, Spec, map_rows
+from gfcr_jax.core import (
+    Context,
+    FrozenModel,
+    History,
+    Host,
+    Mean,
+    Metrics,
+    Pool,
+    PromptTable,
+    Spec,
+    map_rows,
+)
 from gfcr_jax.engine import DecodeState, Engine, InStepScheduler, Usage
 from gfcr_jax.errors import Interrupted
-from gfcr_jax.models import Decoder
 from gfcr_jax.step._collector import Collector, Rollouts
 from gfcr_jax.step._forward import PackedForward
-from gfcr_jax.step._learner import Learner
+from gfcr_jax.step._frozen import Consulted
+from gfcr_jax.step._learner import Extras, Learner
 from gfcr_jax.step._policy import Params, Policy
 from gfcr_jax.step._sample import take_sample
 from gfcr_jax.step._warm_start import warm_start
@@ -34,6 +45,7 @@ class State(struct.PyTreeNode):
     key: jax.Array  # [2] key data
     step: jax.Array  # [] steps completed
     version: jax.Array  # [] those that changed the weights
+    extras: Extras = dataclasses.field(default_factory=Extras)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +56,8 @@ class Sampler:
     host: Host
     engine: Engine
     forward: PackedForward
+    others: dict[str, PackedForward] = dataclasses.field(default_factory=dict)
+    """The forward pass of each of the chain's `models`."""
     interrupt: threading.Event = dataclasses.field(default_factory=threading.Event)
     poll_every: int = 0
 
@@ -62,8 +76,20 @@ class Sampler:
         )
 
     def context(
-        self, model: Decoder, prompts: PromptTable, key: jax.Array, step: jax.Array, version: jax.Array
+        self,
+        policy: Policy,
+        params: Params,
+        prompts: PromptTable,
+        key: jax.Array,
+        step: jax.Array,
+        version: jax.Array,
     ) -> Context:
+        model = policy.model(params)
+        others = [
+            Consulted(name, weights, self.others[name], self.spec, prompts)
+            for name, weights in policy.others.items()
+        ]
+
         def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
             # A transform may score a pool that it has made wider than the limit on new tokens.
             forward = self.forward.holding(self.spec.max_prompt_tokens + pool.tokens.shape[-1] - 1)
@@ -91,6 +117,7 @@ class Sampler:
             ),
             score=score,
             embed=functools.partial(self.forward.after_prompts, model),
+            models={each.name: FrozenModel(each.score, each.classify) for each in others},
         )
 
 
@@ -133,6 +160,7 @@ class Program:
             key=jax.random.key_data(key),
             step=jnp.zeros((), jnp.int32),
             version=jnp.zeros((), jnp.int32),
+            extras=self.learner.first_extras(params, self.sampler.engine.core.dtype),
         )
         # A weak type would become a strong one in the first step, and the second would compile again.
         return self._place(jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state))
@@ -163,15 +191,16 @@ class Program:
     def context(self, state: State, policy: Policy, prompts: PromptTable) -> Context:
         """What the transforms see during the next step."""
         key = jax.random.wrap_key_data(state.key)
-        return self.sampler.context(policy.model(state.params), prompts, key, state.step + 1, state.version)
+        return self.sampler.context(policy, state.params, prompts, key, state.step + 1, state.version)
 
     def update(
         self, state: State, policy: Policy, prompts: PromptTable, batch: Pool, metrics: Metrics, usage: Usage
     ) -> tuple[State, dict[str, jax.Array]]:
         """The step's second half: learns from the batch, counts the step, and completes its metrics."""
-        params, opt_state, learned = self.learner.learn(
-            state.params, state.opt_state, policy, batch, prompts, state.version
+        params, opt_state, learned, extras = self.learner.learn(
+            state.params, state.opt_state, policy, batch, prompts, state.version, state.extras
         )
+        has_ended = ~state.rollouts.pool.failed
         engine = self.sampler.engine
         metrics = (
             metrics
@@ -186,7 +215,8 @@ class Program:
         state = state.replace(
             params=params,
             opt_state=opt_state,
-            step=state.step + ~state.rollouts.pool.failed,
+            extras=self.learner.with_due_reference(extras, params, state.step + 1, has_ended),
+            step=state.step + has_ended,
             version=state.version + (learned["updates"] > 0),
         )
         values: dict[str, Any] = {
@@ -199,7 +229,7 @@ class Program:
     def _place(self, state: State) -> State:
         """Pins the state to the mesh, so that it leaves each step as it came in."""
         layout, learner_layout = self.sampler.engine.core.layout, self.sampler.forward.layout
-        rest = layout.constrain(state.replace(params=None, opt_state=None, kv=None))
+        rest = layout.constrain(state.replace(params=None, opt_state=None, kv=None, extras=None))
         # Most generators need an odd number of rows. The shards then share out each group's members.
         axes = (None, "groups") if self.sampler.spec.rows % layout.ways("groups") else ("groups",)
         pool = map_rows(
@@ -211,5 +241,9 @@ class Program:
             params=learner_layout.constrain_weights(state.params),
             opt_state=learner_layout.constrain_weights(state.opt_state),
             rollouts=rest.rollouts.replace(pool=pool),
+            extras=Extras(
+                layout.constrain(state.extras.objective),
+                learner_layout.constrain_weights(state.extras.reference),
+            ),
             kv=None if state.kv is None else self.sampler.engine.core.place(state.kv),
         )

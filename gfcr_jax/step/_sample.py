@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.core import Host, Origin, Pool, Rollout, Status, group_mean, map_rows
@@ -19,6 +20,7 @@ def take_sample(batch: Pool, groups: int) -> dict[str, jax.Array]:
     """What `describe_sample` needs of the batch's first groups."""
     batch = map_rows(lambda column: column[:groups], batch)
     columns = {name: getattr(batch, name) for name in (*_FIELDS, "parent", "reuses", "source_step")}
+    columns["has_reward"] = jnp.isfinite(batch.score) | (batch.reward != 0) | ~batch.scored
     return columns | {"advantage": group_mean(batch.advantage, batch.written), "record": batch.records}
 
 
@@ -50,7 +52,7 @@ def describe_sample(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
                 "completion": "".join(texts),
                 **({"in_reasoning": True} if in_reasoning else {}),
                 "status": _STATUSES[int(of["status"])],
-                "reward": _number(of["reward"]) if of["valid"] else None,
+                "reward": _number(of["reward"]) if of["valid"] and of["has_reward"] else None,
                 "correct": bool(of["correct"]),
                 "advantage": _number(of["advantage"]),
                 "forked_from": int(sample["id"][row, of["parent"]]) if of["parent"] >= 0 else None,

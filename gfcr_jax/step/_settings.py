@@ -39,7 +39,8 @@ def check_value(name: str, value: Any, rule: Rule, *, may_be_none: bool) -> None
 
 _SWITCH: Rule = (lambda value: isinstance(value, bool)), "True or False"
 _TOP_K: Rule = (lambda value: value == 0 or at_least(2)[0](value)), "0 (off) or at least 2"
-_TOP_P: Rule = (lambda value: above(0)[0](value) and value <= 1), "above 0 and at most 1"
+_SHARE: Rule = (lambda value: above(0)[0](value) and value <= 1), "above 0 and at most 1"
+_MIN_P: Rule = (lambda value: at_least(0, numbers.Real)[0](value) and value < 1), "at least 0 and below 1"
 _TEMPERATURE = above(0, ", or a group's rollouts would all be the same")
 _STOP: Rule = (lambda value: checked_stop(value) is not None), "a list of strings"
 _AXES: Rule = (lambda value: hasattr(value, "items")), "a dict from logical axes to mesh axes"
@@ -63,14 +64,19 @@ class Settings:
     max_new_tokens: int = _setting("sampling.max_new_tokens", 256, at_least(1))
     temperature: float = _setting("sampling.temperature", 1.0, _TEMPERATURE)
     top_k: int = _setting("sampling.top_k", 0, _TOP_K)
-    top_p: float = _setting("sampling.top_p", 1.0, _TOP_P)
+    top_p: float = _setting("sampling.top_p", 1.0, _SHARE)
+    min_p: float = _setting("sampling.min_p", 0.0, _MIN_P)
+    repetition_penalty: float = _setting("sampling.repetition_penalty", 1.0, above(0))
     stop: Sequence[str] | None = _setting("sampling.stop", None, _STOP)
     slots: int | None = _setting("sampling.slots", None, at_least(1))
     kv_bytes: float | None = _setting("sampling.kv_bytes", None, above(0))
     sampling_attention: str = _setting("sampling.attention", "auto", one_of("auto", *PAGED_KERNELS))
     minibatches: int | None = _setting("learner.minibatches", None, at_least(1))
+    num_iterations: int = _setting("learner.num_iterations", 1, at_least(1))
     microbatch_tokens: int | None = _setting("learner.microbatch_tokens", None, at_least(1))
     kl_weight: float = _setting("learner.kl_weight", 0.0, at_least(0, numbers.Real))
+    reference_every: int = _setting("learner.reference_every", 0, at_least(0))
+    reference_mix: float = _setting("learner.reference_mix", 1.0, _SHARE)
     correction: Correction = _setting(  # noqa: RUF009 (it is a field)
         "learner.correction", "truncate", one_of("truncate", "reject", "mask_stale", "none")
     )
@@ -93,3 +99,15 @@ class Settings:
             (self.minibatches or 1) <= self.groups,
             f"learner.minibatches ({self.minibatches}) must be at most batch.groups ({self.groups}).",
         )
+        require(
+            self.kl_weight or not self.reference_every,
+            "learner.reference_every is set, but learner.kl_weight is 0, so there is no reference. Set both.",
+        )
+        require(
+            self.reference_every or self.reference_mix == 1,
+            "learner.reference_mix is set, but the reference never moves. Set learner.reference_every.",
+        )
+
+    @property
+    def has_fixed_reference(self) -> bool:
+        return self.kl_weight > 0 and not self.reference_every

@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 
 from gfcr_jax.core import Drafter, Host, Needs, PromptTable, Spec
 from gfcr_jax.data import PromptSet, RolloutText
-from gfcr_jax.engine import DecodeCore, Engine, Sizes, Truncation, stop_strings
+from gfcr_jax.engine import DecodeCore, Engine, SamplingRule, Sizes, stop_strings
 from gfcr_jax.errors import require
-from gfcr_jax.models import ONE_DEVICE, DecoderConfig, Layout, make_layout, place
+from gfcr_jax.models import ONE_DEVICE, DecoderConfig, Layout, StoredClassifier, make_layout, place
 from gfcr_jax.step._forward import LearnerDefaults, PackedForward, round_up
+from gfcr_jax.step._frozen import FrozenWeights, Source, check_vocabulary, load_frozen
 from gfcr_jax.step._program import Sampler
 from gfcr_jax.step._settings import Settings
 from gfcr_jax.step._target import Target
@@ -29,6 +30,7 @@ class Setup:
     Args:
         poll_every: Forward passes of decoding between checks of `interrupt`; 0 for none.
         adapters: The numbers in LoRA's adapters; 0 if all weights learn.
+        others: The chain's `models`, opened.
         beside_driver: Whether a Driver samples on the learner's device.
 
     Attributes:
@@ -45,18 +47,27 @@ class Setup:
         poll_every: int = 0,
         *,
         adapters: int = 0,
+        others: Mapping[str, Source] | None = None,
         beside_driver: bool = False,
     ):
         self.settings, self.model, self.target = settings, model, target
         self.poll_every, self.interrupt = poll_every, threading.Event()
-        self._beside_driver = beside_driver
+        self.others, self._beside_driver = dict(others or {}), beside_driver
         self.dtype = jnp.dtype(target.defaults.dtype if settings.dtype == "auto" else settings.dtype)
         self._require_room(settings.max_prompt_tokens or 1, "sampling.max_prompt_tokens")
         sizes = {"data": settings.mesh_data, "fsdp": settings.mesh_fsdp, "tensor": settings.mesh_tensor}
         layout = make_layout(target.devices, model, sizes, settings.mesh_rules or {})
-        self._learner = LearnerDefaults(settings, model, target, self.dtype, adapters)
+        frozen = sum(each.config.weight_count for each in self.others.values())
+        self._learner = LearnerDefaults(settings, model, target, self.dtype, adapters, frozen)
         layouts = layout.split(self._learner.tensor(layout, self._kv_bytes(layout)))
         self.layout, self.learner_layout = (ONE_DEVICE, ONE_DEVICE) if target.is_default_device else layouts
+        for name, other in self.others.items():
+            ways = self.learner_layout.ways("heads")
+            require(
+                other.config.num_kv_heads % ways == 0,
+                f"The model {name!r} has {other.config.num_kv_heads} KV heads, which cannot be cut {ways} "
+                "ways. Set mesh.learner_tensor to a divisor of that.",
+            )
         shards = self.layout.ways("slots")
         default_slots = min(settings.groups * settings.group_size, _DEFAULT_MAX_SLOTS)
         self.slots = settings.slots or round_up(default_slots, shards)
@@ -74,11 +85,33 @@ class Setup:
             f"{self.model.vocab_size} embeddings. Use a model whose tokenizer and weights belong together.",
         )
 
+    def check_others(self, prompts: PromptSet) -> None:
+        """Raises `UserError` if a language model among the others could not read the policy's rollouts."""
+        longest = int(np.diff(prompts.offsets).max()) + self.settings.max_new_tokens
+        for name, other in self.others.items():
+            check_vocabulary(name, other, self.model, prompts.format.tokenizer)
+            require(
+                isinstance(other, StoredClassifier) or longest <= other.config.max_positions,
+                f"The {name}'s context is {other.config.max_positions} tokens, but the longest prompt with a "
+                f"full response has {longest}. Lower sampling.max_new_tokens or max_prompt_tokens.",
+            )
+
+    def load_others(self, names: Iterable[str] | None = None) -> dict[str, FrozenWeights]:
+        """The chain's models, or those named, on the devices."""
+        chosen = self.others if names is None else {name: self.others[name] for name in names}
+        return load_frozen(chosen, self.learner_layout, self.dtype)
+
     def host(self, prompts: PromptSet, **other_sets: Any) -> Host:
         """The host for these prompts. `other_sets` are `Host`'s `held_out` and `prompt_sets`."""
         text = RolloutText(prompts.format, prompts.format.tokenizer, self.settings.stop)
         other_sets.setdefault("prompt_sets", lambda: [prompts])
-        host = Host(prompts, text, self.layout.mesh, **other_sets)
+        host = Host(
+            *(prompts, text, self.layout.mesh),
+            max_prompt_tokens=self.settings.max_prompt_tokens,
+            max_new_tokens=self.settings.max_new_tokens,
+            models=self.others,
+            **other_sets,
+        )
         return host if self.target.calls_python else dataclasses.replace(host, callback=_no_callback)
 
     def prompt_table(self, prompts: PromptSet) -> PromptTable:
@@ -113,18 +146,26 @@ class Setup:
     def sampler(
         self, host: Host, spec: Spec, *, draft: Drafter | None = None, greedy: bool = False
     ) -> Sampler:
-        truncation = Truncation() if greedy else Truncation(self.settings.top_k, self.settings.top_p)
-        core = self._core(host, spec, truncation)
+        settings = self.settings
+        rule = SamplingRule(settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
+        # Of these, only the penalty can change which token is likeliest.
+        core = self._core(
+            host, spec, SamplingRule(repetition_penalty=rule.repetition_penalty) if greedy else rule
+        )
+        forward = self._forward(spec, core)
         return Sampler(
             spec=spec,
             host=host,
             engine=Engine(core, draft=draft),
-            forward=self._forward(spec, core),
+            forward=forward,
+            others={
+                name: self._learner.frozen_forward(forward, each.config) for name, each in self.others.items()
+            },
             interrupt=self.interrupt,
             poll_every=self.poll_every,
         )
 
-    def _core(self, host: Host, spec: Spec, truncation: Truncation) -> DecodeCore:
+    def _core(self, host: Host, spec: Spec, rule: SamplingRule) -> DecodeCore:
         settings, shards = self.settings, self.layout.ways("slots")
         self.target.require_kernel("sampling.attention", settings.sampling_attention)
         sizes = Sizes(
@@ -143,7 +184,7 @@ class Setup:
             sizes=sizes,
             eos_ids=host.tokenizer.eos_ids,
             stop=stop_strings(host.text.stop, host.tokenizer, self.model.vocab_size),
-            truncation=truncation,
+            rule=rule,
             platform=self.target.kernels,
             attention=settings.sampling_attention,
             layout=self.layout,
@@ -163,9 +204,7 @@ class Setup:
         if self._beside_driver:  # which shards nothing, and keeps its weights and pages during the update
             kept = core.sizes.pages * core.page_bytes + self.model.weight_count * self.dtype.itemsize
         may_gather = self.layout.ways("compute_embed") == 1
-        return self._learner.forward(
-            spec, self.learner_layout, core.truncation, beside=kept, gather=may_gather
-        )
+        return self._learner.forward(spec, self.learner_layout, core.rule, beside=kept, gather=may_gather)
 
     def _kv_bytes(self, layout: Layout) -> int:
         """The most that a device's pages may take."""

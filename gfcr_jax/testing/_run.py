@@ -9,7 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax import filter, generate
-from gfcr_jax.core import Context, Host, Mean, Pool, PromptTable, Spec, Status, Transform, chain, insert
+from gfcr_jax.core import (
+    Context,
+    FrozenModel,
+    Host,
+    Mean,
+    Pool,
+    PromptTable,
+    Spec,
+    Status,
+    Transform,
+    chain,
+    insert,
+)
 from gfcr_jax.data import RolloutText
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.step import Collector, Rollouts
@@ -36,8 +48,8 @@ class ScriptedRun:
 
     A correct rollout repeats the token `RIGHT` (1), and any other `WRONG` (2), so host code reads texts such
     as "1 1 1". Step n samples with the policy version n - 1 and log-probs of -0.1 n. `context.score` gives
-    log-probs of -0.5, and each token's id as its entropy. `context.embed` gives the low 8 bits of the
-    prompt's id.
+    log-probs of -0.5, and each token's id as its entropy, and so does any of `context.models`.
+    `context.embed` gives the low 8 bits of the prompt's id.
 
     Args:
         *transforms: Or chains. `generate.sync()` and `filter.group_advantage()` are added if they have
@@ -139,6 +151,7 @@ class ScriptedRun:
             decode=_stand_ins.Ticker(self._outcomes, self._lengths, step, self.spec.needs.pause_every),
             score=_stand_ins.score,
             embed=_stand_ins.embed,
+            models=dict.fromkeys(self.chain.models or (), FrozenModel(_stand_ins.score, _stand_ins.classify)),
         )
         state, batch, metrics = self.collector.collect(state, context)
         return state, batch, {name: m.value if isinstance(m, Mean) else m for name, m in metrics.items()}

@@ -24,6 +24,7 @@ def _token(word: str) -> int:
 
 NUMERALS = types.SimpleNamespace(
     encode=lambda text: list(map(_token, text.split())),
+    encodable=lambda text: text,
     decode=lambda sequences: [" ".join(map(str, ids)) for ids in sequences],
 )
 """A tokenizer whose texts are the ids, with spaces between. Any other word is an id from 10 to 99."""
@@ -38,8 +39,11 @@ class ListRows:
             tools=tools,
             encode=lambda prompt: [3],
             with_text=lambda prompt, text: f"{prompt} {text}",
-            with_examples=lambda prompt, examples: f"{len(examples)} examples, {prompt}",
+            with_examples=lambda prompt, examples, separator="": f"{len(examples)} examples, {prompt}",
             next_turn=lambda prompt, messages, ended_with: [7],
+            turns=lambda prompt, messages: [
+                (each["role"] == "assistant", NUMERALS.encode(each["content"])) for each in messages
+            ],
             count_tokens=lambda text: 1,
             is_chat=lambda prompt: False,
             messages=lambda prompt, turns: [
@@ -79,6 +83,11 @@ def score(pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`Context.score`: log-probs of -0.5, and each token's id as its entropy."""
     inside = members[..., None] & pool.token_mask
     return jnp.where(inside, -0.5, 0), jnp.where(inside, pool.tokens, 0.0)
+
+
+def classify(tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    """A reward model whose value is the length."""
+    return lengths * 1.0
 
 
 def embed(prompts: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:

@@ -8,4 +8,5 @@ from gfcr_jax.training._job import Job, build
 from gfcr_jax.training._loop import train, train_in
 from gfcr_jax.training._method import resolve_recipe
 from gfcr_jax.training._profiling_pass import profile
+from gfcr_jax.training._sample import sample
 from gfcr_jax.training._stored import stored_rollouts

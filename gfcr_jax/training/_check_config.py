@@ -17,6 +17,7 @@ _RULES: dict[str, Rule] = {
     "platform": one_of(*PLATFORMS),
     "devices": at_least(1),
     "max_idle_steps": at_least(0),
+    "epochs": above(0),
     "token_budget": above(0),
     "warm_start": (lambda value: isinstance(value, str | os.PathLike), "a profile's file or a run's folder"),
     "reasoning.start": (bool, "some text"),
@@ -44,6 +45,7 @@ _RULES: dict[str, Rule] = {
         lambda value: callable(value) or (isinstance(value, int | float) and 0 <= value < math.inf),
         "a number from 0 up, or an optax schedule",
     ),
+    "optimizer.schedule": one_of("constant", "linear", "cosine"),
     "optimizer.warmup_updates": at_least(0),
     "optimizer.max_grad_norm": at_least(0, numbers.Real),
     "checkpoint.every": at_least(0),
@@ -71,5 +73,9 @@ def check_config(config: ConfigDict) -> Settings:
     require(
         config.lora.rank or (config.lora.alpha is None and config.lora.targets is None),
         "lora.alpha or lora.targets is set, but lora.rank is 0, which is a full fine-tune. Set lora.rank.",
+    )
+    require(
+        config.optimizer.schedule == "constant" or not callable(config.optimizer.learning_rate),
+        "optimizer.learning_rate is a schedule already, and optimizer.schedule is set too. Keep one.",
     )
     return Settings(**{each.name: config[each.metadata["key"]] for each in dataclasses.fields(Settings)})

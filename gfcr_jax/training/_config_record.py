@@ -24,6 +24,7 @@ _log = logging.getLogger("gfcr_jax")
 # knows them by their content.
 _HARMLESS = (
     *("checkpoint", "log", "eval", "evaluation_sets", "data.eval", "check", "max_idle_steps"),
+    "epochs",  # `steps` shows its effect
     *("platform", "devices", "mesh", "driver.devices", "sampling.slots", "model", "data.train"),
     *("learner.microbatch_tokens", "learner.remat", "learner.attention", "learner.skip_zero_advantage"),
     *("sampling.kv_bytes", "sampling.attention"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from gfcr_jax.core import Context, Pool, PromptTable
+from gfcr_jax.core import Context, FrozenModel, Pool, PromptTable
 from gfcr_jax.engine import InStepScheduler, Usage
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.models import Decoder
@@ -67,6 +67,7 @@ class DriverStep:
         self._jit_begin, self._jit_score = jax.jit(self._begin), jax.jit(self._score)
         self._jit_open, self._jit_close = jax.jit(self._open), jax.jit(self._close)
         self._jit_end, self._jit_embed = jax.jit(self._end, donate_argnums=0), jax.jit(self._embed)
+        self._jit_consult = jax.jit(self._consult, static_argnums=(0, 1))
 
     def forget(self) -> None:
         self._follows_state = False
@@ -87,7 +88,7 @@ class DriverStep:
     def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
         # Every piece gets its arrays committed to where they first were. Otherwise it would compile again.
         shardings = _shardings(state)
-        inputs = state.replace(opt_state=None, rollouts=None), policy, prompts
+        inputs = state.replace(opt_state=None, rollouts=None, extras=None), policy, prompts
         first, unfilled, (key, sampling_key, step) = self._jit_begin(inputs, state.rollouts)
         scheduler = self._prepare(state, policy, prompts, sampling_key)
 
@@ -98,6 +99,10 @@ class DriverStep:
         def embed(prompts: PromptTable, prompt_id: jax.Array, wanted: jax.Array) -> jax.Array:
             with jax.disable_jit(False):
                 return self._jit_embed(inputs, prompts, prompt_id, wanted)
+
+        def consult(name: str, use: str, *arguments: Any) -> Any:
+            with jax.disable_jit(False):
+                return self._jit_consult(name, use, inputs, *arguments)
 
         context = Context(
             spec=self.sampler.spec,
@@ -110,6 +115,10 @@ class DriverStep:
             decode=scheduler,
             score=score,
             embed=embed,
+            models={
+                name: FrozenModel(*(functools.partial(consult, name, use) for use in ("score", "classify")))
+                for name in policy.others
+            },
         )
         places = _shardings(first).replace(rollouts=shardings.rollouts)
         progress = jax.device_put(first, places)
@@ -175,7 +184,7 @@ class DriverStep:
         def run_round(progress: Progress) -> Any:
             return collector.close_round(collector.generate(collector.open_round(progress, idle), idle), idle)
 
-        with must_decode(idle) as idle:
+        with must_decode(collector.chain, idle) as idle:
             first = collector.begin(rollouts, jax.eval_shape(run_round, collector.begin(rollouts, {}))[1])
         return first, collector.unfilled(first), (context.key, context.decode.key, context.step)
 
@@ -192,6 +201,9 @@ class DriverStep:
 
     def _embed(self, inputs: _Inputs, *arguments: Any) -> jax.Array:
         return self.program.context(*inputs).embed(*arguments)
+
+    def _consult(self, name: str, use: str, inputs: _Inputs, *arguments: Any) -> Any:
+        return getattr(self.program.context(*inputs).models[name], use)(*arguments)
 
     def _end(
         self, state: State, policy: Policy, prompts: PromptTable, progress: Progress, usage: Usage

@@ -30,6 +30,7 @@ def evaluate(
     """
     require(samples >= 0, f"samples must be 0 or more, not {samples}.")
     job = Job(config)
+    job.require_a_reward()
     sets = job.evaluation_sets()
     require(sets, "There is nothing to evaluate. Set config.data.eval (--config.data.eval=FILE).")
     evaluators = {
@@ -52,5 +53,11 @@ def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Po
     """The job's model, with the weights of a run or a checkpoint if one is given."""
     layout, dtype = job.setup.learner_layout, job.setup.dtype
     if source is None:
-        return load_policy(job.model, layout, dtype=dtype, lora=job.lora, seed=job.config.seed)
-    return load_trained(source, dtype=dtype, base_model=job.model.name, layout=layout)[:2]
+        policy, params = load_policy(job.model, layout, dtype=dtype, lora=job.lora, seed=job.config.seed)
+    else:
+        policy, params, _ = load_trained(source, dtype=dtype, base_model=str(job.config.model), layout=layout)
+    # A teacher plays no part in judging.
+    needed = (part for part in job.recipe.chain.parts or () if part.verifier or part.in_evaluation)
+    return policy.replace(
+        others=job.setup.load_others(name for part in needed for name in part.models or ())
+    ), params

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import json
 import math
 import statistics
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,11 @@ import numpy as np
 
 from gfcr_jax.core import (
     ENVIRONMENT_REWARD,
+    Context,
     GroupStatus,
+    Mean,
+    Metrics,
+    Needs,
     Pool,
     PromptTable,
     Spec,
@@ -20,14 +26,14 @@ from gfcr_jax.core import (
     chain,
     start_members,
 )
-from gfcr_jax.data import PromptSet
+from gfcr_jax.data import PromptSet, to_json_value
 from gfcr_jax.errors import require
-from gfcr_jax.step import Collector, Params, Policy, Round, finish_groups
+from gfcr_jax.step import Collector, Params, Policy, Round, Sampler, finish_groups
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._problems import first_rows, problem_numbers
 
 # Slots idle at the end of each call, so a call takes several times as many rollouts as there are slots.
-_ROLLOUTS_PER_SLOT = 8
+ROLLOUTS_PER_SLOT = 8
 _DECODE = Transform(
     name="evaluation/decode",
     phase="generate",
@@ -43,21 +49,43 @@ class Results:
     length: np.ndarray  # [prompts, samples]
     answers: list[list[Hashable | None]] | None  # [prompts][samples], when there are several to vote on
     problem: np.ndarray | None = None  # [prompts] equal for copies of one problem; None if all differ
+    completions: list[str] = dataclasses.field(
+        default_factory=list
+    )  # [prompts] the first sample's, if measured
+    measured: dict[str, float] = dataclasses.field(default_factory=dict)  # by the chain's `measure` hooks
+    is_judged: bool = True  # whether the run has a reward
 
 
 class Evaluator:
     """Evaluates one set: greedily, or with `samples` rollouts a prompt at the configured temperature.
 
-    With `whole` it takes every prompt, whatever `eval.max_prompts` says.
+    With `whole` it takes every prompt, whatever `eval.max_prompts` says. If it `measures`, it also keeps the
+    completions, and runs the chain's `measure` hooks.
     """
 
-    def __init__(self, job: Job, prompts: PromptSet, samples: int | None = None, *, whole: bool = False):
+    def __init__(
+        self,
+        job: Job,
+        prompts: PromptSet,
+        samples: int | None = None,
+        *,
+        whole: bool = False,
+        measures: bool = False,
+    ):
         setup, pipeline = job.setup, job.recipe.chain
         limit = None if whole else job.config.eval.max_prompts
         self.count = min(len(prompts), limit or len(prompts))
-        rows = min(self.count, max(_ROLLOUTS_PER_SLOT * setup.slots // (samples or 1), 1))
+        rows = min(self.count, max(ROLLOUTS_PER_SLOT * setup.slots // (samples or 1), 1))
         episodes = _episodes(pipeline, setup.spec(prompts, _DECODE.needs, groups=rows, group_size=1))
-        spec = setup.spec(prompts, episodes.needs, groups=rows, group_size=samples or 1)
+        self.keeps_completions, self.measure_temperature = measures, job.config.sampling.temperature
+        self.measuring = [part for part in pipeline.parts or () if measures and part.measure]
+
+        def needs(spec: Spec) -> Needs:
+            return episodes.needs(spec) | Needs(
+                own_prompts=any(part.needs(spec).own_prompts for part in self.measuring)
+            )
+
+        spec = setup.spec(prompts, needs, groups=rows, group_size=samples or 1)
         problem = problem_numbers(prompts, has_environment=ENVIRONMENT_REWARD in episodes.columns(spec))
         self.prompt_ids = first_rows(problem, self.count).astype(np.int32)
         self.problem = problem[self.prompt_ids]
@@ -69,15 +97,15 @@ class Evaluator:
         self.table = setup.prompt_table(prompts)
         verifier = pipeline.verifier
         assert verifier is not None and verifier.transform is not None
-        self.judge = chain(verifier.transform)
+        self.judge, self.is_judged = chain(verifier.transform), verifier.num_tasks > 0
         # The first task's way to find an answer says nothing of another's, such as a program.
         is_another_task = verifier.num_tasks > 1 and prompts.num_unanswered == len(prompts)
         self.final_answer = verifier.final_answer if samples and not is_another_task else None
-        self._sample_rows = jax.jit(self._sample)
+        self._sample_rows, self._measure_rows = jax.jit(self._sample), jax.jit(self._measure)
 
     def __call__(self, params: Params, policy: Policy, step: int = 0) -> Results:
         host, rows = self.sampler.host, self.sampler.spec.rows
-        parts, answers = [], []
+        parts, answers, completions = [], [], []
         for first in range(0, self.count, rows):
             pool, columns = jax.device_get(
                 self._sample_rows(params, policy, self.table, self.key, first, step)
@@ -90,19 +118,64 @@ class Evaluator:
                 "in_evaluation=True that sends rollouts back to decode needs Needs(pause_every=...).",
             )
             parts.append([column[: self.count - first] for column in columns])
+            if self.keeps_completions:
+                lengths = parts[-1][-1][:, 0]
+                completions += host.texts(
+                    [ids[:n] for ids, n in zip(pool.tokens[:, 0], lengths, strict=False)]
+                )
             if self.final_answer:
                 sampled = np.zeros_like(pool.correct)
                 sampled[: self.count - first, : self.sampler.spec.group_size] = True
                 found = map(self.final_answer, host.completions(host.rollouts(pool, sampled)))
                 answers += [list(itertools.islice(found, len(group))) for group in parts[-1][0]]
         correct, unscored, reward, length = (np.concatenate(column) for column in zip(*parts, strict=True))
-        return Results(correct, unscored, reward, length, answers or None, self.problem)
+        measured = self._measured(params, policy, step) if self.measuring else {}
+        return Results(
+            correct,
+            unscored,
+            reward,
+            length,
+            answers or None,
+            self.problem,
+            completions,
+            measured,
+            self.is_judged,
+        )
+
+    def lines(self, results: Results, name: str, step: int) -> Iterator[dict[str, Any]]:
+        """What `evaluations.jsonl` has for these results."""
+        for at, row in enumerate(self.sampler.host.data.rows(self.prompt_ids)):
+            reward = float(results.reward[at, 0])
+            yield {
+                "step": step,
+                "set": name,
+                "prompt_id": int(self.prompt_ids[at]),
+                "prompt": json.loads(json.dumps(row["prompt"], default=to_json_value)),
+                "answer": row["answer"],
+                "completion": results.completions[at],
+                "correct": bool(results.correct[at, 0]),
+                "reward": reward if math.isfinite(reward) else None,
+                "length": int(results.length[at, 0]),
+            }
 
     def close(self) -> None:
         """Closes any environments."""
         self.sampler.host.close()
 
-    def _sample(
+    def _measured(self, params: Params, policy: Policy, step: int) -> dict[str, float]:
+        calls = []
+        for first in range(0, self.count, self.sampler.spec.rows):
+            metrics, failed = jax.device_get(
+                self._measure_rows(params, policy, self.table, self.key, first, step)
+            )
+            if failed:
+                raise self.sampler.host.failure()
+            calls.append(metrics)
+        totals = jax.tree.map(lambda *values: sum(values), *calls)
+        known = {name: each for name, each in totals.items() if not isinstance(each, Mean) or each.count}
+        return {name: float(each.value if isinstance(each, Mean) else each) for name, each in known.items()}
+
+    def _opened(
         self,
         params: Params,
         policy: Policy,
@@ -110,28 +183,46 @@ class Evaluator:
         key: jax.Array,
         first: jax.Array,
         step: jax.Array,
-    ) -> tuple[Pool, tuple[jax.Array, ...]]:
-        spec = self.sampler.spec
-        ids = first + jnp.arange(spec.rows, dtype=jnp.int32)
+    ) -> tuple[Pool, Context]:
+        pool = started_pool(self.collector.blank(), self.sampler, self.prompt_ids, first)
+        return pool, self.sampler.context(
+            policy, params, table, jax.random.wrap_key_data(key), step, jnp.int32(0)
+        )
+
+    def _measure(self, *inputs: Any) -> tuple[Metrics, jax.Array]:
+        pool, context = self._opened(*inputs)
+        pool = pool.replace(temperature=jnp.full_like(pool.temperature, self.measure_temperature))
+        metrics, failed = dict[str, Any](), pool.failed
+        for part in self.measuring:
+            assert part.measure is not None
+            after, reported = part.measure(pool, context)
+            metrics |= {f"{part.name}/{name}": value for name, value in reported.items()}
+            failed |= after.failed
+        return self.sampler.engine.core.layout.constrain((metrics, failed))
+
+    def _sample(self, *inputs: Any) -> tuple[Pool, tuple[jax.Array, ...]]:
+        spec, (pool, context) = self.sampler.spec, self._opened(*inputs)
         rollouts = self.collector.init(jax.random.key(0))
-        pool = rollouts.pool.with_group_status(ids < self.count, GroupStatus.RUNNING)
-        pool = pool.replace(
-            prompt_id=jnp.take(self.prompt_ids, ids, mode="clip"),
-            serial=ids,
-            wanted=pool.wanted + spec.group_size,
-            next_id=(first * spec.group_size).astype(jnp.uint32),
-            decode_state=self.sampler.engine.core.empty(scratch=True),
-        )
-        context = self.sampler.context(
-            policy.model(params), table, jax.random.wrap_key_data(key), step, jnp.int32(0)
-        )
-        opened = Round.opened(rollouts.replace(pool=start_members(pool)), {}, jnp.int32(0), rollouts.pool)
+        opened = Round.opened(rollouts.replace(pool=pool), {}, jnp.int32(0), rollouts.pool)
         pool = finish_groups(self.collector.generate_all(opened, context).rollouts.pool)
         _, pool, _ = self.judge.apply(self.judge.init(spec), pool, context)
         reward = jnp.where(jnp.isfinite(pool.score), pool.reward, jnp.nan)
         # A transform may have asked for further places in each group.
         columns = (each[:, : spec.group_size] for each in (pool.correct, ~pool.judged, reward, pool.length))
         return self.sampler.engine.core.layout.constrain((pool.replace(decode_state=None), tuple(columns)))
+
+
+def started_pool(blank: Pool, sampler: Sampler, prompt_ids: np.ndarray, first: jax.Array) -> Pool:
+    """A pool that is ready to decode as many of `prompt_ids`, from the `first` on, as it has rows."""
+    spec, places = sampler.spec, first + jnp.arange(sampler.spec.rows, dtype=jnp.int32)
+    pool = blank.with_group_status(places < len(prompt_ids), GroupStatus.RUNNING).replace(
+        prompt_id=jnp.take(prompt_ids, places, mode="clip"),
+        serial=places,
+        wanted=blank.wanted + spec.group_size,
+        next_id=(first * spec.group_size).astype(jnp.uint32),
+        decode_state=sampler.engine.core.empty(scratch=True),
+    )
+    return start_members(pool)
 
 
 def _episodes(pipeline: Transform, spec: Spec) -> Transform:
@@ -150,19 +241,25 @@ def evaluation_metrics(by_set: dict[str, Results]) -> dict[str, float]:
 
     A set in which no rollout has a score has no reward.
     """
-    fields = {
-        "accuracy": "correct",
-        "reward": "reward",
-        "mean_length": "length",
-        "unscored_fraction": "unscored",
-    }
+    figures = {name: _means(results) | results.measured for name, results in by_set.items()}
     metrics: dict[str, float] = {}
-    for key, field in fields.items():
+    for key in dict.fromkeys(key for each in figures.values() for key in each):
         means = {
-            f"eval/{name}/{key}": statistics.fmean(given)
-            for name, results in by_set.items()
-            if (given := [value for value in getattr(results, field).flat if not math.isnan(value)])
+            f"eval/{name}/{key}": each[key]
+            for name, each in figures.items()
+            if math.isfinite(each.get(key, math.nan))
         }
         if means:
             metrics |= {f"eval/{key}": statistics.fmean(means.values())} | (means if len(by_set) > 1 else {})
     return metrics
+
+
+def _means(results: Results) -> dict[str, float]:
+    columns = {
+        "accuracy": results.correct,
+        "reward": results.reward[~np.isnan(results.reward)],
+        "mean_length": results.length,
+        "unscored_fraction": results.unscored,
+    }
+    keys = columns if results.is_judged else ["mean_length"]
+    return {key: statistics.fmean(columns[key].flat) for key in keys if columns[key].size}

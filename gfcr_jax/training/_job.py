@@ -1,27 +1,28 @@
 """Turns a config into the parts of a run. Everything cheap to check is checked before the weights load."""
 
 import dataclasses
-import datetime
 import functools
+import logging
+import math
 import types
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from gfcr_jax import cluster, data, models
-from gfcr_jax.checkpoint import Identity, read_profile, traits_of
+from gfcr_jax.checkpoint import Identity, open_model, read_profile, traits_of
 from gfcr_jax.cluster.agreement import agreed_time
 from gfcr_jax.core import History, Host
 from gfcr_jax.data import content_digest
 from gfcr_jax.errors import require
-from gfcr_jax.step import Algorithm, Application, Lora, Setup, Target
+from gfcr_jax.step import Algorithm, Application, Lora, Setup, Target, opened
 from gfcr_jax.training._check_config import check_config
 from gfcr_jax.training._datasets import Datasets
 from gfcr_jax.training._learning_rate import applied_rate, check_schedule
-from gfcr_jax.training._method import build_optimizer, resolve_recipe
+from gfcr_jax.training._method import build_optimizer, resolve_recipe, updates_a_step
 
+_log = logging.getLogger("gfcr_jax")
 _NO_TOKENIZER = types.SimpleNamespace(eos_ids=(0,), encode=lambda text: [0])  # enough to compile with
 
 
@@ -32,7 +33,7 @@ def build(config: ConfigDict) -> Algorithm:
     """
     job = Job(config)
     prompts = job.training_set(job.datasets.leaked())
-    check_schedule(config, job.recipe.minibatches)
+    check_schedule(job.config, job.updates_a_step)
     warm_start = None if config.warm_start is None else read_profile(config.warm_start, prompts)
     return job.algorithm(prompts, warm_start)
 
@@ -55,7 +56,11 @@ class Job:
         config: The run.
         target: The devices to build for, if not this job's own.
         stand_in: Model sizes to use in place of `config.model`, which is then never read.
-        began: When the run first started, if it resumes. A chat template writes this date.
+        earlier: The run's identity, if it resumes. It keeps its date, and its checkpoints of other runs.
+        with_others: Whether to read the configs of the chain's other models, without which it cannot compile.
+
+    Attributes:
+        config: Once `training_set` has counted the prompts, its `steps` are those that `epochs` asks for.
     """
 
     def __init__(
@@ -64,17 +69,29 @@ class Job:
         target: Target | None = None,
         stand_in: models.DecoderConfig | None = None,
         *,
-        began: datetime.datetime | None = None,
+        earlier: Identity | None = None,
+        with_others: bool = True,
     ):
         settings = check_config(config)
+        began, pinned = (earlier.began, earlier.checkpoints) if earlier else (None, {})
         if target is None:
             cluster.initialize(config.platform, config.devices)
             target, began = Target.local(), agreed_time(began)
         self.config, self.began = config, began
         self.recipe = resolve_recipe(config)
-        self.optimizer = build_optimizer(config.optimizer)
-        folder = Path(str(config.model)).expanduser()
-        self.model = models.StoredModel(str(folder.resolve() if folder.is_dir() else config.model), stand_in)
+        build_optimizer(config.optimizer)  # for its errors
+        name, asked_for = str(config.model), self.recipe.chain.models or {}
+        self.model = models.StoredModel(name, stand_in) if stand_in else open_model(name, pinned.get("model"))
+        others = {
+            role: open_model(source, pinned.get(role), models.open_frozen)
+            if isinstance(source, str)
+            else opened(role, source)
+            for role, source in (asked_for.items() if with_others else ())
+        }
+        if config.teacher is not None and not any(
+            part.name == "distill" for part in self.recipe.chain.parts or ()
+        ):
+            _log.warning("This pipeline does not read config.teacher. Use 'distill', or add filter.distill.")
         own, self.driver_devices = divide_devices(target, config)
         # A stand-in has no tokenizer to spell stop strings with.
         stop = None if stand_in else settings.stop
@@ -85,6 +102,7 @@ class Job:
             own,
             config.checkpoint.poll_every,
             adapters=self.model.config.adapter_count(config.lora.rank),
+            others=others,
             beside_driver=config.sampling.scheduler == "driver" and not self.driver_devices,
         )
         self.tokenizer: Any = _NO_TOKENIZER
@@ -97,6 +115,10 @@ class Job:
     def chat_template_kwargs(self) -> dict[str, Any]:
         given = self.config.data.chat_template_kwargs
         return given.to_dict() if isinstance(given, ConfigDict) else dict(given or {})
+
+    @property
+    def updates_a_step(self) -> int:
+        return updates_a_step(self.config, self.recipe)
 
     @property
     def lora(self) -> Lora | None:
@@ -122,8 +144,22 @@ class Job:
             usable >= groups,
             f"batch.groups is {groups}, but the data has only {usable} usable prompts{less}. Lower it.",
         )
+        if self.config.epochs:
+            self._last_for(math.ceil(round(self.config.epochs * usable / groups, 6)))
         self.recipe.chain.check(self.host(prompts))
+        self.setup.check_others(prompts)
         return prompts
+
+    def _last_for(self, steps: int) -> None:
+        _log.info(
+            "config.epochs is %g, so the run has %d steps, whatever config.steps says.",
+            self.config.epochs,
+            steps,
+        )
+        self.config = self.config.copy_and_resolve_references()  # the user's own stays as it is
+        self.config.steps = steps
+        self.recipe = resolve_recipe(self.config)  # which may stretch a schedule over the run
+        self.setup.settings = dataclasses.replace(self.setup.settings, steps=steps)
 
     @property
     def data_fingerprint(self) -> str:
@@ -142,6 +178,11 @@ class Job:
             began=self.began,
             chat_template_kwargs=self.chat_template_kwargs,
             left_out=left_out,
+            checkpoints={
+                role: model.checkpoint
+                for role, model in ({"model": self.model} | self.setup.others).items()
+                if isinstance(model, models.StoredModel) and model.checkpoint
+            },
         )
 
     def evaluation_sets(self) -> dict[str, data.PromptSet]:
@@ -151,13 +192,17 @@ class Job:
             self.recipe.chain.verifier.check(self.host(prompts))
         return self.datasets.evaluation
 
+    def require_a_reward(self) -> None:
+        verifier = self.recipe.chain.verifier
+        require(verifier and verifier.num_tasks, "This judges answers, and config.reward is None. Set it.")
+
     def host(self, prompts: data.PromptSet) -> Host:
         return self.setup.host(
             prompts, held_out=self.datasets.held_out_prompts, prompt_sets=self.datasets.readable
         )
 
     def algorithm(self, prompts: data.PromptSet, warm_start: History | None = None) -> Algorithm:
-        config, runner = self.config, None
+        config, runner, updates = self.config, None, self.config.steps * self.updates_a_step
         if config.sampling.scheduler == "driver":
             from gfcr_jax.training._driver_step import DriverStep  # it imports gRPC
 
@@ -170,9 +215,9 @@ class Job:
             lora=self.lora,
             source_weights=self.datasets.weights,
             warm_start=warm_start,
-            applied_rate=applied_rate(config.optimizer),
+            applied_rate=applied_rate(config.optimizer, updates),
             logged_groups=config.log.groups,
             runner=runner,
         )
-        method = self.recipe.chain, self.recipe.objective, self.optimizer
+        method = self.recipe.chain, self.recipe.objective, build_optimizer(config.optimizer, updates)
         return Algorithm(self.model, prompts, *method, application=application)

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from gfcr_jax.core import Mean
 from gfcr_jax.errors import require
 from gfcr_jax.step import AppliedRate
-from gfcr_jax.training._method import build_algorithm, warm_up
+from gfcr_jax.training._method import build_algorithm, rate_share, warm_up
 
 _log = logging.getLogger("gfcr_jax")
 _NEGLIGIBLE = 1e-4  # of a schedule's peak
@@ -24,8 +24,8 @@ _LOOK_AHEAD = 1024  # updates past the run's end, to tell a pause from the end
 _STAND_IN_WEIGHTS = {"kernel": np.zeros((2, 2), np.float32)}
 
 
-def applied_rate(settings: ConfigDict) -> AppliedRate:
-    """Reads the rate, warm-up included, from states of `build_optimizer(settings)`."""
+def applied_rate(settings: ConfigDict, updates: int = 0) -> AppliedRate:
+    """Reads the rate, warm-up included, from states of `build_optimizer(settings, updates)`."""
     configured = _configured_schedule(settings)
 
     def read(opt_state: Any) -> Mean | None:
@@ -47,7 +47,7 @@ def applied_rate(settings: ConfigDict) -> AppliedRate:
             rate *= plateau.scale
         # While gradients only accumulate, no rate is applied.
         moved = jnp.array([each.mini_step == 0 for each in _find(state, optax.MultiStepsState)]).all()
-        return Mean.of(rate * warm_up(settings)(update), where=moved)
+        return Mean.of(rate * rate_share(settings, updates)(update), where=moved)
 
     return read
 
@@ -58,13 +58,13 @@ def updates_taken(opt_state: Any) -> jax.Array:
 
 
 def check_schedule(
-    config: ConfigDict, minibatches: int, *, step: int = 0, updates: int = 0, is_extended: bool = False
+    config: ConfigDict, per_step: int, *, step: int = 0, updates: int = 0, is_extended: bool = False
 ) -> None:
     """Refuses a run that would idle once its learning rate has decayed to nothing.
 
     Args:
         config: The run.
-        minibatches: The updates in a step.
+        per_step: The updates in a step.
         step: The steps that a resumed run has taken.
         updates: The updates that its optimiser has taken. A minibatch with no gradient takes none.
         is_extended: Whether `config.steps` has just changed. At least one of the new steps must then learn.
@@ -72,7 +72,7 @@ def check_schedule(
     steps_left = _least_steps(config) - step
     if steps_left <= 0:
         return
-    total = updates + steps_left * minibatches
+    total = updates + steps_left * per_step
     followed = min(total, _MOST_UPDATES) + _LOOK_AHEAD
     rates = _relative_rates(config.optimizer, followed)
     _warn_if_warming_up(rates * warm_up(config.optimizer)(np.arange(followed)), total)
@@ -81,12 +81,12 @@ def check_schedule(
         return
     end = int(moving[-1]) + 1
     idle = total - max(end, updates)
-    allowed = 0 if is_extended and end <= updates else max(_IDLE_SHARE * total, minibatches)
+    allowed = 0 if is_extended and end <= updates else max(_IDLE_SHARE * total, per_step)
     so_far = f"{updates} so far, then " if step else ""
     require(
         idle <= allowed,
         f"The learning rate's schedule runs out after about {end} updates, but the run takes {total} "
-        f"({so_far}{steps_left} steps of {minibatches}), so the last {idle} would learn nothing. A schedule "
+        f"({so_far}{steps_left} steps of {per_step}), so the last {idle} would learn nothing. A schedule "
         f"counts updates, not steps: make it {total} long, give it an end value above 0, or lower "
         "config.steps.",
     )

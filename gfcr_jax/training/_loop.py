@@ -23,7 +23,7 @@ from gfcr_jax.training._run import Run
 from gfcr_jax.training._signals import Signals
 
 _log = logging.getLogger("gfcr_jax")
-_SHOWN = ("reward", "eval/accuracy")
+_SHOWN = ("reward", "distill/kl", "eval/accuracy")
 _LONG_STEP_SECONDS = 2
 _CHEAP_COPY_BYTES = 2**23
 _STEPS_BETWEEN_WARNINGS = 200
@@ -66,7 +66,7 @@ def _train(
     config: ConfigDict, folder: RunFolder, *, owns_process: bool, may_change: bool, goal: Goal | None
 ) -> StepLog:
     earlier = folder.saved_identity()
-    job = Job(config, began=earlier.began if earlier else None)
+    job = Job(config, earlier=earlier)
     sinks = Sinks(config.log.sinks)
     with (
         Signals(job.setup.interrupt, owns_process=owns_process) as signals,
@@ -211,7 +211,12 @@ class _Loop:
                 for name, each in run.evaluators.items()
             }
         self.has_evaluated = True
-        run.record_evaluation(evaluation_metrics(results) if results else {})
+        lines = (
+            line
+            for name, each in run.evaluators.items()
+            for line in each.lines(results[name], name, run.step)
+        )
+        run.record_evaluation(evaluation_metrics(results), lines)
         self._publish()
 
     def _publish(self) -> None:
@@ -237,4 +242,5 @@ def _is_due(step: int, every: int) -> bool:
 
 
 def _shown(row: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{row[name]:.3f}" for name in _SHOWN if name in row}
+    names = ("loss", *_SHOWN) if row.get("tokens/supervised") else _SHOWN
+    return {name: f"{row[name]:.3f}" for name in names if name in row}

@@ -48,11 +48,28 @@ def resolve_recipe(config: ConfigDict) -> Recipe:
     return dataclasses.replace(recipe, chain=rollouts, objective=objective, minibatches=minibatches)
 
 
-def build_optimizer(settings: ConfigDict) -> optax.GradientTransformationExtraArgs:
-    """Gradient clipping, then `optimizer.algorithm`, then a linear warm-up."""
+def updates_a_step(config: ConfigDict, recipe: Recipe) -> int:
+    return recipe.minibatches * config.learner.num_iterations
+
+
+def build_optimizer(settings: ConfigDict, updates: int = 0) -> optax.GradientTransformationExtraArgs:
+    """Gradient clipping, `optimizer.algorithm`, and then the warm-up and a decay over so many `updates`."""
     # The state has one structure whatever these are, so that they can change when a run resumes.
     clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
-    return optax.chain(clip, build_algorithm(settings), optax.scale_by_schedule(warm_up(settings)))
+    return optax.chain(
+        clip, build_algorithm(settings), optax.scale_by_schedule(rate_share(settings, updates))
+    )
+
+
+def rate_share(settings: ConfigDict, updates: int) -> optax.Schedule:
+    """The warm-up, and then `optimizer.schedule`, which reaches 0 just after the last of so many updates."""
+    span = max(updates - settings.warmup_updates, 1)
+    decay = {
+        "constant": optax.constant_schedule(1),
+        "linear": optax.linear_schedule(1, 0, span),
+        "cosine": optax.cosine_decay_schedule(1, span),
+    }[settings.schedule]
+    return lambda update: warm_up(settings)(update) * decay(jnp.maximum(update - settings.warmup_updates, 0))
 
 
 def warm_up(settings: ConfigDict) -> optax.Schedule:

@@ -36,6 +36,7 @@ def profile(
     """
     require(samples is None or samples >= 1, f"samples must be at least 1, not {samples}.")
     job = Job(config)
+    job.require_a_reward()
     target = locate(out)
     require(not target.exists(), f"{out} exists already. Remove it, or name another file.")
     prompts = job.training_set()

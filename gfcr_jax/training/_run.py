@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -19,12 +19,13 @@ from gfcr_jax.checkpoint import (
     RunningProfile,
     compile_saving,
     items_of,
+    keep_for,
     read_profile,
     restore,
 )
 from gfcr_jax.cluster.agreement import any_process, failing_together, require_agreement
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.storage import Row, write_whole
+from gfcr_jax.storage import Row, locate, write_whole
 from gfcr_jax.training._config_record import ConfigRecord
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
@@ -57,12 +58,12 @@ class Run:
         *,
         may_change: bool,
     ):
-        self.config = config = job.config
         self.folder = folder
         # With other prompts the run is refused below, and its list of them means nothing.
         same_data = earlier and earlier.data_fingerprint == job.data_fingerprint
         left_out = job.datasets.leaked(earlier.left_out if earlier and same_data else None)
         prompts = job.training_set(left_out)
+        self.config = config = job.config
         # A run that has saved holds what it learned from the profile, which may since have gone.
         warm = config.warm_start is not None and not earlier
         profile = read_profile(config.warm_start, prompts) if warm else None
@@ -70,13 +71,13 @@ class Run:
         self.core = self.algorithm.program.sampler.engine.core
         held_out = job.evaluation_sets()
         self.evaluators = {
-            name: cleanup.enter_context(contextlib.closing(Evaluator(job, each)))
+            name: cleanup.enter_context(contextlib.closing(Evaluator(job, each, measures=True)))
             for name, each in held_out.items()
         }
         rules = {"keep": config.checkpoint.keep, "keep_best": config.checkpoint.keep_best}
         self.checkpoints = Checkpoints(self.folder.checkpoints, **rules)
         if not earlier:
-            check_schedule(config, job.recipe.minibatches)
+            check_schedule(config, job.updates_a_step)
         cleanup.enter_context(self.folder.held())
         cleanup.callback(self.checkpoints.close)
         self.state = self.algorithm.init()
@@ -90,7 +91,7 @@ class Run:
             bool(saved) == bool(earlier), f"{folder.path} changed while this run started. Start it again."
         )
         require_agreement(
-            model=(identity.model_fingerprint, identity.model_traits, job.lora),
+            model=(identity.model_fingerprint, identity.model_traits, job.lora, identity.checkpoints),
             training_prompts=(job.data_fingerprint, len(prompts.tokens), job.datasets.weights),
             evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
             seed=config.seed,
@@ -106,21 +107,25 @@ class Run:
         if saved:
             self.folder.check_same_run(identity)
             self._resume(may_change)
-            self._check_schedule(job.recipe.minibatches)
+            self._check_schedule(job.updates_a_step)
         if self.state.kv is not None and config.checkpoint.kv:
             compile_saving(self.core, self.state.kv)
         self._saved_step, self._saved_notes = self.step, self._notes()
         any_process(False)  # no file changes until the slowest process has read it
         with failing_together():
             self.folder.begin(identity)
+            for checkpoint in identity.checkpoints.values() if jax.process_index() == 0 else ():
+                keep_for(locate(checkpoint), self.folder.path)
             if not saved:
                 self.folder.set_logs_aside()
             if not (saved and self.is_finished):  # or the file would claim steps that it had no part in
                 self.folder.write_config(self.settings.record())
         self.checkpoints.tidy()
         with failing_together():
-            self.folder.metrics.keep_later_lines(self.step)
-            self.folder.rollouts.keep_later_lines(self.step)
+            self.folder.make_room_for_evaluations()
+            for log in self.folder.logs:
+                log.keep_later_lines(self.step)
+            self.folder.evaluations.cut(self.first_unlogged_step - 1)
             self.folder.metrics.cut(self.first_unlogged_step - 1)
             self.folder.rollouts.cut(self.step)
 
@@ -156,7 +161,10 @@ class Run:
             self.folder.metrics.add([] if unevaluated else [metrics])
             self.checkpoints.check()
 
-    def record_evaluation(self, figures: Row) -> None:
+    def record_evaluation(self, figures: Row, completions: Iterable[Row]) -> None:
+        with self._storing(), failing_together():
+            self.folder.check_still_held()
+            self.folder.evaluations.add(completions)
         self.record(self.metrics | figures, [], unevaluated=False)
         if self.is_saved:
             self.save()
@@ -223,13 +231,13 @@ class Run:
         else:
             _log.warning("%s has no config.json, so the settings of its steps so far are not known.", path)
 
-    def _check_schedule(self, minibatches: int) -> None:
+    def _check_schedule(self, per_step: int) -> None:
         updates = int(updates_taken(self.state.opt_state))
         # Only the first process has read the changes.
         is_extended = any_process(
             any(each["key"] == "steps" and each["from_step"] > self.step for each in self.settings.changes)
         )
-        check_schedule(self.config, minibatches, step=self.step, updates=updates, is_extended=is_extended)
+        check_schedule(self.config, per_step, step=self.step, updates=updates, is_extended=is_extended)
 
     def _notes(self) -> dict[str, Any]:
         return {
@@ -241,8 +249,8 @@ class Run:
     def _sync_logs(self) -> None:
         with failing_together():
             self.folder.check_still_held()
-            self.folder.metrics.sync()
-            self.folder.rollouts.sync()
+            for log in self.folder.logs:
+                log.sync()
 
     def _before_a_checkpoint_appears(self) -> None:
         self.folder.check_still_held()

@@ -9,7 +9,7 @@ import numpy as np
 from gfcr_jax.checkpoint._checkpoints import Checkpoints
 from gfcr_jax.checkpoint._kv import KvCopy, kv_items, restore_kv
 from gfcr_jax.core import GroupStatus, Pool, Status
-from gfcr_jax.engine import NO_PAGE, DecodeCore, Sizes, Truncation, Tuning
+from gfcr_jax.engine import NO_PAGE, DecodeCore, SamplingRule, Sizes, Tuning
 from gfcr_jax.engine._stored import _gather
 from gfcr_jax.models import ONE_DEVICE, make_layout, place
 from gfcr_jax.storage import locate
@@ -26,7 +26,7 @@ def tiny_core(*, page_size=4, layout=ONE_DEVICE, dtype=np.float32, attention="au
         dtype=dtype,
         sizes=Sizes(tuning=tuning, shards=layout.ways("slots"), **defaults | sizes),
         eos_ids=(0,),
-        truncation=Truncation(),
+        rule=SamplingRule(),
         attention=attention,
         layout=layout,
     )

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from gfcr_jax.engine import NO_PAGE, DecodeCore, Sizes, Truncation, Tuning
+from gfcr_jax.engine import NO_PAGE, DecodeCore, SamplingRule, Sizes, Tuning
 from gfcr_jax.engine._allocation import allocate, share_and_release
 from gfcr_jax.engine._seating import seat
 from gfcr_jax.engine._state import Requests, references
@@ -21,7 +21,7 @@ def compiled(shards, page_limit):
     sizes = {"groups": GROUPS, "members": MEMBERS, "max_prompt_tokens": 10, "max_length": LONGEST}
     sizes = Sizes(**sizes, slots=6, tuning=tuning, shards=shards, page_limit=page_limit, reuse_kv=True)
     core = DecodeCore(
-        config=tiny_model().config, dtype=np.float32, sizes=sizes, eos_ids=(), truncation=Truncation()
+        config=tiny_model().config, dtype=np.float32, sizes=sizes, eos_ids=(), rule=SamplingRule()
     )
 
     def plan(state, tokens, serial, requests, longest_first):

@@ -6,7 +6,7 @@ import pytest
 from gfcr_jax import models
 from gfcr_jax.core import Origin, Status
 from gfcr_jax.engine import NO_PAGE
-from gfcr_jax.engine._sampling import Truncation
+from gfcr_jax.engine._sampling import SamplingRule
 from tests.support import Sampling, dense_logprobs, tiny_model
 
 # One has a single token, and one holds the EOS id, which is also what padding is filled with.
@@ -52,7 +52,7 @@ def test_cache_and_packing_honour_each_familys_options(family, request):
 
 @pytest.mark.slow
 def test_sampler_and_learner_agree_under_top_k_and_top_p():
-    rig = Sampling(PROMPTS, truncation=Truncation(top_k=6, top_p=0.8))
+    rig = Sampling(PROMPTS, rule=SamplingRule(top_k=6, top_p=0.8))
     pool = rig.decode(rig.start(0.7))
     np.testing.assert_allclose(
         rig.forward(rig.model, pool, rig.table, pool.token_mask)[0], pool.behaviour_logprobs, atol=1e-5

@@ -48,7 +48,7 @@ def learn(learner, batch, *, version=0, prompts=TABLE, dtype=jnp.float32, lora=N
     """How the weights moved, the optimiser's state and the metrics. Under SGD at 1, by the gradient."""
     policy, params = split_model(tiny_model(), dtype=dtype, lora=lora, keep_reference=True)
     policy = policy.replace(initial=reference) if reference else policy
-    after, state, metrics = jax.jit(learner.learn)(
+    after, state, metrics, _ = jax.jit(learner.learn)(
         params, learner.optimizer.init(params), policy, batch, prompts, version
     )
     return optax.tree.sub(params, after), state, numbers(metrics)

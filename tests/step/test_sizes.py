@@ -12,10 +12,10 @@ from gfcr_jax import UserError, models
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.core import Needs
 from gfcr_jax.step import Settings, Setup, Target
-from tests.support import NO_TRUNCATION, finished_pool, make_spec, table, tiny_model
+from tests.support import PLAIN_SAMPLING, finished_pool, make_spec, table, tiny_model
 
 GIB = 2**30
-NO_KV = types.SimpleNamespace(sizes=types.SimpleNamespace(pages=0), page_bytes=0, truncation=NO_TRUNCATION)
+NO_KV = types.SimpleNamespace(sizes=types.SimpleNamespace(pages=0), page_bytes=0, rule=PLAIN_SAMPLING)
 
 
 def forward_for(spec, **settings):

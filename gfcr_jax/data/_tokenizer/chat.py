@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from gfcr_jax.data._tokenizer.replies import written_turns
 from gfcr_jax.data._tokenizer.tokenizer import SLOT, Schema, Tokenizer
 from gfcr_jax.data._tokenizer.turns import BREAK, Message, TurnReader
 from gfcr_jax.data._values import Prompt
 from gfcr_jax.errors import UserError, require
 
 _TOOL_ROLE = re.compile(r"""["'](tool|ipython)\\?["']""")
+_LONGEST_ENDING = 3  # tokens; a template may put a line break after its EOS
 _TOOLS_TEXT = """You can call these tools:
 <tools>
 {schemas}
@@ -111,6 +113,31 @@ class PromptFormat:
         else:
             text = self._as_text("".join(message["content"] for message in messages))
         return self._encode_broken(text)
+
+    def turns(self, prompt: Prompt, messages: Sequence[Message]) -> list[tuple[bool, list[int]]]:
+        """Returns the messages as turns `(by_model, ids)` that follow the prompt and end with an EOS."""
+        tokenizer, shown = self.tokenizer, self.shown(prompt)
+        if isinstance(shown, str):
+            require(
+                len(messages) == 1,
+                "the solution has several turns, but the prompt does not go through the chat template. Give "
+                "the prompt as messages.",
+            )
+            texts = [(True, messages[0]["content"] + (self._closing_eos if self.is_chat(prompt) else ""))]
+        else:
+            texts = list(
+                written_turns(
+                    tokenizer,
+                    self._template_tools,
+                    lambda count: [*shown, *self._in_known_roles(messages[:count])],
+                    messages,
+                    self._after_model_turn,
+                )
+            )
+        turns = [(by_model, tokenizer.encode_continuation(text)) for by_model, text in texts]
+        if not set(turns[-1][1][-_LONGEST_ENDING:]) & set(tokenizer.eos_ids):
+            turns[-1][1].append(tokenizer.eos_ids[0])
+        return turns
 
     def count_tokens(self, text: str) -> int:
         """Returns how many tokens `next_turn` spends on a message's text."""

@@ -171,6 +171,10 @@ class Tokenizer:
             return before + last["content"]
         return prefilled(before, self._apply_template(earlier, tools, opens_turn=True), last["content"])
 
+    def render_whole(self, messages: list[dict[str, Any]], tools: Sequence[Schema] = ()) -> str:
+        """Returns what the chat template writes for a conversation that is over."""
+        return self._apply_template(messages, tools, opens_turn=False)
+
     def around_reply(self, messages: list[dict[str, Any]], tools: Sequence[Schema] = ()) -> tuple[str, str]:
         """Returns what the template writes before and after a final assistant message of `SLOT`."""
         before, found, after = self._apply_template(messages, tools, opens_turn=False).rpartition(SLOT)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gfcr_jax.attention import choose_implementation
 from gfcr_jax.core import Spec
-from gfcr_jax.engine import Truncation
+from gfcr_jax.engine import SamplingRule
 from gfcr_jax.errors import require
 from gfcr_jax.models import DecoderConfig, Layout
 from gfcr_jax.step._forward._logprobs import Microbatch, PackedForward
@@ -27,6 +27,8 @@ class LearnerDefaults:
     dtype: np.dtype
     adapters: int
     """The numbers in LoRA's adapters; 0 if all weights learn."""
+    frozen_weights: int = 0
+    """The numbers in the other models that the chain consults."""
 
     def memory(self, layout: Layout) -> Memory:
         return Memory(
@@ -35,6 +37,7 @@ class LearnerDefaults:
             itemsize=self.dtype.itemsize,
             adapters=self.adapters,
             has_reference=self.settings.kl_weight > 0,
+            frozen_weights=self.frozen_weights,
             limit=self.target.memory,
         )
 
@@ -68,7 +71,7 @@ class LearnerDefaults:
         return next(filter(is_enough, small), small[-1])
 
     def forward(
-        self, spec: Spec, layout: Layout, truncation: Truncation, *, beside: int, gather: bool
+        self, spec: Spec, layout: Layout, rule: SamplingRule, *, beside: int, gather: bool
     ) -> PackedForward:
         """The sampler keeps `beside` bytes during the update. Without `gather`, weights stay sharded."""
         settings, defaults, memory = self.settings, self.target.defaults, self.memory(layout)
@@ -95,21 +98,37 @@ class LearnerDefaults:
             usual, sizes = settings.microbatch_tokens, [settings.microbatch_tokens]
         forms = (
             Microbatch(
-                size, size > plain if settings.remat is None else settings.remat, self._attention(size)
+                size,
+                size > plain if settings.remat is None else settings.remat,
+                self._attention(size, self.model),
             )
             for size in sizes
         )
         return PackedForward(
             forms=tuple(forms),
             usual_tokens=usual,
-            logits_chunk=power_of_two(memory.logits(defaults.logits_at_once) // self.model.vocab_size),
-            truncation=truncation,
+            logits_chunk=self._logits_chunk(memory, self.model),
+            rule=rule,
+            prompt_width=spec.max_prompt_tokens,
             layout=layout,
             gather=gather,
         )
 
-    def _attention(self, tokens: int) -> str:
-        attention, model = self.settings.attention, self.model
+    def frozen_forward(self, forward: PackedForward, model: DecoderConfig) -> PackedForward:
+        """The learner's forward pass, for another model that does not learn."""
+        memory = dataclasses.replace(self.memory(forward.layout), model=model)
+        return dataclasses.replace(
+            forward,
+            forms=tuple(Microbatch(size, False, self._attention(size, model)) for size, *_ in forward.forms),
+            logits_chunk=self._logits_chunk(memory, model),
+            gather=forward.gather and memory.can_gather,
+        )
+
+    def _logits_chunk(self, memory: Memory, model: DecoderConfig) -> int:
+        return power_of_two(memory.logits(self.target.defaults.logits_at_once) // model.vocab_size)
+
+    def _attention(self, tokens: int, model: DecoderConfig) -> str:
+        attention = self.settings.attention
         if attention == "auto":
             attention = choose_implementation(
                 self.target.kernels,

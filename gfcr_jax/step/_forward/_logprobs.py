@@ -11,11 +11,11 @@ from flax import nnx
 
 from gfcr_jax import models
 from gfcr_jax.attention import Packing, packed_attention
-from gfcr_jax.core import Pool, PromptTable, Spec
-from gfcr_jax.engine import Truncation
+from gfcr_jax.core import Origin, Pool, PromptTable, Spec
+from gfcr_jax.engine import SamplingRule
 from gfcr_jax.models import ONE_DEVICE, Layout, ScannedDecoder, Sums
 from gfcr_jax.step._forward import _packing
-from gfcr_jax.step._forward._head import head_logprobs
+from gfcr_jax.step._forward._head import Targets, head_logprobs
 from gfcr_jax.step._forward._sizes import round_up
 
 Tables = tuple[jax.Array, jax.Array]  # [R, G, T] log-probs and entropies
@@ -39,7 +39,9 @@ class PackedForward:
     usual_tokens: int
     """Smaller forms are for what is left at the end, and larger ones for rollouts that need them."""
     logits_chunk: int
-    truncation: Truncation
+    rule: SamplingRule
+    prompt_width: int
+    """The most tokens in a prompt."""
     layout: Layout = ONE_DEVICE
     gather: bool = True
     """Whether the weights are gathered once for all passes."""
@@ -88,13 +90,20 @@ class PackedForward:
         hidden, rows, packed, sums = self._hidden(model, pool, prompts, plan, form, which, sums)
         token = rows, packed.member, jnp.maximum(packed.index, 0)
         predicts = (packed.index >= 0) & wanted.at[token].get(mode="clip")
+        targets = Targets(
+            token=pool.tokens.at[token].get(mode="clip"),
+            temperature=pool.temperature.at[rows].get(mode="clip"),
+            is_given=pool.origin.at[token].get(mode="clip") == Origin.SUPERVISED,
+            sequence=rows * pool.length.shape[1] + packed.member,
+            place=self.prompt_width + packed.index,
+        )
         logprobs, entropy, head_sums = head_logprobs(
             hidden,
             model.head(),
-            pool.tokens.at[token].get(mode="clip"),
-            pool.temperature.at[rows].get(mode="clip"),
+            targets,
             predicts,
-            truncation=self.truncation,
+            rule=self.rule,
+            sequences=self._sequences(pool, prompts) if self.rule.penalises else None,
             chunk=self.logits_chunk,
             layout=layout,
             sums=sums.get(model.head_name),
@@ -136,6 +145,13 @@ class PackedForward:
 
         with models.full_precision(model.head().dtype):
             return self.over_passes(plan, fill, jnp.zeros((len(wanted), model.config.hidden_size)))
+
+    def _sequences(self, pool: Pool, prompts: PromptTable) -> jax.Array:
+        """[R x G, prompt_width + T] Each rollout's prompt, padded with -1, and then its tokens."""
+        shown, places = pool.prompts(prompts), jnp.arange(self.prompt_width)
+        rows = jnp.repeat(jnp.arange(len(pool.length)), pool.length.shape[1])[:, None]
+        prompt = jnp.where(places < shown.lengths(rows), shown.token_at(rows, places), -1)
+        return self.layout.constrain(jnp.concatenate([prompt, pool.tokens.reshape(len(rows), -1)], axis=1))
 
     def _hidden(
         self,

@@ -23,12 +23,14 @@ class Memory:
     adapters: int
     has_reference: bool
     limit: int | None
+    frozen_weights: int = 0
 
     @property
     def state(self) -> int:
         """The stored weights and, under Adam, their gradients and two moments."""
         each = self.itemsize if self.adapters else 16 + self.itemsize * self.has_reference
-        return self._weights * each // self.layout.ways("embed") + (16 + self.itemsize) * self.adapters
+        stored = self._weights * each + self.frozen_weights // self.layout.ways("mlp") * self.itemsize
+        return stored // self.layout.ways("embed") + (16 + self.itemsize) * self.adapters
 
     @property
     def gathered(self) -> int:

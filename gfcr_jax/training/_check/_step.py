@@ -16,12 +16,12 @@ from gfcr_jax import models
 from gfcr_jax.cluster import Hardware
 from gfcr_jax.core import PromptTable
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.step import Policy, Program, State, Target, split_model
+from gfcr_jax.step import FrozenWeights, Policy, Program, State, Target, split_model
 from gfcr_jax.training._check._counters import Counters
 from gfcr_jax.training._check_config import check_config
 from gfcr_jax.training._job import Job, divide_devices
 from gfcr_jax.training._learning_rate import check_schedule
-from gfcr_jax.training._method import build_optimizer, resolve_recipe
+from gfcr_jax.training._method import build_optimizer, resolve_recipe, updates_a_step
 
 _GIB = 2**30
 _ADVICE = {
@@ -75,7 +75,7 @@ def check(config: ConfigDict, target: Target | None = None) -> MemoryReport:
     if config.sampling.scheduler == "driver":
         notes.append(_check_driver(job, (state.params, policy.frozen), kv))
     parts = {
-        "weights": (state.params, policy),
+        "weights": (state.params, state.extras, policy),
         "optimiser": state.opt_state,
         "KV": kv,
         "pool": (state.rollouts, prompts),
@@ -120,7 +120,6 @@ def abstract_step(
         check_config(config)
         Hardware(target.platform, len(target.devices), target.processes).check(config)
     job = Job(config, target, stand_in)
-    check_schedule(config, job.recipe.minibatches)
     prompts: Any = StandInPrompts(config.check.prompts, config.sampling.max_prompt_tokens, job.tokenizer)
     if has_data:
         prompts = job.training_set(job.datasets.leaked())
@@ -130,15 +129,22 @@ def abstract_step(
         notes.append(
             f"data.train is unset, so this assumes {len(prompts):,} prompts of the longest size{model}."
         )
+    if has_data or not config.epochs:
+        check_schedule(job.config, job.updates_a_step)
     program, setup, layout = job.algorithm(prompts).program, job.setup, job.setup.learner_layout
     # The Driver's step is a Python loop, which cannot be compiled, so the jitted step stands in for it.
     program.keeps_kv = program.sampler.spec.needs.keep_kv
 
     def load() -> tuple[Policy, Any]:
         model = models.Decoder(job.model.config, nnx.Rngs(0))
-        return split_model(
-            model, dtype=setup.dtype, lora=job.lora, keep_reference=config.learner.kl_weight > 0
-        )
+        with_reference = setup.settings.has_fixed_reference
+        policy, params = split_model(model, dtype=setup.dtype, lora=job.lora, keep_reference=with_reference)
+        return policy.replace(others={name: frozen(each) for name, each in setup.others.items()}), params
+
+    def frozen(other: Any) -> FrozenWeights:
+        decoder = jax.tree.map(lambda weight: weight.astype(setup.dtype), models.Decoder(other.config))
+        has_head = isinstance(other, models.StoredClassifier)
+        return FrozenWeights(decoder, jnp.zeros(other.config.hidden_size) if has_head else None)
 
     policy, params = jax.tree.map_with_path(
         lambda path, x: x.update(sharding=layout.weight_sharding(jax.tree_util.keystr(path), x.shape)),
@@ -208,7 +214,7 @@ def check_plan(config: ConfigDict, hardware: Hardware, model: models.DecoderConf
     devices = hardware.devices or config.devices
     target = Target.planned(hardware.platform, devices) if devices else None
     if target and model:
-        job = Job(config, target, model)
+        job = Job(config, target, model, with_others=False)
         # The shortest prompts, so that nothing is refused that the real ones might pass.
         prompts: Any = StandInPrompts(config.check.prompts, 1, job.tokenizer)
         job.algorithm(prompts).close()
@@ -217,4 +223,6 @@ def check_plan(config: ConfigDict, hardware: Hardware, model: models.DecoderConf
         if target:
             sizes = {axis: config.mesh[axis] for axis in models.MESH_AXES}
             models.check_mesh(len(divide_devices(target, config)[0].devices), sizes, config.mesh.rules or {})
-    check_schedule(config, resolve_recipe(config).minibatches)
+    recipe = resolve_recipe(config)
+    if not config.epochs:  # or the run's length is not known yet
+        check_schedule(config, updates_a_step(config, recipe))

@@ -121,7 +121,7 @@ class _Entry:
         """
         earlier = self.folder.saved_identity()
         with self._named_errors(), applied(config, self.values):
-            job = Job(config, began=earlier.began if earlier else None)
+            job = Job(config, earlier=earlier)
             require(
                 jax.process_count() == 1, "A comparison runs in one process. Start it without a launcher."
             )
@@ -130,15 +130,15 @@ class _Entry:
                 if with_data:
                     job.algorithm(job.training_set(job.datasets.leaked())).close()
                 return True
-            model = job.model
-            model.fingerprint = fingerprints[model.name] = (
-                fingerprints.get(model.name) or model.read_fingerprint()
-            )
+            model, source = job.model, job.model.checkpoint or job.model.name
+            model.fingerprint = fingerprints[source] = fingerprints.get(source) or model.read_fingerprint()
             self.folder.check_same_run(job.identity(earlier.left_out))
+            if config.epochs:
+                job.training_set(earlier.left_out)
             rows = list(self.folder.metrics)
             last = rows[-1] if rows else {"step": 0}
-            ConfigRecord.of(job).require_comparable(self.folder, last["step"], config)
-            is_finished = last["step"] >= config.steps or (
+            ConfigRecord.of(job).require_comparable(self.folder, last["step"], job.config)
+            is_finished = last["step"] >= job.config.steps or (
                 last.get("total/tokens/generated", 0) >= (config.token_budget or float("inf"))
             )
         has_arrived = any(goal.ends(row, 0) for row in rows)
