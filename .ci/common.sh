@@ -23,9 +23,9 @@ install_program() {
   fi
 }
 
-# What models and data sets are compared with.
+# What models, data sets and SFT are compared with, and what runs a notebook.
 install_peers() {
-  pip_install -c constraints.txt torch==2.13.0 peft datasets
+  pip_install -c constraints.txt torch==2.13.0 peft datasets trl nbclient ipykernel
 }
 
 # The newest version of every dependency, in .venv-newest. The newest JAX needs Python 3.12.

@@ -1,6 +1,7 @@
 """Supervised rows: the data's solution takes the place of a sampled group."""
 
 import logging
+import math
 from typing import Any, Literal
 
 import jax
@@ -21,7 +22,7 @@ from gfcr_jax.core import (
     recorded,
     where_rows,
 )
-from gfcr_jax.errors import UserError, is_positive_number, require
+from gfcr_jax.errors import UserError, require
 
 _log = logging.getLogger("gfcr_jax")
 # TRL reads these from each row. Here they are the same for the whole run.
@@ -62,7 +63,7 @@ def supervise(
     >>> by_prompt(batch, batch.tokens[..., 0]), by_prompt(batch, batch.advantage)
     ({0: [4], 1: [1, 2]}, {0: [1.0], 1: [0.71, -0.71]})
     """
-    require(is_positive_number(weight), f"generate.supervise: weight must be above 0, not {weight!r}.")
+    require(0 < weight < math.inf, f"generate.supervise: weight must be above 0, not {weight!r}.")
     require(
         overlong in ("drop", "error"), f"generate.supervise: overlong is 'drop' or 'error', not {overlong!r}."
     )

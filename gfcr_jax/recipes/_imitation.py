@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from gfcr_jax import filter, generate, objectives
+from gfcr_jax import control, filter, generate, objectives
 from gfcr_jax.core import chain
 from gfcr_jax.recipes._recipe import Recipe
 
@@ -20,11 +20,16 @@ def sft(config: ConfigDict) -> Recipe:
 
 
 def distill(config: ConfigDict) -> Recipe:
-    """Samples from the policy, and moves each token towards `config.teacher`. The reward only evaluates.
+    """Samples each prompt once, and moves each token towards `config.teacher`. The reward only evaluates.
+
+    No baseline needs a group, and a second sample of a prompt teaches less than another prompt does.
 
     Paper: "On-Policy Distillation of Language Models: Learning from Self-Generated Mistakes",
     https://arxiv.org/abs/2306.13649
     """
     column = config.data.solution_column if config.teacher == "self" else None
     teacher = filter.distill(config.teacher, column=column)
-    return Recipe(chain(generate.sync(), filter.reward_in_evaluation(config.reward), teacher), _BY_TOKEN)
+    return Recipe(
+        chain(control.initial_size(1), generate.sync(), filter.reward_in_evaluation(config.reward), teacher),
+        _BY_TOKEN,
+    )

@@ -32,7 +32,7 @@ _Key = tuple[bytes, int]
 """A digest of a prompt's content, and how many earlier prompts of the evaluation had the same."""
 
 
-class Answer(NamedTuple):
+class ShownAnswer(NamedTuple):
     step: int
     text: str
     verdict: str
@@ -45,7 +45,7 @@ class Prompt(NamedTuple):
     set: str
     text: str
     gold: str | None
-    answers: list[list[Answer]]
+    answers: list[list[ShownAnswer]]
     """For each run, by step."""
 
 
@@ -174,7 +174,7 @@ def _read(run: Logs, lines: list[_Line]) -> list[Row]:
     return rows
 
 
-def _answer(row: Row, limit: int) -> Answer:
+def _answer(row: Row, limit: int) -> ShownAnswer:
     reward = row.get("reward")
     verdict = "correct" if row.get("correct") else "unscored" if reward is None else "wrong"
-    return Answer(row["step"], shortened(row["completion"], limit), verdict, reward, row.get("length"))
+    return ShownAnswer(row["step"], shortened(row["completion"], limit), verdict, reward, row.get("length"))

@@ -36,9 +36,6 @@ class Extras(struct.PyTreeNode):
     reference: Params | None = None  # the trainable weights of a reference that moves
 
 
-_NO_EXTRAS = Extras()
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner:
     """The static settings of the update."""
@@ -92,9 +89,10 @@ class Learner:
         batch: Pool,
         prompts: PromptTable,
         version: jax.Array,
-        extras: Extras = _NO_EXTRAS,
+        extras: Extras | None = None,
     ) -> tuple[Params, Any, Metrics, Extras]:
         """In each pass over the batch, takes an update for each minibatch that can give a gradient."""
+        extras = extras or self.first_extras(params, policy.dtype)
         mask = self.loss_mask(batch, version)
         in_loss, informative = over_live_tokens(functools.partial(self._rollouts_in_loss, version), batch)
         always_moves = bool(self.kl_weight) or not self.objective.needs_advantage

@@ -88,10 +88,6 @@ class Job:
             else opened(role, source)
             for role, source in (asked_for.items() if with_others else ())
         }
-        if config.teacher is not None and not any(
-            part.name == "distill" for part in self.recipe.chain.parts or ()
-        ):
-            _log.warning("This pipeline does not read config.teacher. Use 'distill', or add filter.distill.")
         own, self.driver_devices = divide_devices(target, config)
         # A stand-in has no tokenizer to spell stop strings with.
         stop = None if stand_in else settings.stop

@@ -67,6 +67,9 @@ def _train(
 ) -> StepLog:
     earlier = folder.saved_identity()
     job = Job(config, earlier=earlier)
+    distills = any(part.name == "distill" for part in job.recipe.chain.parts or ())
+    if config.teacher is not None and not (distills or goal):  # a comparison's pipelines share one config
+        _log.warning("This pipeline does not read config.teacher. Use 'distill', or add filter.distill.")
     sinks = Sinks(config.log.sinks)
     with (
         Signals(job.setup.interrupt, owns_process=owns_process) as signals,

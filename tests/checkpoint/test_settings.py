@@ -284,10 +284,10 @@ def test_a_resumed_run_gives_its_template_the_date_on_which_it_began(stand_in_mo
         folder.begin(Identity(**unknown, model_traits={}, lora=None, seed=0, began=began))
     assert folder.saved_identity() is None
     (tmp_path / "run" / "checkpoints" / "1").mkdir(parents=True)
-    plain = Job(config, began=folder.saved_identity().began)
+    plain = Job(config, earlier=folder.saved_identity())
     config = copy.deepcopy(config)
     config.data.chat_template_kwargs = {"mark": "!"}
-    marked = Job(config, began=began)
+    marked = Job(config, earlier=folder.saved_identity())
     assert plain.tokenizer.spell(plain.training_set().tokens).startswith("03 Feb 2001 a03")
     assert marked.tokenizer.spell(marked.training_set().tokens).startswith("03 Feb 2001 a!")
     assert plain.data_fingerprint != marked.data_fingerprint

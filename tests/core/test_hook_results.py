@@ -123,4 +123,4 @@ def test_an_objective_may_give_a_value_a_rollout_and_report_a_number():
 def test_a_jax_reward_that_returns_the_wrong_thing_is_named(function, message):
     spec, reward = make_spec(), gfcr.filter.jax_reward(function)
     with pytest.raises(gfcr.UserError, match=f"JAX reward '<lambda>'.*{message}"):
-        jax.eval_shape(lambda: reward(Pool.empty(spec), make_context(spec)))
+        jax.eval_shape(lambda: reward.values(Pool.empty(spec), None, make_context(spec)))

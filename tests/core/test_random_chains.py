@@ -16,6 +16,10 @@ from gfcr_jax.testing import RIGHT, ScriptedRun
 from tests.support import coin, make_spec
 
 PROMPTS, TOKENS = 24, 12
+ROWS = [
+    {"prompt": str(i), "answer": "5", "kind": i % 3, "completion": "" if i % 7 else "4 5"}
+    for i in range(PROMPTS)
+]
 STEPS = filter.step_rewards(
     lambda steps: [[float("1" in step) for step in each] for each in steps], separator=""
 )
@@ -49,6 +53,8 @@ CATALOGUE = [
     *(control.mopps(), control.predict_mixed(features=4), control.keep_breadth(8)),
     *(control.screen_mixed(), control.screen_promising(0.5), filter.best_and_worst()),
     *(filter.mask_replayed_failures(), filter.guard_hints(), filter.guard_thinking("9")),
+    *(generate.supervise(), filter.distill("a/teacher"), filter.mode_advantage("9")),
+    filter.decoupled_advantage(filter.reward("math")),
     *(replay.reuse_correct(train_on_reused=True, capacity=40), replay.reuse_members(2, capacity=200)),
     *(replay.reuse_groups(capacity=300), replay.scaffold(capacity=100)),
 ]
@@ -87,6 +93,7 @@ def test_the_catalogue_here_is_whole():
         "interact",
         "speculate",
         "reward",
+        "reward_in_evaluation",
         "jax_reward",
         "majority_vote",
         "self_judge",
@@ -113,7 +120,7 @@ def test_the_invariants_hold_for_a_random_chain(seed):
         recording(judged),
         outcomes=coin(lambda prompt: jnp.array([0.05, 0.3, 0.6, 1])[prompt % 4]),
         lengths=lambda pool, step: 2 + (pool.id * 7919 % 23) ** 2 // 30,
-        rows=[{"prompt": str(i), "answer": "5", "kind": i % 3} for i in range(PROMPTS)],
+        rows=ROWS,
         prompts=PROMPTS, groups=4, max_new_tokens=TOKENS, seed=seed, own_reward=True,
     )  # fmt: skip
     trained_ids = []
@@ -121,7 +128,9 @@ def test_the_invariants_hold_for_a_random_chain(seed):
         batch, metrics = run.step()  # which checks the ledger (2) and the masks (4)
         trained_ids += batch.id[batch.fresh].tolist()
         members, replayed = batch.status != Status.EMPTY, batch.reuses > 0
-        assert (batch.behaviour_logprobs[batch.written & members[..., None]] < 0).all()
+        given = batch.written & (batch.origin == Origin.SUPERVISED)
+        assert (batch.behaviour_logprobs[batch.written & members[..., None] & ~given] < 0).all()
+        assert (batch.advantage[given] == 1).all() and (batch.weight[given.any(axis=-1)] == 1).all()
         assert ((batch.origin == Origin.REPLAYED) == replayed[..., None])[batch.written].all()
         assert ((batch.source_step > 0) & (batch.source_step <= step))[replayed].all()
         # 8: the step is bounded.

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import gfcr_jax as gfcr
+from gfcr_jax import quickstart
+
 NOTEBOOKS = {path.stem: path for path in (Path(__file__).parents[2] / "colabs").glob("*.ipynb")}
 
 
@@ -39,6 +42,16 @@ def _kernel(monkeypatch, tmp_path):
 def test_an_offline_notebook(name, said, tmp_path):
     outputs = execute(name, tmp_path, STEPS=3)
     assert said in outputs and "<iframe" in outputs
+
+
+@pytest.mark.slow
+def test_the_notebook_that_goes_from_sft_to_rl_to_a_smaller_model_to_an_export(tmp_path):
+    outputs = execute("sft_rl_distill", tmp_path, STEPS=2, PROMPTS=96)
+    assert "distill: held-out accuracy" in outputs and "| expected" in outputs and "<iframe" in outputs
+    teacher, student = (gfcr.models.read_config(each) for each in (quickstart.MODEL, tmp_path / "my-model"))
+    assert student.weight_count < 0.6 * teacher.weight_count
+    used = json.loads((tmp_path / "runs" / "distill" / "run.json").read_text())["checkpoints"]
+    assert [Path(used[role]).parts[-3] for role in ("model", "teacher")] == ["small_sft", "rl"]
 
 
 @pytest.mark.full

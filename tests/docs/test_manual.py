@@ -1,3 +1,4 @@
+import fnmatch
 import re
 import shlex
 from pathlib import Path
@@ -28,6 +29,7 @@ def test_a_pages_python_runs(name, stand_in_model, tmp_path, monkeypatch):
     Path("train.jsonl").write_text(
         "".join(f'{{"prompt": "{i} + 1?", "answer": {i + 1}}}\n' for i in range(32))
     )
+    Path("worked.jsonl").write_text('{"prompt": "1 + 1?", "answer": 2, "worked": "2"}\n')
     Path("sums.csv").write_text("Question,Answer\nWhat is 3 + 4?,7\n")
     verl = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": {"split": "train"}}
     rows = [verl | {"prompt": [{"role": "user", "content": f"{i} + {7 - i}?"}]} for i in range(8)]
@@ -80,3 +82,12 @@ def test_the_manuals_commands_use_flags_and_keys_that_exist(capsys):
 def test_every_image_is_shown():
     text = "".join(page.read_text() for page in PAGES.values())
     assert [image.name for image in ROOT.glob("docs/images/*") if f"images/{image.name}" not in text] == []
+
+
+@pytest.mark.torch
+def test_the_migration_page_has_every_field_of_trls_config():
+    fields = pytest.importorskip("trl").GRPOConfig.__annotations__
+    page = PAGES["migrating"].read_text().partition("## verl's")[0]
+    named = re.findall(r"`([a-z][\w*]+)", " ".join(re.findall(r"^\|(.*?)\|", page, re.MULTILINE)))
+    assert len(fields) > 60
+    assert [field for field in fields if not any(fnmatch.fnmatch(field, each) for each in named)] == []

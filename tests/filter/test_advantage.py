@@ -3,6 +3,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax.core import Status
+from gfcr_jax.testing import ScriptedRun, by_prompt
 from tests.support import finished_pool, make_context, make_spec
 
 
@@ -66,3 +67,35 @@ def test_best_and_worst_takes_the_likeliest_of_equal_rewards():
     _, pool, _ = gfcr.filter.best_and_worst().apply((), pool, make_context(spec))
     assert pool.advantage[0, :, 0].tolist() == [0, 0, -0.25, 0.5]
     assert pool.weight.tolist() == [[0, 0, 1, 1]]
+
+
+def test_gdpo_agrees_with_numpy_under_weights_missing_values_and_a_flat_function():
+    values = np.array([[[1, 0, 0, 1], [0, 0, 0, 1]], [[5, np.nan, 70, 20], [3, 3, 3, 3]]])
+
+    def function(index):
+        return lambda prompts, **columns: np.concatenate([values[index, int(p[1])] for p in prompts[::4]])
+
+    reward = gfcr.filter.reward([function(0), function(1)], weights=[1, 0.5], num_tasks=1)
+    run = ScriptedRun(
+        reward, gfcr.filter.decoupled_advantage(reward), outcomes=np.ones((2, 4)), own_reward=True
+    )
+    batch, _ = run.step()
+    each = (values - np.nanmean(values, -1, keepdims=True)) / (
+        np.nanstd(values, -1, ddof=1, keepdims=True) + 1e-4
+    )
+    total = each[0] + 0.5 * np.nan_to_num(each[1])
+    expected = (total - total.mean()) / (total.std(ddof=1) + 1e-4)
+    np.testing.assert_allclose(batch.advantage[np.argsort(batch.prompt_id), :, 0], expected, atol=1e-4)
+
+
+def test_maxrl_keeps_its_sign_and_size_when_a_penalty_brings_the_mean_to_zero_or_below():
+    batch, _ = ScriptedRun(gfcr.filter.group_advantage("maxrl"), outcomes=[[1, -1], [0, -1]]).step()
+    assert by_prompt(batch, batch.advantage) == {0: [1, -1], 1: [1, -1]}
+
+
+def test_not_thinking_wins_ties_and_near_ties_on_the_first_token_alone():
+    parts = gfcr.control.think_or_not(), gfcr.filter.mode_advantage(weight=0.5)
+    batch, _ = ScriptedRun(*parts, outcomes=[[1, 1, 1, 1], [0.5, 0.6, 0.5, 0.6], [0, 0.3, 0, 0.3]]).step()
+    direct, thinking = [0.5, -0.5] * 2, [-0.5, 0.5] * 2
+    assert by_prompt(batch, batch.advantage[..., 0]) == {0: direct, 1: direct, 2: thinking}
+    assert not batch.advantage[..., 1:].any()

@@ -11,6 +11,11 @@ from gfcr_jax.cli._config_file import loaded_config
 MECHANISMS = {
     "gspo": ("clip_ratio/region_mean", 0),
     "cispo": ("updates", 1),
+    "sapo": ("updates", 1),
+    "dppo": ("clip_ratio/region_mean", 0),
+    "clip_cov": ("clip_cov/spared", 0),
+    "kl_cov": ("kl_cov/penalty", 0),
+    "hybrid_reasoning": ("mode_advantage/thinking_wins", 0.8),
     "dapo": ("groups/dropped/drop_flat", 0),
     "april": ("tokens/stale_fraction", 0),
     "greso": ("prompts/skipped", 0),
@@ -41,7 +46,9 @@ MECHANISMS = {
     "segment_replay": ("scaffold/prefix_tokens", 0),
 }
 # These differ only in their arithmetic, which test_mechanisms.py checks.
-BASELINES = ("grpo", "dr_grpo", "rloo")
+BASELINES = ("grpo", "dr_grpo", "rloo", "maxrl", "gdpo")
+# These need more than a reward, and are trained in tests/stages.
+IMITATING = ("sft", "distill")
 SHORTENING = ("shorterbetter", "gfpo")
 # Without their guards these lose what they have learnt. On which seed depends on the processor's rounding, so
 # they must get through several to pass.
@@ -50,7 +57,7 @@ SEEDS = (100, 200, 300, 400, 500, 0)
 
 
 def test_every_recipe_is_trained_here():
-    assert {*BASELINES, *MECHANISMS, "Recipe"} == set(gfcr.recipes.__all__)
+    assert {*BASELINES, *MECHANISMS, *IMITATING, "Recipe"} == set(gfcr.recipes.__all__)
 
 
 def run_recipe(workdir, name, edit=lambda config: None, *, steps=200, seed=0):

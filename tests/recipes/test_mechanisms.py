@@ -42,7 +42,8 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "right", "wrong"), [("grpo", 1.5, -0.5), ("dr_grpo", 0.75, -0.25), ("rloo", 1, -1 / 3)]
+    ("name", "right", "wrong"),
+    [("grpo", 1.5, -0.5), ("dr_grpo", 0.75, -0.25), ("rloo", 1, -1 / 3), ("maxrl", 3, -1)],
 )
 def test_each_baseline_has_its_own_advantages(name, right, wrong):
     assert_close(one_group(name, 1)[0].advantage[0, :, 0], [right, wrong, wrong, wrong])

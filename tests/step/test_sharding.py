@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import gfcr_jax as gfcr
+from gfcr_jax import quickstart
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.models import _sharding
 from gfcr_jax.models._sharding import make_layout
@@ -59,6 +60,16 @@ def test_invariant_5_gradients_agree_for_each_kind_of_sharding():
     )
     held = [(row["loaded"], row["kv"], row["pool"]) for row in rows]
     assert held == [(1, 1 / 8, 1), (1 / 8, 1 / 8, 1 / 8), (1 / 4, 1 / 8, 1), (1 / 8, 1 / 8, 1)]
+
+
+@pytest.mark.full
+def test_gradients_agree_with_a_teacher_a_penalty_an_entropy_bonus_and_a_moving_reference(tmp_path):
+    model = gfcr.models.load(quickstart.MODEL)
+    gfcr.models.save(jax.tree.map(lambda weight: 0.9 * weight, model), tmp_path, source=quickstart.MODEL)
+    shared = {"pipeline": "distill", "teacher": str(tmp_path), "objective": "entropy_bonus"}
+    shared |= {"learner.kl_weight": 0.1, "learner.reference_every": 1}
+    shared |= {"sampling.repetition_penalty": 1.2, "sampling.min_p": 0.01}
+    compare_with_one_device(shared, {"mesh.fsdp": 2, "mesh.tensor": 2, "mesh.learner_tensor": 2})
 
 
 @pytest.mark.full

@@ -29,6 +29,9 @@ STEP_KEYS = {
     "sampling.temperature": 0.7,
     "sampling.top_k": 3,
     "sampling.top_p": 0.9,
+    "sampling.min_p": 0.1,
+    "sampling.repetition_penalty": 1.2,
+    "learner.num_iterations": 2,
     "sampling.slots": 5,
     "sampling.kv_bytes": 2e5,
     "sampling.attention": "bucketed",
@@ -66,6 +69,8 @@ ELSEWHERE = {
     "test_learning.py": "data.category_column reasoning.start reasoning.end reasoning.separator "
     "reasoning.step_reward reasoning.has_answer",
     "test_sharding.py": "mesh.data mesh.fsdp mesh.tensor mesh.learner_tensor mesh.rules",
+    "test_run_length.py": "epochs optimizer.schedule learner.reference_every learner.reference_mix",
+    "test_distill.py": "teacher",
     "test_runs.py": "environment",
     "test_trees.py": "tree.interval tree.branches",
     "test_self_evolving.py": "reasoning.hint",

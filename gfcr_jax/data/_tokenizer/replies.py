@@ -28,7 +28,11 @@ def written_turns(
     for at, following in itertools.zip_longest(replies, replies[1:]):
         reply, closing = _reply(tokenizer, tools, chat(at), messages[at])
         if following is None:
-            yield True, reply
+            # A template that ignores `add_generation_prompt` opens another turn, which is no part of this one.
+            asked = [{"role": "user", "content": "?"}]
+            always_opens = tokenizer.render_whole(asked, tools) == tokenizer.render(asked, tools)
+            ending = tokenizer.leading_markup(closing)
+            yield True, reply.removesuffix(closing) + ending if always_opens and ending else reply
             return
         require(following > at + 1, "two assistant messages follow each other. Join them into one.")
         between = after_turn(messages[at + 1 : following])
