@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import itertools
 import json
 import logging
 import os
 import secrets
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,6 +52,10 @@ class Identity:
     checkpoints: dict[str, str] = dataclasses.field(default_factory=dict)
     """Those of other runs that it reads: as "model" the one that it started from, and any teacher's. `model`
     is then the Hugging Face model at the start of that line of runs, which has the tokenizer."""
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What the config named for each of those, and for the chain's other models."""
+    fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Of the chain's other models."""
 
 
 class RunFolder:
@@ -91,6 +97,7 @@ class RunFolder:
         if self._lock:
             self._lock.claim()
             stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(identity)
+            stored["workdir"] = str(self.path)
             with writing(self._identity):
                 write_whole(self._identity, json.dumps(stored, indent=2, default=str) + "\n")
 
@@ -153,7 +160,10 @@ class RunFolder:
             began = stored.get("began") and datetime.datetime.fromisoformat(stored["began"])
             left_out = [int(index) for index in stored.get("left_out", ())]
             read = {"lora": lora, "model_traits": traits, "began": began, "left_out": left_out}
-            read["checkpoints"] = dict(**stored.get("checkpoints", {}))
+            moved = functools.partial(_as_moved, stored.pop("workdir", str(self.path)), str(self.path))
+            read["model"] = moved(stored["model"])
+            for name in ("checkpoints", "sources"):
+                read[name] = {role: moved(path) for role, path in stored.get(name, {}).items()}
             return Identity(**stored | read)
         except UserError:
             raise
@@ -179,6 +189,13 @@ class RunFolder:
             f"{identity.model} has changed since the run in {self.path} began: {changed}. Point config.model "
             "to a folder with the earlier files to resume, or use a new workdir.",
         )
+        for role, before in stored.fingerprints.items():
+            is_same_name = stored.sources.get(role) == identity.sources.get(role)
+            require(
+                not is_same_name or (identity.fingerprints.get(role) or before) == before,
+                f"The weights of {identity.sources.get(role)} have changed since the run in {self.path} last "
+                "read them. Put them back. To go on with the new ones, give them another path.",
+            )
         prompt_keys = (
             "config.data.train and the keys that shape its prompts (others under config.data, "
             "and config.sampling.max_prompt_tokens)"
@@ -216,3 +233,12 @@ class RunFolder:
             not unseen,
             f"The processes do not all see the same {self.path}. Use a shared file system or a gs:// bucket.",
         )
+
+
+def _as_moved(old_workdir: str, workdir: str, path: str) -> str:
+    """Where a folder that the run reads is now, if it is gone and has moved along with the run."""
+    are_local = all(Path(each).is_absolute() for each in (old_workdir, workdir, path))
+    if old_workdir == workdir or not are_local or Path(path).exists():
+        return path
+    beside = Path(workdir, os.path.relpath(path, old_workdir)).resolve()
+    return str(beside) if beside.parent.exists() and (beside.exists() or beside.name == "best") else path

@@ -82,8 +82,10 @@ def _with_its_base(name: str) -> tuple[list[Path], str]:
     folder, _ = run_of(name)
     if not (is_run(name) and (identity := folder.read_identity())):
         return [Path(name)], name
-    needed = [str(folder.path), identity.model, *identity.checkpoints.values()]
-    return [Path(each) for each in needed if os.path.exists(each)], identity.model
+    needed = [Path(each) for each in (str(folder.path), identity.model) if os.path.exists(each)]
+    if identity.lora and (parent := identity.checkpoints.get("model")) and os.path.exists(parent):
+        needed += _with_its_base(parent)[0]
+    return needed, identity.model
 
 
 def _data_names(config: ConfigDict) -> Iterator[tuple[str, str | os.PathLike[str]]]:

@@ -75,14 +75,14 @@ def build_servicer(args: argparse.Namespace) -> "Servicer":
     import jax.numpy as jnp
 
     from gfcr_jax import data, models
-    from gfcr_jax.checkpoint import RunFolder, is_run, load_trained
+    from gfcr_jax.checkpoint import is_run, load_trained, run_of
     from gfcr_jax.data import checked_stop
     from gfcr_jax.engine import DecodeCore, SamplingRule, Sizes, stop_strings
     from gfcr_jax.serving import DriverEngine, Servicer
     from gfcr_jax.step import Target
 
     stop = checked_stop(args.stop, "--stop")
-    identity = RunFolder(args.model).read_identity()
+    identity = run_of(args.model)[0].read_identity()
     require(identity or not args.base_model, f"{args.model} is not a run's workdir. Leave --base-model out.")
     is_moved = args.base_model and not is_run(args.base_model)
     name = (args.base_model if is_moved else identity.model) if identity else args.model

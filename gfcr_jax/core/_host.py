@@ -47,6 +47,8 @@ class Host:
     max_prompt_tokens: int | None = None
     max_new_tokens: int | None = None
     """The run's limits, for a `check` that holds the data against them."""
+    source_weights: Mapping[str, float] | None = None
+    """Each source's share of the draws, up to a factor, if that is not its size."""
     models: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The chain's `models`, each with its `config`. A reward model also has `encode`."""
     errors: list[Exception] = dataclasses.field(default_factory=list)

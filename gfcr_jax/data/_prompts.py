@@ -58,7 +58,10 @@ def load_prompts(
     if template is not None and not callable(template):
         raise UserError(f"template is {template!r}. Give a function from a row to its prompt.")
 
-    format = PromptFormat(tokenizer, system_prompt=system_prompt, chat=chat, tools=tools)
+    is_chosen = template is not None or prompt_column is not None
+    format = PromptFormat(
+        tokenizer, system_prompt=system_prompt, chat=chat, tools=tools, has_chosen_prompts=is_chosen
+    )
     builder = PromptSetBuilder(format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
 
     def entries(part: Source, name: str) -> Iterator[Entry]:

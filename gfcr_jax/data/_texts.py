@@ -9,7 +9,11 @@ from typing import Any
 
 from gfcr_jax.data._open_reasoning import ReasoningReader, Turns
 from gfcr_jax.data._rows.solutions import Solution, find_solution
+from gfcr_jax.data._values import is_empty, to_plain
 from gfcr_jax.errors import require
+
+# TRL's SFT reads these from each row. Here they are the same for the whole run.
+_SETTINGS_IN_ROWS = {"tools": "config.environment", "chat_template_kwargs": "data.chat_template_kwargs"}
 
 
 class RolloutText:
@@ -60,7 +64,15 @@ class RolloutText:
 
         They are in `column`. With none, they are the row's `completion`, or the replies in its `messages`.
         """
-        return find_solution(row, column)
+        solution = find_solution(row, column, keeps_prompt=self._format.has_chosen_prompts)
+        for key, setting in _SETTINGS_IN_ROWS.items() if solution else ():
+            is_blank = is_empty(value := row.get(key)) or to_plain(value) in ({}, "{}", "[]")
+            require(
+                is_blank or (key == "tools" and self._format.tools),
+                f"the row has its own {key!r}, which the model would not get. Remove that column, and give "
+                f"them for all rows in {setting}.",
+            )
+        return solution
 
     def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
         """How many tokens precede the first match of a regular expression in their text."""

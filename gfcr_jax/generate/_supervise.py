@@ -19,17 +19,16 @@ from gfcr_jax.core import (
     Pool,
     Status,
     Transform,
+    chain,
     recorded,
     where_rows,
 )
 from gfcr_jax.errors import UserError, require
+from gfcr_jax.generate._supervised_share import supervised_share
 
 _log = logging.getLogger("gfcr_jax")
-# TRL reads these from each row. Here they are the same for the whole run.
-_SETTINGS_IN_ROWS = {"tools": "config.environment", "chat_template_kwargs": "data.chat_template_kwargs"}
 
 
-@recorded
 def supervise(
     column: str | None = None,
     *,
@@ -44,6 +43,9 @@ def supervise(
     The row becomes a group of one that is ready at once, so no reward, filter or replay store sees it. Its
     tokens are averaged with the batch's others, as the objective averages. Evaluation logs the held-out
     rows' `eval/supervise/loss`.
+
+    Where selectors skip the sampled rows, or filters drop them, the supervised ones would take over. So they
+    are skipped once they fill a fifth more of the recent batches than their share of the draws.
 
     Paper: "Training language models to follow instructions with human feedback",
     https://arxiv.org/abs/2203.02155
@@ -68,6 +70,12 @@ def supervise(
         overlong in ("drop", "error"), f"generate.supervise: overlong is 'drop' or 'error', not {overlong!r}."
     )
 
+    writer = write_solutions(column, weight, every_row, overlong)
+    return writer if every_row else chain(supervised_share(column), writer)
+
+
+@recorded
+def write_solutions(column: str | None, weight: float, every_row: bool, overlong: str) -> Transform:
     def apply(state: tuple, pool: Pool, context: Context) -> tuple[tuple, Pool, Metrics]:
         pool, written, too_long = _with_solutions(
             pool, pool.admitted & pool.fresh.any(axis=1), context, column
@@ -154,16 +162,15 @@ def _check(host: Host, column: str | None, every_row: bool, overlong: str) -> No
     for row in host.all_rows():
         named = f"The row with the prompt {row['prompt']!r:.80}"
         try:
-            lengths.append(len(_encoded(host, row, column)[1]))
+            prompt, ids, _ = _encoded(host, row, column)
+            lengths.append(len(ids))
+            opening = 0 if prompt == row["prompt"] else len(host.data.format.encode(prompt))
+            require(
+                opening <= (host.max_prompt_tokens or math.inf),
+                f"its conversation opens with {opening:,} tokens. Raise sampling.max_prompt_tokens.",
+            )
         except UserError as error:
             raise UserError(f"{named}: {error}") from None
-        for key, setting in _SETTINGS_IN_ROWS.items():
-            is_ignored = key != "tools" or not host.data.format.tools
-            require(
-                not (lengths[-1] and is_ignored and row.get(key) not in (None, "", [], {}, "[]", "{}")),
-                f"{named} has its own {key!r}, which the model would not get. Remove that column, and give "
-                f"them for all rows in {setting}.",
-            )
         require(
             lengths[-1] or not every_row,
             f"{named} has no solution in {where}. The columns are {', '.join(host.data.column_names)}. Name "

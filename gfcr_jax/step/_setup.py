@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -96,10 +96,9 @@ class Setup:
                 f"full response has {longest}. Lower sampling.max_new_tokens or max_prompt_tokens.",
             )
 
-    def load_others(self, names: Iterable[str] | None = None) -> dict[str, FrozenWeights]:
-        """The chain's models, or those named, on the devices."""
-        chosen = self.others if names is None else {name: self.others[name] for name in names}
-        return load_frozen(chosen, self.learner_layout, self.dtype)
+    def load_others(self) -> dict[str, FrozenWeights]:
+        """The chain's models, on the devices."""
+        return load_frozen(self.others, self.learner_layout, self.dtype)
 
     def host(self, prompts: PromptSet, **other_sets: Any) -> Host:
         """The host for these prompts. `other_sets` are `Host`'s `held_out` and `prompt_sets`."""

@@ -37,6 +37,7 @@ class ListRows:
         self._rows, self.column_names = rows, tuple(rows[0])
         self.format = types.SimpleNamespace(
             tools=tools,
+            has_chosen_prompts=False,
             encode=lambda prompt: [3],
             with_text=lambda prompt, text: f"{prompt} {text}",
             with_examples=lambda prompt, examples, separator="": f"{len(examples)} examples, {prompt}",

@@ -17,6 +17,7 @@ from gfcr_jax.errors import require
 from gfcr_jax.recipes import Recipe
 from gfcr_jax.reporting import Change, in_words
 from gfcr_jax.training._job import Job
+from gfcr_jax.training._learning_rate import length_key
 from gfcr_jax.training._method import resolve_recipe
 
 _log = logging.getLogger("gfcr_jax")
@@ -97,6 +98,8 @@ class ConfigRecord:
     def review(self, folder: Any, step: int, *, is_finished: bool, may_change: bool) -> None:
         """Says what changes after `step`, or raises `UserError` if the run must not go on like that."""
         new = [change for change in self.changes if change["from_step"] > step]
+        length = length_key(self.values)
+        beyond = f"past step {step}" if self.values["epochs"] else f"above {step}"
         grave = [change for change in new if _changes_training(change)]
         if is_finished and self.values["steps"] >= step:  # then it did train for as long as is asked
             grave = [change for change in grave if change["key"] != "steps"]
@@ -104,13 +107,13 @@ class ConfigRecord:
             may_change or not grave,
             f"{folder} holds a run with other settings, at step {step}:\n{_listed(grave)}\n"
             "To start a new run, give a new folder with --workdir DIR. To continue this one under the new "
-            f"settings, give --workdir {folder}{' and a higher --config.steps' if is_finished else ''}.",
+            f"settings, give --workdir {folder}{f' and a higher --{length}' if is_finished else ''}.",
         )
         require(
             not (is_finished and grave),
             f"The run in {folder} finished at step {step} with other settings, so its results are not this "
             f"config's:\n{_listed(grave)}\nTo train this config, use a new workdir (--workdir). To continue "
-            f"that run under it, raise config.steps above {step}, and any token_budget.",
+            f"that run under it, raise {length} {beyond}, and any token_budget.",
         )
         if is_finished and new:
             _log.warning(

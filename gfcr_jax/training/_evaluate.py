@@ -6,6 +6,7 @@ import os
 from ml_collections import ConfigDict
 
 from gfcr_jax.checkpoint import load_trained
+from gfcr_jax.core import Transform
 from gfcr_jax.errors import require
 from gfcr_jax.step import Params, Policy, load_policy
 from gfcr_jax.training._evaluator import Evaluator, Results
@@ -29,7 +30,7 @@ def evaluate(
         not shrink that, and a set with any also has `distinct_prompts`.
     """
     require(samples >= 0, f"samples must be 0 or more, not {samples}.")
-    job = Job(config)
+    job = Job(config, others_of=judges)
     job.require_a_reward()
     sets = job.evaluation_sets()
     require(sets, "There is nothing to evaluate. Set config.data.eval (--config.data.eval=FILE).")
@@ -49,6 +50,11 @@ def evaluate(
     }
 
 
+def judges(part: Transform) -> bool:
+    """Whether evaluation runs it. A teacher, for one, need not be there."""
+    return bool(part.verifier or part.in_evaluation)
+
+
 def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Policy, Params]:
     """The job's model, with the weights of a run or a checkpoint if one is given."""
     layout, dtype = job.setup.learner_layout, job.setup.dtype
@@ -56,8 +62,4 @@ def base_or_trained(job: Job, source: str | os.PathLike[str] | None) -> tuple[Po
         policy, params = load_policy(job.model, layout, dtype=dtype, lora=job.lora, seed=job.config.seed)
     else:
         policy, params, _ = load_trained(source, dtype=dtype, base_model=str(job.config.model), layout=layout)
-    # A teacher plays no part in judging.
-    needed = (part for part in job.recipe.chain.parts or () if part.verifier or part.in_evaluation)
-    return policy.replace(
-        others=job.setup.load_others(name for part in needed for name in part.models or ())
-    ), params
+    return policy.replace(others=job.setup.load_others()), params

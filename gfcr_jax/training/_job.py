@@ -5,18 +5,20 @@ import functools
 import logging
 import math
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from gfcr_jax import cluster, data, models
-from gfcr_jax.checkpoint import Identity, open_model, read_profile, traits_of
+from gfcr_jax.checkpoint import Identity, is_run, open_model, read_profile, traits_of
 from gfcr_jax.cluster.agreement import agreed_time
-from gfcr_jax.core import History, Host
+from gfcr_jax.core import History, Host, Transform
 from gfcr_jax.data import content_digest
 from gfcr_jax.errors import require
 from gfcr_jax.step import Algorithm, Application, Lora, Setup, Target, opened
+from gfcr_jax.storage import locate
 from gfcr_jax.training._check_config import check_config
 from gfcr_jax.training._datasets import Datasets
 from gfcr_jax.training._learning_rate import applied_rate, check_schedule
@@ -57,7 +59,7 @@ class Job:
         target: The devices to build for, if not this job's own.
         stand_in: Model sizes to use in place of `config.model`, which is then never read.
         earlier: The run's identity, if it resumes. It keeps its date, and its checkpoints of other runs.
-        with_others: Whether to read the configs of the chain's other models, without which it cannot compile.
+        others_of: Says which transforms' `models` to open. Training needs them all.
 
     Attributes:
         config: Once `training_set` has counted the prompts, its `steps` are those that `epochs` asks for.
@@ -70,23 +72,38 @@ class Job:
         stand_in: models.DecoderConfig | None = None,
         *,
         earlier: Identity | None = None,
-        with_others: bool = True,
+        others_of: Callable[[Transform], Any] = lambda part: True,
     ):
         settings = check_config(config)
-        began, pinned = (earlier.began, earlier.checkpoints) if earlier else (None, {})
+        began = earlier.began if earlier else None
         if target is None:
             cluster.initialize(config.platform, config.devices)
             target, began = Target.local(), agreed_time(began)
         self.config, self.began = config, began
         self.recipe = resolve_recipe(config)
         build_optimizer(config.optimizer)  # for its errors
-        name, asked_for = str(config.model), self.recipe.chain.models or {}
-        self.model = models.StoredModel(name, stand_in) if stand_in else open_model(name, pinned.get("model"))
+        parts = (part for part in self.recipe.chain.parts or () if others_of(part))
+        asked_for = {role: source for part in parts for role, source in (part.models or {}).items()}
+        self.sources: dict[str, str] = {}
+
+        def open_as_before(role: str, source: Any, otherwise: Any) -> Any:
+            if not isinstance(source, str):
+                return opened(role, source)
+            is_path = is_run(source) or Path(source).expanduser().is_dir()
+            self.sources[role] = str(locate(source)) if is_path else source
+            is_same = earlier and earlier.sources.get(role) == self.sources[role]
+            return open_model(
+                source, earlier.checkpoints.get(role) if earlier and is_same else None, otherwise
+            )
+
+        name = str(config.model)
+        self.model = (
+            models.StoredModel(name, stand_in)
+            if stand_in
+            else open_as_before("model", name, models.StoredModel)
+        )
         others = {
-            role: open_model(source, pinned.get(role), models.open_frozen)
-            if isinstance(source, str)
-            else opened(role, source)
-            for role, source in (asked_for.items() if with_others else ())
+            role: open_as_before(role, source, models.open_frozen) for role, source in asked_for.items()
         }
         own, self.driver_devices = divide_devices(target, config)
         # A stand-in has no tokenizer to spell stop strings with.
@@ -163,6 +180,16 @@ class Job:
         content, arguments = self.datasets.training.fingerprint, self.chat_template_kwargs
         return f"{content}+{content_digest(arguments, {}).hex()}" if arguments else content
 
+    @property
+    def _stored(self) -> dict[str, models.StoredModel]:
+        every = {"model": self.model} | self.setup.others
+        return {role: each for role, each in every.items() if isinstance(each, models.StoredModel)}
+
+    @property
+    def checkpoints(self) -> dict[str, str]:
+        """Those of other runs that it reads, by the name of the model in each."""
+        return {role: each.checkpoint for role, each in self._stored.items() if each.checkpoint}
+
     def identity(self, left_out: list[int]) -> Identity:
         return Identity(
             model=self.model.name,
@@ -174,11 +201,9 @@ class Job:
             began=self.began,
             chat_template_kwargs=self.chat_template_kwargs,
             left_out=left_out,
-            checkpoints={
-                role: model.checkpoint
-                for role, model in ({"model": self.model} | self.setup.others).items()
-                if isinstance(model, models.StoredModel) and model.checkpoint
-            },
+            checkpoints=self.checkpoints,
+            sources=self.sources,
+            fingerprints={role: each.fingerprint for role, each in self._stored.items() if role != "model"},
         )
 
     def evaluation_sets(self) -> dict[str, data.PromptSet]:
@@ -194,7 +219,10 @@ class Job:
 
     def host(self, prompts: data.PromptSet) -> Host:
         return self.setup.host(
-            prompts, held_out=self.datasets.held_out_prompts, prompt_sets=self.datasets.readable
+            prompts,
+            held_out=self.datasets.held_out_prompts,
+            prompt_sets=self.datasets.readable,
+            source_weights=self.datasets.weights,
         )
 
     def algorithm(self, prompts: data.PromptSet, warm_start: History | None = None) -> Algorithm:

@@ -73,6 +73,13 @@ def check_schedule(
     if steps_left <= 0:
         return
     total = updates + steps_left * per_step
+    planned = config.steps * per_step
+    require(
+        config.optimizer.schedule == "constant" or total - planned <= _IDLE_SHARE * total,
+        f"optimizer.schedule reaches 0 after {planned} updates ({config.steps} steps of {per_step}), but the "
+        f"run has taken {updates} and would go on to {total}. Put learner.minibatches and num_iterations "
+        "back, or give an optax schedule as the learning rate.",
+    )
     followed = min(total, _MOST_UPDATES) + _LOOK_AHEAD
     rates = _relative_rates(config.optimizer, followed)
     _warn_if_warming_up(rates * warm_up(config.optimizer)(np.arange(followed)), total)
@@ -88,8 +95,13 @@ def check_schedule(
         f"The learning rate's schedule runs out after about {end} updates, but the run takes {total} "
         f"({so_far}{steps_left} steps of {per_step}), so the last {idle} would learn nothing. A schedule "
         f"counts updates, not steps: make it {total} long, give it an end value above 0, or lower "
-        "config.steps.",
+        f"{length_key(config)}.",
     )
+
+
+def length_key(config: Any) -> str:
+    """The key that sets the run's length."""
+    return "config.epochs" if config["epochs"] else "config.steps"
 
 
 def _least_steps(config: ConfigDict) -> int:
@@ -104,7 +116,7 @@ def _warn_if_warming_up(rates: ArrayLike, total: int) -> None:
     if len(after) and 0 < during.max() <= during[-1] < after.max() and jax.process_index() == 0:
         _log.warning(
             "The learning rate is still warming up after the run's %d updates, at %.0f%% of a later one. "
-            "Shorten the warm-up, or raise config.steps.",
+            "Shorten the warm-up, or raise config.steps (or epochs).",
             total,
             100 * during[-1] / after.max(),
         )

@@ -11,7 +11,7 @@ from gfcr_jax.checkpoint import profile_text
 from gfcr_jax.core import History
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.storage import locate, write_whole, writing
-from gfcr_jax.training._evaluate import base_or_trained
+from gfcr_jax.training._evaluate import base_or_trained, judges
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
 
@@ -35,7 +35,7 @@ def profile(
         The number of prompts that were `all_correct`, `mixed`, `all_wrong` and `unscored`.
     """
     require(samples is None or samples >= 1, f"samples must be at least 1, not {samples}.")
-    job = Job(config)
+    job = Job(config, others_of=judges)
     job.require_a_reward()
     target = locate(out)
     require(not target.exists(), f"{out} exists already. Remove it, or name another file.")

@@ -29,7 +29,7 @@ from gfcr_jax.storage import Row, locate, write_whole
 from gfcr_jax.training._config_record import ConfigRecord
 from gfcr_jax.training._evaluator import Evaluator
 from gfcr_jax.training._job import Job
-from gfcr_jax.training._learning_rate import check_schedule, updates_taken
+from gfcr_jax.training._learning_rate import check_schedule, length_key, updates_taken
 from gfcr_jax.training._watch import Watch
 
 _log = logging.getLogger("gfcr_jax")
@@ -91,7 +91,7 @@ class Run:
             bool(saved) == bool(earlier), f"{folder.path} changed while this run started. Start it again."
         )
         require_agreement(
-            model=(identity.model_fingerprint, identity.model_traits, job.lora, identity.checkpoints),
+            model=(identity.model_fingerprint, identity.model_traits, job.lora, identity.fingerprints),
             training_prompts=(job.data_fingerprint, len(prompts.tokens), job.datasets.weights),
             evaluation_sets={name: each.fingerprint for name, each in held_out.items()},
             seed=config.seed,
@@ -217,7 +217,9 @@ class Run:
         self.state, discarded = restore(checkpoint, self.state, spec, self.core, prompts)
         if jax.process_index() == 0:
             finished = (
-                " It is finished; raise config.steps to go on." if self.step >= self.config.steps else ""
+                f" It is finished; raise {length_key(self.config)} to go on."
+                if self.step >= self.config.steps
+                else ""
             )
             _log.info("Found the run in %s at step %d.%s", self.folder.path, self.step, finished)
             if discarded:

@@ -69,6 +69,10 @@ def sample(
     def chosen(name: str, given: Any) -> Any:
         return own.get(name) if given is None else given
 
+    require(
+        "<redacted>" not in (chosen("system_prompt", system_prompt) or "") or system_prompt,
+        "The run's config.json hides a part of its system prompt that looked secret. Give it here.",
+    )
     context = stored.config.max_positions
     tokenizer = data.load_tokenizer(
         stored.name, chat_template_kwargs=chosen("chat_template_kwargs", chat_template_kwargs)

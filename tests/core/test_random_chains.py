@@ -53,7 +53,7 @@ CATALOGUE = [
     *(control.mopps(), control.predict_mixed(features=4), control.keep_breadth(8)),
     *(control.screen_mixed(), control.screen_promising(0.5), filter.best_and_worst()),
     *(filter.mask_replayed_failures(), filter.guard_hints(), filter.guard_thinking("9")),
-    *(generate.supervise(), filter.distill("a/teacher"), filter.mode_advantage("9")),
+    *(*generate.supervise().parts, filter.distill("a/teacher"), filter.mode_advantage("9")),
     filter.decoupled_advantage(filter.reward("math")),
     *(replay.reuse_correct(train_on_reused=True, capacity=40), replay.reuse_members(2, capacity=200)),
     *(replay.reuse_groups(capacity=300), replay.scaffold(capacity=100)),

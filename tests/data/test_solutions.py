@@ -26,9 +26,9 @@ def chat(*texts):
 def trained(tokenizer_folder):
     """A row's whole text, with the trained stretches in square brackets."""
 
-    def trained(row, template=PLAIN, column=None, **options):
-        eos = "<|end|>" if template else "</s>"
-        tokenizer = load_tokenizer(tokenizer_folder(chat_template=template, eos=eos))
+    def trained(row, written=PLAIN, column=None, **options):
+        eos = "<|end|>" if written else "</s>"
+        tokenizer = load_tokenizer(tokenizer_folder(chat_template=written, eos=eos))
         prompts = load_prompts([row], tokenizer, max_prompt_tokens=200, **options)
         solution = RolloutText(prompts.format, tokenizer).solution(prompts.rows([0])[0], column)
         if solution is None:
@@ -50,6 +50,8 @@ def trained(tokenizer_folder):
         {"prompt": "q", "completion": json.dumps(chat("q", "r")[1:])},
         {"messages": chat("q", "r")},
         {"prompt": "q", "messages": chat("q", "r")},
+        {"question": "another", "messages": chat("q", "r")},
+        {"prompt": "q", "completion": "r", "tools": float("nan")},
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}]},
     ],
 )
@@ -92,10 +94,48 @@ def test_reasoning_is_trained_where_the_template_would_cut_it(trained):
     )
 
 
+def test_the_answer_column_is_the_files_own_and_not_the_gold_answer(trained):
+    row = {"question": "q", "answer": "so #### 7", "final": "7"}
+    assert trained(row, None, "answer", answer_column="final") == "<s>q[so #### 7</s>]"
+
+
+def test_a_prompt_that_a_template_wrote_is_kept(trained):
+    def few_shot(row):
+        return [*chat("x", "y"), *row["prompt"]]
+
+    assert trained({"messages": chat("q", "r")}, template=few_shot) == "|u:x$\n|a:y$\n|u:q$\n|a:[r$\n]"
+
+
+def test_a_call_that_the_template_ignores_is_written_out_and_a_weightless_reply_is_not_trained(trained):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]}
+    expected = '|u:q$\n|a:[<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>$\n]'
+    assert trained({"prompt": "q", "completion": [call]}) == expected
+    messages = chat("q", "r", "s", "t")
+    messages[1]["weight"] = 0
+    assert trained({"messages": messages}) == "|u:q$\n|a:r$\n|u:s$\n|a:[t$\n]"
+
+
+def test_a_direct_answer_keeps_its_first_token_and_reasoning_is_never_lost_or_doubled(trained):
+    wraps = TURNS.replace("BODY", "{{ '<think></think>' * (m.role != 'user') }}" + AFTER_REASONING)
+    direct = {"prompt": "q", "completion": "</think>r"}
+    assert trained(direct, wraps + OPENS.replace("TAG", "")) == "|u:q$\n|a:[</think>r$\n]"
+    reasoned = {
+        "prompt": "q",
+        "completion": [{"role": "assistant", "content": "r", "reasoning_content": "why"}],
+    }
+    assert trained(reasoned, DROPS_REASONING) == "|u:q$\n|a:<think>[why\n</think>\n\nr$\n]"
+    with pytest.raises(gfcr.UserError, match="no place for a message's reasoning"):
+        trained(reasoned)
+    with pytest.raises(gfcr.UserError, match="turns thinking off"):
+        trained(reasoned, wraps + OPENS.replace("TAG", "<think></think>"))
+
+
 def test_rows_with_nothing_to_imitate_and_rows_that_are_unclear(trained):
     assert trained({"prompt": "q", "completion": " "}) is None
     assert trained({"messages": chat("q")}) is None
     with pytest.raises(gfcr.UserError, match="'completion' holds a list of 2 solutions"):
         trained({"prompt": "q", "completion": ["r", "s"]})
+    with pytest.raises(gfcr.UserError, match="the role 'function_call'"):
+        trained({"messages": [*chat("q"), {"role": "function_call", "content": "f"}, *chat("s", "t")]})
     with pytest.raises(gfcr.UserError, match="two assistant messages"):
         trained({"prompt": "q", "completion": chat("q", "r")[1:] * 2})

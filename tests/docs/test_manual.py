@@ -29,7 +29,6 @@ def test_a_pages_python_runs(name, stand_in_model, tmp_path, monkeypatch):
     Path("train.jsonl").write_text(
         "".join(f'{{"prompt": "{i} + 1?", "answer": {i + 1}}}\n' for i in range(32))
     )
-    Path("worked.jsonl").write_text('{"prompt": "1 + 1?", "answer": 2, "worked": "2"}\n')
     Path("sums.csv").write_text("Question,Answer\nWhat is 3 + 4?,7\n")
     verl = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": {"split": "train"}}
     rows = [verl | {"prompt": [{"role": "user", "content": f"{i} + {7 - i}?"}]} for i in range(8)]

@@ -12,6 +12,7 @@ from gfcr_jax import models, quickstart
 from gfcr_jax.checkpoint import open_model
 from gfcr_jax.cli import main
 from tests.stages.test_sft import sft_config
+from tests.support import small_config
 
 pytestmark = pytest.mark.slow
 PROMPTS = [row["prompt"] for row in quickstart.problems("eval", 3)]
@@ -80,6 +81,40 @@ def test_a_run_outlives_the_further_training_of_its_parent(tmp_path):
     assert_same_model(full, tmp_path / "exported")
     with pytest.raises(gfcr.UserError, match=r"adapters were trained on .* which is gone"):
         gfcr.export(child, tmp_path / "lost")
+
+
+def test_runs_that_move_together_still_open(tmp_path):
+    stage(quickstart.MODEL, tmp_path / "here" / "parent")
+    stage(tmp_path / "here" / "parent", tmp_path / "here" / "child", rank=2)
+    gfcr.export(tmp_path / "here" / "child", tmp_path / "before")
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    assert_same_model(there / "child", tmp_path / "before")
+    assert stage(there / "parent", there / "child", rank=2, steps=3)[-1]["step"] == 3
+
+
+@pytest.mark.full
+def test_a_teacher_changes_only_when_the_config_says_so_and_a_sweep_reads_one_checkpoint(tmp_path):
+    def teacher_read(teacher, steps):
+        gfcr.train(small_config(pipeline="distill", teacher=str(teacher), steps=steps), tmp_path / "run")
+        return json.loads((tmp_path / "run" / "run.json").read_text())["checkpoints"].get("teacher", "")[-1:]
+
+    def sweep(seeds):
+        config = small_config(model=str(parent), steps=1, data__eval=quickstart.problems("eval", 2))
+        gfcr.compare(config, tmp_path / "sweep", seeds=seeds)
+
+    parent = tmp_path / "parent"
+    stage(quickstart.MODEL, parent)
+    assert teacher_read(parent / "checkpoints" / "2", 1) == "2"
+    sweep([0])
+    stage(quickstart.MODEL, parent, steps=4)
+    with pytest.raises(gfcr.UserError, match="has trained on"):
+        sweep([0, 1])
+    assert teacher_read(parent, 2) == "4"
+    gfcr.export(parent, tmp_path / "folder")
+    teacher_read(tmp_path / "folder", 3)
+    shutil.copy(quickstart.MODEL / "model.safetensors", tmp_path / "folder")
+    with pytest.raises(gfcr.UserError, match="have changed since the run"):
+        teacher_read(tmp_path / "folder", 4)
 
 
 def greedy(model, prompt, count):

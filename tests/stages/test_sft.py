@@ -13,7 +13,7 @@ from gfcr_jax.core import Origin
 from gfcr_jax.testing import ScriptedRun, by_prompt
 from tests.checkpoint.support import assert_same_run
 from tests.data.test_solutions import chat
-from tests.support import small_config
+from tests.support import coin, scripted, small_config
 
 
 def worked(split, count=24):
@@ -183,3 +183,16 @@ def test_an_overlong_solution_is_dropped_and_counted_and_every_other_is_trained_
 def test_mistakes_are_refused_before_the_weights_load(keys, message):
     with pytest.raises(gfcr.UserError, match=message):
         gfcr.build(sft_config(**keys))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("grpo", 0.24), ("greso", 0.2), ("mopps", 0.2)])
+def test_supervised_rows_keep_to_their_share_when_nearly_every_sampled_group_is_flat(name, least):
+    rows = [{"prompt": str(i), "completion": "" if i % 4 else "4 5"} for i in range(256)]
+    recipe = getattr(gfcr.recipes, name)(small_config(reward=scripted)).add(gfcr.generate.supervise())
+    run = ScriptedRun(
+        recipe.chain, outcomes=coin(lambda prompt: 0.02 + 0 * prompt), rows=rows, groups=8, group_size=8
+    )
+    steps = [run.step()[1] for _ in range(96)][32:]
+    assert least <= sum(each["supervise/rows"] for each in steps) / (8 * 64) <= 0.32
+    assert sum(each["groups/closed"] for each in steps) >= 0.65 * 8 * 64

@@ -6,6 +6,7 @@ import pytest
 
 import gfcr_jax as gfcr
 from gfcr_jax import quickstart
+from gfcr_jax.training._learning_rate import check_schedule
 from gfcr_jax.training._method import rate_share
 from tests.checkpoint.support import assert_same_run
 from tests.stages.test_sft import sft_config, worked
@@ -23,6 +24,13 @@ from tests.support import small_config
 def test_a_named_schedule_starts_after_the_warm_up_and_ends_with_the_run(name, shares):
     settings = small_config(optimizer__schedule=name, optimizer__warmup_updates=1).optimizer
     np.testing.assert_allclose(rate_share(settings, 5)(np.arange(5)), shares, atol=1e-4)
+
+
+def test_a_resumed_run_with_fewer_updates_a_step_may_not_outlast_its_named_schedule():
+    config = small_config(optimizer__schedule="linear", steps=8)
+    check_schedule(config, 1, step=3, updates=3)
+    with pytest.raises(gfcr.UserError, match="reaches 0 after 8 updates"):
+        check_schedule(config, 1, step=3, updates=12)
 
 
 @pytest.mark.slow

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gfcr_jax.data._rows.columns import CONVERSATION_NAMES, fold, look_up
+from gfcr_jax.data._rows.reader import ORIGINAL_ANSWER
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, is_empty, to_plain
-from gfcr_jax.errors import UserError
+from gfcr_jax.errors import UserError, require
 
 Message = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Solution(NamedTuple):
@@ -17,18 +19,35 @@ class Solution(NamedTuple):
     """What follows it. The first and the last are the assistant's."""
 
 
-def find_solution(row: Mapping[str, Any], column: str | None) -> Solution | None:
-    """The row's solution, if it has one. With no `column` it is in `completion`, or else in `messages`."""
+def find_solution(row: Mapping[str, Any], column: str | None, *, keeps_prompt: bool) -> Solution | None:
+    """The row's solution, if it has one. With no `column` it is in `completion`, or else in `messages`.
+
+    Args:
+        keeps_prompt: Whether the user chose or wrote the row's prompt, so that nothing may replace it.
+    """
     for name in [column] if column else ("completion", *CONVERSATION_NAMES):
-        keys = [name] if name in row else [key for key in row if fold(key) == fold(name)]
-        value = row[keys[0]] if keys else look_up(row, tuple(name.split(".")))
-        if is_empty(value):
+        if is_empty(value := _cell(row, name)):
             continue
         messages = _as_messages(value, name)
+        for role in (message["role"] for message in messages):
+            require(role in _ROLES, f"a message in {name!r} has the role {role!r}. Use {', '.join(_ROLES)}.")
         if messages[0]["role"] == "assistant" and fold(name) not in CONVERSATION_NAMES:
             return Solution(row["prompt"], _up_to_last_reply(messages))
-        return _from_conversation(row["prompt"], messages)
+        opening = _before_first_reply(messages)
+        if not (rest := _up_to_last_reply(messages[len(opening) :])):
+            return None
+        if keeps_prompt and row["prompt"] != messages[: len(row["prompt"])]:
+            return Solution(row["prompt"], rest[-1:])
+        return Solution(opening, rest)
     return None
+
+
+def _cell(row: Mapping[str, Any], name: str) -> Any:
+    """The column as the file has it. The reader has put the gold answer in the place of `answer`."""
+    if name == "answer" and not is_empty(row.get(ORIGINAL_ANSWER)):
+        return row[ORIGINAL_ANSWER]
+    keys = [name] if name in row else [key for key in row if fold(key) == fold(name)]
+    return row[keys[0]] if keys else look_up(row, tuple(name.split(".")))
 
 
 def _as_messages(value: Any, column: str) -> list[Message]:
@@ -45,18 +64,6 @@ def _one_text(value: Any) -> str | None:
     if isinstance(value, list | tuple) and len(value) > 1:
         raise UserError(f"the prompt holds a list of {len(value)} solutions. Give each a row of its own.")
     return as_answer(value)
-
-
-def _from_conversation(prompt: Prompt, messages: list[Message]) -> Solution | None:
-    opening = _before_first_reply(messages)
-    rest = _up_to_last_reply(messages[len(opening) :])
-    if not rest:
-        return None
-    if not isinstance(prompt, str):
-        return Solution(_before_first_reply(prompt), rest)
-    # Many data sets repeat the first message as `prompt`. Any other text came from a template.
-    is_copy = any(message["content"].strip() == prompt.strip() for message in opening)
-    return Solution(opening if is_copy else prompt, rest)
 
 
 def _before_first_reply(messages: list[Message]) -> list[Message]:

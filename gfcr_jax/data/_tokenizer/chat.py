@@ -30,6 +30,7 @@ class PromptFormat:
     """A tokenizer with a data set's system prompt and tools. Every `PromptSet` has one, as `format`.
 
     A `prompt` here is a row's own: text or a list of messages, without the system prompt and the tools.
+    `has_chosen_prompts` says that the user's template or prompt column gave them.
     """
 
     def __init__(
@@ -39,8 +40,9 @@ class PromptFormat:
         system_prompt: str | None = None,
         chat: str = "auto",
         tools: Sequence[Schema] = (),
+        has_chosen_prompts: bool = False,
     ):
-        self.tokenizer = tokenizer
+        self.tokenizer, self.has_chosen_prompts = tokenizer, has_chosen_prompts
         self.tools: tuple[Schema, ...] = tuple(map(_checked_schema, tools or ()))
         self._system_prompt = system_prompt
         self._wraps_text = chat == "auto" and tokenizer.has_chat_template

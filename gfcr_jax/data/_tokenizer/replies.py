@@ -1,11 +1,13 @@
 """Writes the replies of a given conversation as the model would have to sample them."""
 
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 
 from gfcr_jax.data._tokenizer.tokenizer import SLOT, Schema, Tokenizer
 from gfcr_jax.data._tokenizer.turns import Message
+from gfcr_jax.data._values import parse_nested, to_json_value, to_plain
 from gfcr_jax.errors import require
 
 
@@ -27,19 +29,20 @@ def written_turns(
     replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     for at, following in itertools.zip_longest(replies, replies[1:]):
         reply, closing = _reply(tokenizer, tools, chat(at), messages[at])
+        is_trained = messages[at].get("weight") != 0  # as in OpenAI's files
         if following is None:
-            # A template that ignores `add_generation_prompt` opens another turn, which is no part of this one.
+            # A template that ignores `add_generation_prompt` opens another turn, which is not trained.
             asked = [{"role": "user", "content": "?"}]
             always_opens = tokenizer.render_whole(asked, tools) == tokenizer.render(asked, tools)
             ending = tokenizer.leading_markup(closing)
-            yield True, reply.removesuffix(closing) + ending if always_opens and ending else reply
+            yield is_trained, reply.removesuffix(closing) + ending if always_opens and ending else reply
             return
         require(following > at + 1, "two assistant messages follow each other. Join them into one.")
         between = after_turn(messages[at + 1 : following])
         # Some templates end a whole conversation with more than they put after a turn.
         shared = os.path.commonprefix([closing, between])  # noqa: RUF071
-        shared = shared if shared == closing else tokenizer.leading_markup(shared) or shared
-        yield True, reply.removesuffix(closing) + shared if reply.endswith(closing) else reply
+        shared = shared if shared == closing else tokenizer.leading_markup(shared)
+        yield is_trained, reply.removesuffix(closing) + shared if reply.endswith(closing) else reply
         yield False, between.removeprefix(shared)
 
 
@@ -52,21 +55,57 @@ def _reply(
     _, closing = tokenizer.around_reply([*earlier_turns, {"role": "assistant", "content": SLOT}], tools)
     if is_begun:
         return message["content"] + closing, closing
+    content, reasoning = message["content"], message.get("reasoning_content") or message.get("thinking") or ""
     asked, whole = tokenizer.render(earlier, tools), tokenizer.render_whole([*earlier, message], tools)
-    reply = whole.removeprefix(asked)
-    if whole.startswith(asked) and _letters(message["content"]) in _letters(reply):
+    reply, calls = (
+        whole.removeprefix(asked),
+        [call.get("function", call) for call in to_plain(message.get("tool_calls", []))],
+    )
+    without_calls = [*earlier, {key: value for key, value in message.items() if key != "tool_calls"}]
+    writes_calls = bool(calls) and whole != tokenizer.render_whole(without_calls, tools)
+    # A reply that opens by ending its reasoning stays as it is, since its first token is a choice of mode.
+    is_rewritten = content.startswith("</think>") or any(
+        _letters(text) not in _letters(reply) for text in (content, reasoning)
+    )
+    if whole.startswith(asked) and not is_rewritten and writes_calls == bool(calls):
         return reply, closing
-    # The template drops the reasoning, or opens the turn in another way when it samples.
     require(
-        not message.get("tool_calls"),
+        not writes_calls,
         "the model's chat template does not write a tool call where the model would. Put the call in the "
         "message's content, as the model writes it.",
     )
-    reasoning = message.get("reasoning_content") or message.get("thinking")
-    text = f"<think>\n{reasoning}\n</think>\n\n{message['content']}" if reasoning else message["content"]
+    parts = _verbatim(tokenizer, asked, content, reasoning), *map(_as_call, calls)
+    return "\n".join(filter(None, parts)) + closing, closing
+
+
+def _verbatim(tokenizer: Tokenizer, asked: str, content: str, reasoning: str) -> str:
+    """A reply that the template would cut, or would open in another way than when the model samples."""
+    require(
+        not reasoning or "think>" in tokenizer.template_source,
+        "the model's chat template has no place for a message's reasoning. Move it to the content.",
+    )
+    text = f"<think>\n{reasoning}\n</think>\n\n{content}" if reasoning else content
+    before, closes, after = text.lstrip().removeprefix("<think>").partition("</think>")
+    if closes and asked.rstrip().endswith("</think>"):
+        require(
+            not before.strip(),
+            "the solution has reasoning, but the chat template turns thinking off. Change "
+            "data.chat_template_kwargs, or remove the reasoning.",
+        )
+        return after.lstrip()
     if asked.rstrip().endswith("<think>"):
-        text = text.lstrip().removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"
-    return text + closing, closing
+        return before.lstrip() + closes + after if closes else f"</think>\n\n{text}"
+    return text
+
+
+def _as_call(call: Message) -> str:
+    """A call in the form that `PromptFormat` asks for when the template has none."""
+    arguments = call.get("arguments", {})
+    written = {
+        "name": call.get("name"),
+        "arguments": parse_nested(arguments) if isinstance(arguments, str) else arguments,
+    }
+    return f"<tool_call>\n{json.dumps(written, ensure_ascii=False, default=to_json_value)}\n</tool_call>"
 
 
 def _letters(text: str) -> str:

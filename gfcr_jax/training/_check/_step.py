@@ -214,7 +214,7 @@ def check_plan(config: ConfigDict, hardware: Hardware, model: models.DecoderConf
     devices = hardware.devices or config.devices
     target = Target.planned(hardware.platform, devices) if devices else None
     if target and model:
-        job = Job(config, target, model, with_others=False)
+        job = Job(config, target, model, others_of=lambda part: False)
         # The shortest prompts, so that nothing is refused that the real ones might pass.
         prompts: Any = StandInPrompts(config.check.prompts, 1, job.tokenizer)
         job.algorithm(prompts).close()

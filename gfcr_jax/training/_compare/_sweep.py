@@ -126,6 +126,14 @@ class _Entry:
                 jax.process_count() == 1, "A comparison runs in one process. Start it without a launcher."
             )
             require(config.data.eval is not None, "Runs are compared by held-out accuracy, so set data.eval.")
+            job.require_a_reward()
+            for role, checkpoint in job.checkpoints.items():
+                first = fingerprints.setdefault(f"checkpoint of {job.sources[role]}", checkpoint)
+                require(
+                    first == checkpoint,
+                    f"{job.sources[role]} has trained on, so this run would read {checkpoint} where another "
+                    f"read {first}. Name the checkpoint that the stored runs read, or use a new workdir.",
+                )
             if not earlier:
                 if with_data:
                     job.algorithm(job.training_set(job.datasets.leaked())).close()
