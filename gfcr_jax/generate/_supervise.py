@@ -29,6 +29,7 @@ from gfcr_jax.generate._supervised_share import supervised_share
 _log = logging.getLogger("gfcr_jax")
 
 
+@recorded
 def supervise(
     column: str | None = None,
     *,

@@ -17,6 +17,12 @@ PROMPTS = [[3, 4, 5], [1, 0, 0, 2, 9, 8, 0, 6, 5]]
 
 
 class SumOfLogprobs:
+    def values_for(self, batch, state):
+        return {}
+
+    def next_state(self, batch):
+        return {}
+
     def loss(self, batch, **options):
         return (batch.mask * batch.logprobs).sum(), {}
 

@@ -15,6 +15,7 @@ import gfcr_jax as gfcr
 from gfcr_jax.cli._config_file import loaded_config
 from gfcr_jax.errors import UserError
 from gfcr_jax.step._collector import Collector
+from gfcr_jax.step._learner import Extras
 from gfcr_jax.step._policy import split_model
 from gfcr_jax.step._program import Program, Sampler
 from gfcr_jax.training._driver_step import DriverStep
@@ -29,9 +30,15 @@ class Shrinker:
 
     optimizer = gfcr.Transform(name="no_optimizer")
 
-    def learn(self, params, opt_state, policy, batch, prompts, version):
+    def first_extras(self, params, dtype):
+        return Extras()
+
+    def with_due_reference(self, extras, params, step, has_ended):
+        return extras
+
+    def learn(self, params, opt_state, policy, batch, prompts, version, extras):
         report = {f"batch/{name}": getattr(batch, name) for name in BATCH}
-        return jax.tree.map(lambda weight: 0.97 * weight, params), opt_state, report | {"updates": 1}
+        return jax.tree.map(lambda weight: 0.97 * weight, params), opt_state, report | {"updates": 1}, extras
 
 
 def april_in_a_loop():
