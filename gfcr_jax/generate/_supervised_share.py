@@ -39,7 +39,8 @@ def supervised_share(column: str | None) -> Transform:
         assert candidates is not None
 
         def look_up(wanted: np.ndarray, prompt_id: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return wanted & has_solution(host).take(prompt_id, mode="clip"), wanted * share_of_draws(host)
+            share = host.keep("supervise/share", lambda: share_of_draws(host))
+            return wanted & has_solution(host).take(prompt_id, mode="clip"), wanted * share
 
         wanted = candidates.allowed & (candidates.prompt_id < context.spec.data_prompts)
         like = jnp.zeros(len(wanted), jnp.int32), jnp.zeros(len(wanted))

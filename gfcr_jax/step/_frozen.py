@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 
@@ -16,6 +15,7 @@ from gfcr_jax.data import vocabulary_of
 from gfcr_jax.errors import UserError, describe, require
 from gfcr_jax.models import Decoder, DecoderConfig, Layout, StoredClassifier, StoredModel, open_frozen, place
 from gfcr_jax.step._forward import PackedForward, Tables
+from gfcr_jax.step._policy import sharded_copy
 
 Source = Decoder | StoredModel
 
@@ -37,16 +37,9 @@ def opened(name: str, source: Any) -> Source:
 
 
 def load_frozen(models: Mapping[str, Source], layout: Layout, dtype: DTypeLike) -> dict[str, FrozenWeights]:
-    def into_shards(name: str, tensor: Any) -> jax.Array:
-        return place(np.asarray(tensor).astype(dtype, copy=False), layout.weight_sharding(name, tensor.shape))
-
     def load(model: Source) -> FrozenWeights:
-        if isinstance(model, Decoder):
-            return FrozenWeights(
-                jax.tree.map_with_path(lambda at, w: into_shards(jax.tree_util.keystr(at), w), model)
-            )
         head = place(model.head(), layout.sharding()) if isinstance(model, StoredClassifier) else None
-        return FrozenWeights(model.load(into_shards), head)
+        return FrozenWeights(sharded_copy(model, layout, dtype), head)
 
     return {name: load(model) for name, model in models.items()}
 

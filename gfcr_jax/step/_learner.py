@@ -109,8 +109,11 @@ class Learner:
             (reference, _), tokens = self._scores(model, batch, prompts, computed)
             forward_tokens += tokens
 
-        def update(carry: tuple, minibatch: tuple) -> tuple[tuple, tuple]:
-            columns, moving, *tables = minibatch
+        rows = batch.replace(next_id=None, failed=None)
+        dealt = jax.tree.map(self._deal, (rows, moving, mask, computed, start, reference))
+
+        def update(carry: tuple, minibatch: jax.Array) -> tuple[tuple, tuple]:
+            columns, moving, *tables = jax.tree.map(lambda column: column[minibatch], dealt)
             part = map_rows(lambda _, column: column, batch, columns)
             gradients, loss, scores, metrics, own_state = self.gradients(
                 carry[0], policy, part, prompts, *tables, own_state=carry[2]
@@ -135,15 +138,9 @@ class Learner:
                 metrics["learning_rate"] = Mean.of(rate.value, where=wanted & finite & (rate.count > 0))
             return carry, (scores if start is None else None, metrics)
 
-        rows = batch.replace(next_id=None, failed=None)
-        dealt = jax.tree.map(self._deal, (rows, moving, mask, computed, start, reference))
-
-        def next_update(carry: tuple, index: jax.Array) -> tuple[tuple, tuple]:
-            return update(carry, jax.tree.map(lambda column: column[index], dealt))
-
         turns = jnp.tile(jnp.arange(self.minibatches), self.num_iterations)
         first = params, opt_state, extras.objective
-        (params, opt_state, own_state), (scores, metrics) = jax.lax.scan(next_update, first, turns)
+        (params, opt_state, own_state), (scores, metrics) = jax.lax.scan(update, first, turns)
         metrics = jax.tree.map(lambda per_update: per_update.sum(axis=0), metrics)
         if start is not None or reference is not None:
             metrics["microbatches/forward_tokens"] = forward_tokens

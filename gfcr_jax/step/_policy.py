@@ -44,22 +44,27 @@ class Lora:
     targets: list[str] | None
 
 
+def sharded_copy(
+    model: models.Decoder | models.StoredModel, layout: Layout, dtype: DTypeLike | None = None
+) -> models.Decoder:
+    """A new copy of the model in the layout's shards. Each tensor is cast to any `dtype` on the host."""
+
+    def into_shards(name: str, tensor: np.ndarray) -> jax.Array:
+        if dtype is not None:
+            tensor = tensor.astype(dtype, copy=False)
+        return place(tensor, layout.weight_sharding(name, tensor.shape))
+
+    if isinstance(model, models.StoredModel):
+        return model.load(into_shards)
+    return jax.tree.map_with_path(lambda path, w: into_shards(jax.tree_util.keystr(path), np.array(w)), model)
+
+
 def load_policy(
     model: models.Decoder | models.StoredModel, layout: Layout = ONE_DEVICE, **options: Any
 ) -> tuple[Policy, Params]:
     """`split_model` of a new copy of the model, in the layout's shards."""
-
-    def into_shards(name: str, tensor: np.ndarray) -> jax.Array:
-        if options.get("lora"):  # frozen, so the devices need never hold it in float32
-            tensor = tensor.astype(options["dtype"], copy=False)
-        return place(tensor, layout.weight_sharding(name, tensor.shape))
-
-    if isinstance(model, models.StoredModel):
-        copy = model.load(into_shards)
-    else:
-        copy = jax.tree.map_with_path(
-            lambda path, w: into_shards(jax.tree_util.keystr(path), np.array(w)), model
-        )
+    # Under LoRA it is frozen, so the devices need never hold it in float32.
+    copy = sharded_copy(model, layout, options["dtype"] if options.get("lora") else None)
     policy, params = split_model(copy, **options)
     if options.get("lora"):  # the adapters were made here, on one device
         params = jax.tree.map(lambda weight: place(np.asarray(weight), layout.sharding()), params)
@@ -68,9 +73,7 @@ def load_policy(
 
 def load_fixed_policy(model: models.StoredModel, layout: Layout, dtype: DTypeLike) -> Policy:
     """A policy with no trainable weights, to sample from."""
-    graph, weights = nnx.split(
-        model.load(lambda name, w: place(w.astype(dtype, copy=False), layout.weight_sharding(name, w.shape)))
-    )
+    graph, weights = nnx.split(sharded_copy(model, layout, dtype))
     return Policy(nnx.to_pure_dict(weights), None, graph, dtype)
 
 

@@ -85,13 +85,13 @@ def sample(
         chat=chosen("chat", chat) or "auto",
         overlong="error",
     )
+    longest = int(np.diff(asked.offsets).max())
     if max_new_tokens is None:
-        room = context - int(np.diff(asked.offsets).max())
-        max_new_tokens = min(own.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, room)
+        max_new_tokens = min(own.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, context - longest)
     settings = Settings(
         groups=min(len(asked), _MOST_SLOTS),
         group_size=1,
-        max_prompt_tokens=int(np.diff(asked.offsets).max()),
+        max_prompt_tokens=longest,
         max_new_tokens=max_new_tokens,
         top_k=top_k,
         top_p=top_p,
