@@ -62,6 +62,7 @@ def default_config() -> ConfigDict:
             "chat": "auto",
             "chat_template_kwargs": anything(),
             "overlong": "drop",
+            "image_options": anything(),
         },
         "batch": {"groups": 8, "group_size": 8, "max_groups": placeholder(int)},
         "sampling": {
