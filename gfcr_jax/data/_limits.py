@@ -11,6 +11,7 @@ MAX_ROW_CHARACTERS = 2**26
 MAX_ROW_VALUES = 2**23
 MAX_COLUMNS = 2**14
 MAX_DEPTH = 100
+MAX_IMAGE_PIXELS = 2**26  # 8,192 each way
 # For a cell that holds a list as Python prints it. Python's parser takes hundreds of bytes for a value.
 MAX_LITERAL_CHARACTERS = 2**20
 # A compressed file may grow to whichever of these is more. A fixed size would either refuse large data

@@ -1,4 +1,4 @@
-"""Finds images, audio and video in a row. The models read only text, so such rows are refused."""
+"""Finds images, audio and video in a row, so that a model never goes without them unnoticed."""
 
 import base64
 import functools
@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gfcr_jax.errors import UserError
+
+AN_IMAGE = "an image"
 _KINDS = {
     "an image": "image|img|picture|photo|figure|diagram|screenshot|pixel_value",
     "audio": "audio|speech|sound|wav|waveform",
@@ -62,6 +65,15 @@ def media_in_cell(name: str, value: Any, depth: int = 0) -> str | None:
         inner = name if name in _FILE_COLUMNS else ""
         return next(filter(None, (media_in_cell(inner, item, depth + 2) for item in items)), None)
     return kind_of_object(value)
+
+
+def refuse_media(column: str, kind: str | None) -> None:
+    """Raises UserError if `media_in_cell` found something in the column."""
+    if kind:
+        raise UserError(
+            f"the column {column!r:.80} holds more than text: {kind}, which the model would not get. "
+            f"Leave out such rows, or remove the {kind.split()[-1]} if the text is enough to solve them."
+        )
 
 
 def media_in_message(message: Mapping[str, Any]) -> str | None:
@@ -140,12 +152,14 @@ def _is_signal(values: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _is_reference(text: str) -> bool:
-    if _REFERENCE.match(text) or _kind_of_file(text):
-        return True
+    return bool(_REFERENCE.match(text) or _kind_of_file(text) or kind_of_base64(text))
+
+
+def kind_of_base64(text: str) -> str | None:
     try:
-        return bool(_kind_of_bytes(base64.b64decode(text[:16], validate=True)))
+        return _kind_of_bytes(base64.b64decode(text[:16], validate=True))
     except ValueError:
-        return False
+        return None
 
 
 def _kind_of_file(text: str) -> str | None:

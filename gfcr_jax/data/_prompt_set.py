@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gfcr_jax.data._digest import content_digest
+from gfcr_jax.data._images.cells import is_image_column
+from gfcr_jax.data._images.marks import marks_in
+from gfcr_jax.data._images.store import ImageStore
 from gfcr_jax.data._rows.reader import ORIGINAL_ANSWER
 from gfcr_jax.data._tokenizer.chat import PromptFormat
 from gfcr_jax.data._values import Prompt
@@ -28,6 +31,7 @@ class PromptSet:
     column_names: tuple[str, ...]  # `prompt`, `answer`, then the others
     fingerprint: str  # of the kept rows' content and order, whatever file or format held them
     format: PromptFormat  # how these prompts became tokens, and how further turns do
+    images: ImageStore | None  # what the ids from FIRST_IMAGE_TOKEN up stand for; None if there are none
     sources: Mapping[str, int]  # how many prompts each gave, in the order of their ids
     summary: str  # a line for each file, for the user
     num_read: int
@@ -75,6 +79,9 @@ class PromptSet:
             raise IndexError(f"prompt {index} is outside a set of {len(self)}")
         stored = pickle.loads(self._pickled_rows[self._row_offsets[index] : self._row_offsets[index + 1]])
         stored.setdefault(ORIGINAL_ANSWER, stored["answer"])  # a column may mix text with numbers
+        if self.images is not None:
+            for column in filter(is_image_column, self.column_names):
+                stored[column] = self.images.files.references(stored.get(column))
         return {column: stored.get(column) for column in self.column_names}
 
 
@@ -120,8 +127,14 @@ class _File:
     def __init__(self, name: str):
         self.name = name
         self.read = self.kept = 0
+        self.has_overlong_images = False
         self.shortest_overlong = float("inf")
         self.overlong, self.duplicates, self.conflicts, self.unanswered = (_Tally() for _ in range(4))
+
+    @property
+    def how_to_fit(self) -> str:
+        smaller = ", or give images fewer tokens with data.image_options" if self.has_overlong_images else ""
+        return f"Raise sampling.max_prompt_tokens{smaller}"
 
 
 class PromptSetBuilder:
@@ -151,7 +164,7 @@ class PromptSetBuilder:
         if not file.kept and file.overlong.count:
             raise UserError(
                 f"{name}: every prompt is over the limit of {self._limit:,} tokens; the shortest has "
-                f"{file.shortest_overlong:,}. Raise sampling.max_prompt_tokens."
+                f"{file.shortest_overlong:,}. {file.how_to_fit}."
             )
         require(file.kept, f"{name}: every row repeats one of an earlier source. Leave this one out.")
         self._sources[source] = self._sources.get(source, 0) + file.kept
@@ -183,14 +196,18 @@ class PromptSetBuilder:
                 "Use characters that it knows, or remove the row."
             )
         if len(ids) > self._limit:
+            self._file.has_overlong_images |= self._format.images is not None and bool(marks_in(entry.shown))
             if not self._drop_overlong:
                 raise UserError(
                     f"{self._file.name}, {entry.place}: the prompt is {len(ids):,} tokens, over the limit of "
-                    f"{self._limit:,}. Raise sampling.max_prompt_tokens, or shorten or remove the row."
+                    f"{self._limit:,}. {self._file.how_to_fit}, or shorten or remove the row."
                 )
             self._file.overlong.add(entry.place)
             self._file.shortest_overlong = min(self._file.shortest_overlong, len(ids))
             return
+        if (images := self._format.images) is not None:
+            images.add(marks := marks_in(entry.shown))
+            ids = images.numbered(ids, marks)
         self._file.kept += 1
         self._tokens.extend(ids)
         self._offsets.append(len(self._tokens))
@@ -208,6 +225,7 @@ class PromptSetBuilder:
             column_names=tuple(self._columns),
             fingerprint=self._fingerprint.hexdigest(),
             format=self._format,
+            images=self._format.images or None,
             sources=self._sources,
             summary="\n".join(map(self._summary, self._files)),
             num_read=sum(file.read for file in self._files),

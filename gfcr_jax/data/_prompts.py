@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from gfcr_jax.data._images.marks import MARK, texts_of, without_marks
 from gfcr_jax.data._prompt_set import Entry, PromptSet, PromptSetBuilder
 from gfcr_jax.data._readers.named_sources import listed_sources, named_sources
 from gfcr_jax.data._readers.sources import Source, source_name
@@ -65,10 +66,16 @@ def load_prompts(
     builder = PromptSetBuilder(format, max_prompt_tokens, overlong == "drop", duplicates == "drop")
 
     def entries(part: Source, name: str) -> Iterator[Entry]:
-        for place, row in PlacedRows(part, prompt_column, answer_column, encoding=encoding):
+        files = None if format.images is None else format.images.files
+        rows = PlacedRows(part, prompt_column, answer_column, encoding=encoding, images=files)
+        for place, row in rows:
             try:
                 if template is not None:
-                    row["prompt"] = _apply_template(template, row)
+                    made, where = _apply_template(template, row), f"{name}, {place}"
+                    row["prompt"] = (
+                        rows.images.templated(made, row["prompt"], where) if rows.images else as_prompt(made)
+                    )
+                _check_places_of_images(row["prompt"], tokenizer)
                 entry = builder.admit(place, format.shown(row["prompt"]), row)
             except UserError as error:
                 raise UserError(f"{name}, {place}: {error}") from error.__cause__
@@ -91,7 +98,7 @@ def _check_choice(option: str, value: str, choices: tuple[str, str]) -> None:
     require(value in choices, f"{option} is {value!r}. Set it to {choices[0]!r} or {choices[1]!r}.")
 
 
-def _apply_template(template: Callable[[dict[str, Any]], Prompt], row: dict[str, Any]) -> Prompt:
+def _apply_template(template: Callable[[dict[str, Any]], Prompt], row: dict[str, Any]) -> Any:
     try:
         prompt = template(dict(row))
     except UserError:
@@ -103,7 +110,26 @@ def _apply_template(template: Callable[[dict[str, Any]], Prompt], row: dict[str,
         ) from error
     if is_missing(prompt):
         raise UserError(f"the prompt template returned {prompt!r}. Return text or a list of messages.")
-    return as_prompt(prompt)
+    return prompt
+
+
+def _check_places_of_images(prompt: Prompt, tokenizer: Tokenizer) -> None:
+    if tokenizer.image_processor is None:
+        return
+    placeholder = tokenizer.image_processor.placeholder
+    require(
+        not any(placeholder in text for text in texts_of(prompt)),
+        f"the prompt's text has {placeholder}, the model's own placeholder, with no image for it. Remove it, "
+        "or write <image> and give the image in an `images` column.",
+    )
+    require(
+        not (
+            isinstance(prompt, str)
+            and MARK.match(prompt)
+            and tokenizer.is_rendered_chat(without_marks(prompt, ""))
+        ),
+        "the prompt is already in the model's chat format, so write <image> in it where each image goes.",
+    )
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

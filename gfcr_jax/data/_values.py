@@ -72,11 +72,15 @@ def _parse_literal(text: str) -> Any:
         return None
 
 
+def is_chat_as_text(text: str) -> bool:
+    return bool(_CHAT_AS_TEXT.match(text))
+
+
 def as_prompt(value: Any) -> Prompt:
     """Returns text, or a list of messages that each have a text `role` and `content`."""
     value = to_plain(value)
     if isinstance(value, str):
-        if not _CHAT_AS_TEXT.match(value):
+        if not is_chat_as_text(value):
             return _checked_text(value)
         value = parse_nested(value)
         if value is None:

@@ -14,7 +14,7 @@ from gfcr_jax.data._readers.record import Record
 from gfcr_jax.errors import UserError, require
 
 # `os.path`, because Path drops the "./" that marks a local name, and raises for a name that is too long.
-# ruff: noqa: PTH110, PTH111, PTH112
+# ruff: noqa: PTH110, PTH111, PTH112, PTH113
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +29,12 @@ _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|[ct]sv|parquet|pq|xlsx?|arrow|tx
 def source_name(source: Source) -> str:
     """What messages call the source."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+
+
+def source_folder(source: Source) -> Path:
+    """What the paths in the source's rows are relative to."""
+    name = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
+    return Path(name).parent if os.path.isfile(name) else Path(name if os.path.isdir(name) else "")
 
 
 def names_a_source(text: Any) -> bool:
@@ -71,7 +77,7 @@ def _read_object(rows: Any, name: str) -> Iterator[Record]:
         rows = _default_split(rows, name)
     if hasattr(rows, "with_format"):  # a data set that is formatted for torch or NumPy yields arrays
         has_transform = getattr(rows, "format", {}).get("type") == "custom"  # a reset would remove it too
-        rows = rows if has_transform else rows.with_format(None)
+        rows = rows if has_transform else _with_undecoded_images(rows.with_format(None))
     elif hasattr(rows, "iterrows"):  # iterating over a pandas frame would give its column names as prompts
         rows = rows.to_dict("records")
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
@@ -81,6 +87,15 @@ def _read_object(rows: Any, name: str) -> Iterator[Record]:
         )
     for number, row in enumerate(rows, 1):
         yield Record(f"row {number}", row)
+
+
+def _with_undecoded_images(copy: Any) -> Any:
+    """Has a copy of a data set give its images' bytes, which are far smaller than their pixels."""
+    for feature in (getattr(getattr(copy, "info", None), "features", None) or {}).values():
+        item = getattr(feature, "feature", feature)  # of a list
+        if type(item).__name__ == "Image":
+            item.decode = False
+    return copy
 
 
 def _default_split(splits: Mapping[str, Any], name: str) -> Any:

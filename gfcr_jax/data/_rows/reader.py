@@ -9,11 +9,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from gfcr_jax.data._images.cells import ImageCells, with_image_parts, with_parts_as_text
+from gfcr_jax.data._images.files import ImageFiles
+from gfcr_jax.data._images.marks import BLANK
 from gfcr_jax.data._limits import TOO_DEEP, check_row
-from gfcr_jax.data._media import media_in_cell
+from gfcr_jax.data._media import media_in_cell, refuse_media
 from gfcr_jax.data._readers.named_sources import listed_sources
 from gfcr_jax.data._readers.record import Record
-from gfcr_jax.data._readers.sources import Source, read_source, source_name
+from gfcr_jax.data._readers.sources import Source, read_source, source_folder, source_name
 from gfcr_jax.data._rows.code_header import task_beside_header
 from gfcr_jax.data._rows.columns import CONVERSATION_NAMES, ColumnFinder, Path, fold, look_up
 from gfcr_jax.data._values import Prompt, as_answer, as_prompt, exact_number, is_empty, is_missing
@@ -39,6 +42,8 @@ def read_rows(
 ) -> Iterator[dict[str, Any]]:
     """Yields each row with a `prompt`, an `answer`, and its other columns unchanged.
 
+    A prompt with images is messages that hold them as parts, as `gfcr.sample` and `load_prompts` take them.
+
     >>> next(read_rows([{"Question": "6 x 7?", "Target": 42}]))
     {'prompt': '6 x 7?', 'answer': '42', 'Question': '6 x 7?', 'Target': 42}
 
@@ -53,9 +58,12 @@ def read_rows(
     Raises:
         UserError: The source is missing, broken or ambiguous.
     """
+    files = ImageFiles()
     for part in listed_sources(source):
-        for _, row in PlacedRows(part, prompt_column, answer_column, require_prompt, encoding=encoding):
-            yield row
+        for _, row in PlacedRows(
+            part, prompt_column, answer_column, require_prompt, encoding=encoding, images=files
+        ):
+            yield with_image_parts(row, files)
 
 
 class _BrokenLaterRow(Exception):
@@ -85,7 +93,8 @@ def _lost_backslash(row: dict[str, Any]) -> bool:
 class PlacedRows:
     """Like `read_rows` for one source, with each row's place in it, such as "line 7". Iterate over it once.
 
-    The `completion_column` is never taken for the answer, though its name may be a usual one.
+    The `completion_column` is never taken for the answer, though its name may be a usual one. Images go into
+    `images` and leave marks in the row. Without it they are refused.
     """
 
     def __init__(
@@ -96,7 +105,9 @@ class PlacedRows:
         require_prompt: bool = True,
         completion_column: str = "completion",
         encoding: str | None = None,
+        images: ImageFiles | None = None,
     ):
+        self.images = None if images is None else ImageCells(images, source_folder(source))
         self._completion = fold(completion_column)
         self._prompts = ColumnFinder("prompt", prompt_column, self._read_ahead_until)
         self._answers = ColumnFinder("answer", answer_column, self._read_ahead_until, self._completion)
@@ -116,7 +127,7 @@ class PlacedRows:
                 continue
             where = f"{name}, {record.place}"
             try:
-                row = self._read(record)
+                row = self._read(record, where)
             except _BrokenLaterRow as error:
                 raise UserError(str(error)) from None
             except UserError as error:
@@ -187,11 +198,18 @@ class PlacedRows:
             for number, (row, exact_row) in enumerate(zip(record.value[tables[0]], exact, strict=True), 1)
         ]
 
-    def _read(self, record: Record) -> dict[str, Any]:
-        columns = _columns_of(record)
-        if self._require_prompt:  # Rows that are only scored never reach a model, so they may hold media.
-            _refuse_media(columns)
+    def _read(self, record: Record, where: str) -> dict[str, Any]:
+        columns, place_images = _columns_of(record), None
+        if not self._require_prompt:  # Rows that are only scored never reach a model, so they may hold media.
+            columns = {name: with_parts_as_text(value, lambda _: BLANK) for name, value in columns.items()}
+        elif self.images:
+            columns, place_images = self.images.read(columns, where)
+        else:
+            for column, value in columns.items():
+                refuse_media(column, media_in_cell(column, value))
         prompt_path, prompt = self._find_prompt(columns)
+        if place_images and prompt:
+            prompt = place_images(prompt)
         prompt_column = prompt_path[0] if prompt_path else None
         answer_path = self._answers.find(columns, taken=prompt_column)
         answer = _read_answer(record, columns, answer_path)
@@ -238,15 +256,6 @@ class PlacedRows:
         if isinstance(prompt, str) and not self._prompts.requested:
             prompt = as_prompt(prompt + _rest_of_question(fold(path[0]), columns))
         return path, prompt
-
-
-def _refuse_media(columns: dict[str, Any]) -> None:
-    for column, value in columns.items():
-        if kind := media_in_cell(column, value):
-            raise UserError(
-                f"the column {column!r:.80} holds more than text: {kind}, which the model would not get. "
-                f"Leave out such rows, or remove the {kind.split()[-1]} if the text is enough to solve them."
-            )
 
 
 def _rest_of_question(prompt_column: str, columns: dict[str, Any]) -> str:

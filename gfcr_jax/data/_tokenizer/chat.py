@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from gfcr_jax.data._images.marks import marks_in
+from gfcr_jax.data._images.store import ImageStore
 from gfcr_jax.data._tokenizer.replies import written_turns
 from gfcr_jax.data._tokenizer.tokenizer import SLOT, Schema, Tokenizer
 from gfcr_jax.data._tokenizer.turns import BREAK, Message, TurnReader
@@ -30,7 +32,8 @@ class PromptFormat:
     """A tokenizer with a data set's system prompt and tools. Every `PromptSet` has one, as `format`.
 
     A `prompt` here is a row's own: text or a list of messages, without the system prompt and the tools.
-    `has_chosen_prompts` says that the user's template or prompt column gave them.
+    `has_chosen_prompts` says that the user's template or prompt column gave them. If the model reads
+    images, `images` holds those that the prompts' marks stand for.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class PromptFormat:
     ):
         self.tokenizer, self.has_chosen_prompts = tokenizer, has_chosen_prompts
         self.tools: tuple[Schema, ...] = tuple(map(_checked_schema, tools or ()))
+        self.images = ImageStore(tokenizer.image_processor) if tokenizer.image_processor else None
         self._system_prompt = system_prompt
         self._wraps_text = chat == "auto" and tokenizer.has_chat_template
         self._template_tools = self.tools if self.tools and self._template_shows_tools() else ()
@@ -51,7 +55,8 @@ class PromptFormat:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Returns the ids that `load_prompts` stores for a row with this prompt."""
-        return self.encode_shown([self.shown(prompt)])[0]
+        (ids,) = self.encode_shown([self.shown(prompt)])
+        return ids if self.images is None else self.images.numbered(ids, marks_in(prompt))
 
     def is_chat(self, prompt: Prompt) -> bool:
         """Whether the prompt goes through the chat template, or is its output already."""
@@ -119,6 +124,11 @@ class PromptFormat:
     def turns(self, prompt: Prompt, messages: Sequence[Message]) -> list[tuple[bool, list[int]]]:
         """Returns the messages as turns `(by_model, ids)` that follow the prompt and end with an EOS."""
         tokenizer, shown = self.tokenizer, self.shown(prompt)
+        require(
+            self.images is None or not marks_in(list(messages)),
+            "the solution shows an image after the model's first reply, but only a prompt can have images. "
+            "Give the turns up to the last image as `prompt`, and the rest as `completion`.",
+        )
         if isinstance(shown, str):
             require(
                 len(messages) == 1,
@@ -197,8 +207,10 @@ class PromptFormat:
         return [{**first, "content": _paragraphs(described, first["content"])}, *rest]
 
     def encode_shown(self, shown: Sequence[Prompt]) -> list[list[int]]:
-        """Tokenises a batch of results of `shown`."""
-        return self.tokenizer.encode_prompts(shown, self._template_tools)
+        """Tokenises a batch of results of `shown`. An image's tokens are still the model's placeholder."""
+        if self.images is None:
+            return self.tokenizer.encode_prompts(shown, self._template_tools)
+        return self.tokenizer.encode_edited(shown, self._template_tools, self.images.expanded)
 
     def _as_messages(self, prompt: Prompt) -> list[Message]:
         if not isinstance(prompt, str):

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from gfcr_jax.data._images.processors import IMAGE_MODELS, ImageProcessor, image_processor
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.mirror import mirrored
 
@@ -16,8 +17,10 @@ _SENTENCEPIECE_FAMILY = re.compile(r"(code_?)?llama|gemma|mi[sx]tral|phi3", re.I
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "additional_chat_templates/*.jinja")
 
 
-def load_backend(name_or_folder: str | os.PathLike[str]) -> tuple[Any, list[int]]:
-    """Returns transformers' tokenizer, and every EOS id that the model's files declare."""
+def load_backend(
+    name_or_folder: str | os.PathLike[str], image_options: Any
+) -> tuple[Any, list[int], ImageProcessor | None]:
+    """Returns transformers' tokenizer, every EOS id that the files declare, and the image processor."""
     name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (Path would drop a leading "./")
     source = str(mirrored(name, _FILES)) if name.startswith("gs://") else name
     if not Path(source).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -29,7 +32,12 @@ def load_backend(name_or_folder: str | os.PathLike[str]) -> tuple[Any, list[int]
         is_generic = _is_described_by_its_files(source, config)
         loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
         backend = loader.from_pretrained(source, trust_remote_code=False)
-        configs = [_read_json(source, "generation_config.json"), config, config.get("text_config") or {}]
+        configs = [_read_json(source, "generation_config.json"), config]
+        # SmolVLM's text config is that of the model that it began as, whose EOS now pads.
+        if config.get("model_type") not in ("idefics3", "smolvlm"):
+            configs.append(config.get("text_config") or {})
+        if config.get("model_type") in IMAGE_MODELS:
+            backend.chat_template = _processors_template(source) or backend.chat_template
     except Exception as error:  # missing, gated and damaged files each raise a type of their own
         raise UserError(
             f"{name}: cannot load the tokenizer ({str(error).strip()}). Check the name, or that the folder "
@@ -45,7 +53,15 @@ def load_backend(name_or_folder: str | os.PathLike[str]) -> tuple[Any, list[int]
     declared = [backend.eos_token_id, *(each.get("eos_token_id") for each in configs)]
     eos_ids = [i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
     require(eos_ids, f"{name}: no end-of-sequence token is declared. Set eos_token_id in config.json.")
-    return backend, eos_ids
+    return backend, eos_ids, image_processor(source, config, backend, image_options)
+
+
+def _processors_template(name: str) -> str | None:
+    """An image model's tokenizer may have no chat template, or one that knows nothing of images."""
+    if template := _read_json(name, "chat_template.json").get("chat_template"):
+        return template
+    is_the_tokenizers_too = _find(name, "chat_template.jinja")
+    return None if is_the_tokenizers_too else _read_json(name, "processor_config.json").get("chat_template")
 
 
 def _is_described_by_its_files(name: str, config: dict[str, Any]) -> bool:
@@ -75,6 +91,11 @@ def _import_transformers() -> Any:
 
 def _read_json(name: str, filename: str) -> dict[str, Any]:
     """Returns one of the model's JSON files, or {} when it has no such file."""
+    path = _find(name, filename)
+    return json.loads(path.read_bytes()) if path else {}
+
+
+def _find(name: str, filename: str) -> Path | None:
     path = Path(name, filename)
     if not Path(name).is_dir():
         import huggingface_hub
@@ -82,5 +103,5 @@ def _read_json(name: str, filename: str) -> dict[str, Any]:
         try:
             path = Path(huggingface_hub.hf_hub_download(name, filename))
         except huggingface_hub.errors.EntryNotFoundError:
-            return {}
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+            return None
+    return path if path.is_file() else None

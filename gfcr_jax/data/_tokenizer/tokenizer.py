@@ -4,9 +4,11 @@ import datetime
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gfcr_jax.data._images.processors import ImageProcessor
+from gfcr_jax.data._images.store import FIRST_IMAGE_TOKEN
 from gfcr_jax.data._tokenizer.files import load_backend
 from gfcr_jax.data._tokenizer.prefill import prefilled
 from gfcr_jax.data._tokenizer.template_settings import TemplateSettings
@@ -40,9 +42,13 @@ class Tokenizer:
         has_chat_template: Whether prompts may be lists of messages.
         template_source: The text of the chat template, or of all of them if there are several.
         vocab_size: The number of tokens, added ones included. A model's embedding may have more rows.
+        image_processor: None if the model reads only text.
     """
 
-    def __init__(self, backend: Any, eos_ids: Iterable[int], settings: TemplateSettings):
+    def __init__(
+        self, backend: Any, eos_ids: Iterable[int], settings: TemplateSettings, images: ImageProcessor | None
+    ):
+        self.image_processor = images
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(eos_ids))
         self.has_chat_template: bool = bool(backend.chat_template)
         templates = backend.chat_template or ""
@@ -61,9 +67,15 @@ class Tokenizer:
         A string gets one BOS if the tokenizer adds one, and a chat gets what its template writes. No EOS is
         appended. A chat that ends in an assistant message is continued; any other opens the assistant's turn.
         """
+        return self.encode_edited(prompts, tools, str)
+
+    def encode_edited(
+        self, prompts: Sequence[Prompt], tools: Sequence[Schema], edit: Callable[[str], str]
+    ) -> list[list[int]]:
+        """Like `encode_prompts`, with `edit` applied to each text after the chat template."""
         if not prompts:
             return []
-        texts = [prompt if isinstance(prompt, str) else self.render(prompt, tools) for prompt in prompts]
+        texts = [edit(each if isinstance(each, str) else self.render(each, tools)) for each in prompts]
         try:
             encoded = self._backend(
                 texts, add_special_tokens=False, return_attention_mask=False, verbose=False
@@ -88,7 +100,10 @@ class Tokenizer:
             ) from None
 
     def decode(self, sequences: Iterable[Iterable[int]]) -> list[str]:
-        """Returns each sequence's text without control tokens. Paired tags such as `<think>` stay."""
+        """Returns each sequence's text without control tokens. Paired tags such as `<think>` stay.
+
+        Each of an image's tokens shows as the model's placeholder.
+        """
         return [self.spell(i for i in map(int, ids) if i not in self._control_ids) for ids in sequences]
 
     def decode_turn(self, ids: Iterable[int]) -> str:
@@ -102,9 +117,10 @@ class Tokenizer:
 
     def spell(self, ids: Iterable[int]) -> str:
         """Returns the text of the ids, control tokens and all."""
-        return self._backend.decode(
-            list(map(int, ids)), skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
+        known = list(map(int, ids))
+        if images := self.image_processor:
+            known = [images.placeholder_id if token >= FIRST_IMAGE_TOKEN else token for token in known]
+        return self._backend.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Like `encode`, but without the space that SentencePiece puts at the start of a text."""
@@ -193,7 +209,8 @@ class Tokenizer:
                 "the prompt is a list of messages, but the model's tokenizer has no chat template. "
                 "Use an instruction-tuned model, or make the prompts plain text."
             )
-        try:
+
+        def template(messages: list[dict[str, Any]]) -> str:
             return self._backend.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
@@ -201,6 +218,10 @@ class Tokenizer:
                 add_generation_prompt=opens_turn,
                 **self._settings.arguments(list(tools) or None),
             )
+
+        try:
+            images = self.image_processor
+            return images.render(messages, template) if images else template(messages)
         except Exception as error:  # a template is a program, and can fail in any way
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
@@ -256,6 +277,7 @@ def load_tokenizer(
     *,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     now: datetime.datetime | None = None,
+    image_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
     """Loads the tokenizer of a Hugging Face model name or folder. No code from the model is run.
 
@@ -264,6 +286,8 @@ def load_tokenizer(
         chat_template_kwargs: Given to the chat template whenever it is rendered, such as Qwen3's
             `{"enable_thinking": False}`. A name that the template never reads is refused.
         now: The moment that the template's `strftime_now` sees. By default, that of this call.
+        image_options: For the image processor of a model that reads images, such as SmolVLM's
+            `{"do_image_splitting": False}` or Qwen's `{"max_pixels": 200704}`.
     """
-    backend, eos_ids = load_backend(name_or_folder)
-    return Tokenizer(backend, eos_ids, TemplateSettings(backend, chat_template_kwargs, now))
+    backend, eos_ids, images = load_backend(name_or_folder, image_options)
+    return Tokenizer(backend, eos_ids, TemplateSettings(backend, chat_template_kwargs, now), images)

@@ -1,0 +1,175 @@
+"""Finds the images in a row's columns and messages, and leaves marks in their place."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gfcr_jax.data._images.files import ImageFiles, image_path
+from gfcr_jax.data._images.marks import (
+    BLANK,
+    as_parts,
+    count_blanks,
+    edited,
+    marks_in,
+    with_images,
+    without_marks,
+)
+from gfcr_jax.data._media import AN_IMAGE, kind_named, kind_of_object, media_in_cell, refuse_media
+from gfcr_jax.data._rows.columns import CONVERSATION_NAMES, fold
+from gfcr_jax.data._values import Prompt, as_prompt, is_chat_as_text, is_missing, parse_nested, to_plain
+from gfcr_jax.errors import UserError, require
+
+_IMAGE_KEYS = ("image", "path", "url", "image_url", "bytes", "base64")  # of a message's part
+
+
+def is_image_column(name: Any) -> bool:
+    return isinstance(name, str) and fold(name) in ("image", "images")
+
+
+class ImageCells:
+    """Reads the images of one source's rows into `files`.
+
+    Args:
+        folder: What the source's paths are relative to.
+    """
+
+    def __init__(self, files: ImageFiles, folder: Path):
+        self._files, self._folder = files, folder
+        self._has_met_images = False
+
+    def read(
+        self, columns: dict[str, Any], row: str
+    ) -> tuple[dict[str, Any], Callable[[Prompt], Prompt] | None]:
+        """Returns the columns with no image left in them, and what puts the image column's in a prompt."""
+        read, others = dict(columns), dict(columns)
+        marks: list[str] = []
+        has_image_parts = False
+        for name, value in columns.items():
+            if is_image_column(name) and self._holds_images(name, value):
+                found = [self._files.add(each, self._folder, row) for each in listed_images(value)]
+                require(marks in ([], found), "the columns `image` and `images` differ. Remove one of them.")
+                marks, references = found, list(map(self._files.reference, found))
+                read[name] = references if is_list_of_images(name, value) else references[0]
+                del others[name]
+            elif (chat := self._marked(value, row)) is not value:
+                read[name] = others[name] = chat
+                has_image_parts = True
+        has_images = bool(marks) or has_image_parts
+        _refuse_other_media(others, has_images)
+        # In data that has no images, "<image>" is only text.
+        self._has_met_images = self._has_met_images or has_images
+        if not self._has_met_images and not any(
+            is_image_column(n) and not listed_images(read[n]) for n in read
+        ):
+            return read, None
+        for name, value in read.items():  # a solution's prompt may come from here
+            if has_images and fold(name) in CONVERSATION_NAMES and _as_chat(value):
+                read[name] = with_images(as_prompt(value), marks)
+        return read, lambda prompt: with_images(prompt, marks)
+
+    def templated(self, made: Any, original: Prompt, row: str) -> Prompt:
+        """What a template made of a prompt. If it placed none of the images, they come first."""
+        marked, marks = self._marked(made, row), marks_in(original)
+        prompt = as_prompt(marked)
+        if count_blanks(prompt) and (marks or marked is not made):
+            return with_images(edited(prompt, lambda text: without_marks(text, "")), marks)
+        return with_images(prompt, marks) if marks and not marks_in(prompt) else prompt
+
+    def _holds_images(self, name: str, value: Any) -> bool:
+        """A column of this name may also hold a caption, or the name of a container."""
+        if media_in_cell(name, value) == AN_IMAGE:
+            return True
+        return any(isinstance(each, str) and image_path(each, self._folder) for each in listed_images(value))
+
+    def _marked(self, value: Any, row: str) -> Any:
+        return with_parts_as_text(value, lambda image: self._files.add(image, self._folder, row))
+
+
+def is_list_of_images(name: str, value: Any) -> bool:
+    return fold(name) == "images" or isinstance(_parsed(value), list | tuple)
+
+
+def listed_images(value: Any) -> list[Any]:
+    """The filled items of an image column's cell."""
+    value = _parsed(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    return [
+        item
+        for item in items
+        if not all(map(is_missing, item.values() if isinstance(item, Mapping) else [item]))
+    ]
+
+
+def _parsed(value: Any) -> Any:
+    if isinstance(value, str) and (nested := parse_nested(value)) is not None:
+        return nested
+    return to_plain(value)
+
+
+def _as_chat(value: Any) -> list[Any] | None:
+    value = parse_nested(value) if isinstance(value, str) and is_chat_as_text(value) else to_plain(value)
+    is_chat = isinstance(value, list | tuple) and all(
+        isinstance(each, Mapping) and ("role" in each or "from" in each) for each in value
+    )
+    return list(value) if is_chat else None
+
+
+def with_parts_as_text(value: Any, name: Callable[[Any], str]) -> Any:
+    """Messages in which each image part is the text `name(image)`, or a blank. Any other value, itself."""
+    if isinstance(value, str) and "image" not in value:
+        return value
+    chat, has_images = _as_chat(value) or [], False
+    for at, message in enumerate(chat):
+        parts = to_plain(message.get("content"))
+        if isinstance(parts, list | tuple) and any(map(_is_image_part, parts)):
+            written = [_as_text_part(part, name) if _is_image_part(part) else part for part in parts]
+            chat[at], has_images = {**message, "content": written}, True
+    return chat if has_images else value
+
+
+def _is_image_part(part: Any) -> bool:
+    if not isinstance(part, Mapping):
+        return kind_of_object(part) == AN_IMAGE
+    return kind_named(str(part.get("type") or "image" * (part.get("image") is not None))) == AN_IMAGE
+
+
+def _as_text_part(part: Any, name: Callable[[Any], str]) -> dict[str, str]:
+    # Arrow gives every part every key, so empty ones are ignored.
+    held = listed_images([part.get(key) for key in _IMAGE_KEYS]) if isinstance(part, Mapping) else [part]
+    return {"type": "text", "text": name(held[0]) if held else BLANK}
+
+
+def _refuse_other_media(columns: dict[str, Any], has_images: bool) -> None:
+    for name, value in columns.items():
+        kind = media_in_cell(name, value)
+        if kind != AN_IMAGE:
+            refuse_media(name, kind)
+            continue
+        # Beside the image itself, its file's name or its URL is a note. `image_2` is another image.
+        is_note = has_images and not re.search(r"\d$", name) and not media_in_cell("note", value, depth=1)
+        if not is_note:
+            raise UserError(
+                f"the column {name!r:.80} holds an image, which the model would not get. Put a row's images "
+                "in a column `image` or `images`, or remove this one."
+            )
+
+
+def with_image_parts(row: dict[str, Any], files: ImageFiles) -> dict[str, Any]:
+    """The row with its marks as parts of messages, which hold their images and so need no `files`."""
+
+    def content(text: str) -> Any:
+        if not any(mark in files for mark in marks_in(text)):
+            return text
+        return as_parts(text, lambda mark: {"type": "image", "image": files.reference(mark)})
+
+    prompt = row["prompt"]
+    if not prompt or not any(mark in files for mark in marks_in(prompt)):
+        return row
+    chats = {
+        name: as_prompt(value)
+        for name, value in row.items()
+        if fold(name) in CONVERSATION_NAMES and _as_chat(value)
+    }
+    chats["prompt"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return row | {name: edited(chat, content) for name, chat in chats.items()}
