@@ -3,6 +3,7 @@
 from gfcr_jax.control._breadth import keep_breadth
 from gfcr_jax.control._buckets import retire_solved, success_buckets
 from gfcr_jax.control._category_bandit import category_bandit
+from gfcr_jax.control._draw_by_variance import draw_by_variance
 from gfcr_jax.control._drop_flat import drop_flat
 from gfcr_jax.control._early_exit import stop_at_answer, stop_repetition, stop_when
 from gfcr_jax.control._greso import greso
@@ -17,6 +18,7 @@ from gfcr_jax.control._variance import drop_low_variance, variance_bank
 
 __all__ = [
     "category_bandit",
+    "draw_by_variance",
     "drop_flat",
     "drop_low_variance",
     "greso",

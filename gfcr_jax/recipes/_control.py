@@ -38,6 +38,15 @@ def mopps(config: ConfigDict) -> Recipe:
     return grpo(config).add(control.mopps(), control.keep_breadth())
 
 
+def mmr1(config: ConfigDict) -> Recipe:
+    """GRPO with half of each batch drawn in proportion to the variance of each prompt's outcomes.
+
+    Paper: "MMR1: Enhancing Multimodal Reasoning with Variance-Aware Sampling and Open Resources",
+    https://arxiv.org/abs/2509.21268
+    """
+    return grpo(config).add(control.draw_by_variance())
+
+
 def speed_rl(config: ConfigDict) -> Recipe:
     """Samples a third of each group, and the rest only if that has both a right and a wrong answer.
 

@@ -51,6 +51,7 @@ CATALOGUE = [
     *(filter.imitate_correct(), replay.retry_with_hint(retries=2), replay.retrieve_skills(capacity=8)),
     replay.propose_tasks(lambda seed, reply, rng: seed | {"prompt": f"new {rng.integers(99)}"}, capacity=4),
     *(control.mopps(), control.predict_mixed(features=4), control.keep_breadth(8)),
+    control.draw_by_variance(),
     *(control.screen_mixed(), control.screen_promising(0.5), filter.best_and_worst()),
     *(filter.mask_replayed_failures(), filter.guard_hints(), filter.guard_thinking("9")),
     *(*generate.supervise().parts, filter.distill("a/teacher"), filter.mode_advantage("9")),

@@ -23,6 +23,7 @@ MECHANISMS = {
     "gfcr": ("reuse_groups/groups", 0),
     "speed_rl": ("groups/dropped/screen_mixed", 0),
     "mopps": ("prompts/skipped", 0),
+    "mmr1": ("draw_by_variance/recalled", 0),
     "dots": ("predict_mixed/probed_tokens", 0),
     "vcrl": ("variance_bank/recalled", 0),
     "sec": ("category_bandit/largest_share", 0.35),

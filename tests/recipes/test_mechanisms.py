@@ -111,6 +111,14 @@ def test_vade_counts_a_prompts_results_and_returns_to_the_informative_one():
     assert np.mean([run.step()[0].prompt_id == 3 for _ in range(60)]) > 0.6
 
 
+def test_mmr1_draws_half_of_a_batch_from_the_prompts_that_vary_and_samples_nothing_more():
+    run = recipe_run("mmr1", outcomes=first(0, 1, 4, 2, 0, 4, 0, 4), prompts=8, groups=4, group_size=4)
+    for batch, metrics in [run.step() for _ in range(8)][4:]:
+        assert sorted(batch.prompt_id[batch.recalled]) == [1, 3]
+        assert_close(metrics["draw_by_variance/variance"], (3 / 16 + 1 / 4) / 2)
+        assert metrics["rollouts/generated"] == 16
+
+
 def test_vcrl_replaces_flat_groups_with_the_prompts_that_varied():
     run = recipe_run("vcrl", outcomes=lambda pool, step: (step == 1) & (jnp.arange(4) < 2), group_size=4)
     (varied, _), (batch, metrics) = run.step(), run.step()
