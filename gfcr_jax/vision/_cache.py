@@ -47,3 +47,9 @@ class FeatureCache:
             counts = self._encoded, self._found
             self._encoded = self._found = 0
             return counts
+
+    def close(self) -> None:
+        """Lets go of all features. JAX's own caches keep this object alive after a run has ended."""
+        with self._lock:
+            self._entries.clear()
+            self.used_bytes = 0

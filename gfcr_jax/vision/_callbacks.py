@@ -1,6 +1,7 @@
 """The three callbacks by which the step reaches the image store and the cache."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,6 +17,10 @@ from gfcr_jax.vision._patches import as_patches
 from gfcr_jax.vision._sizes import choose_sizes
 
 NO_PIECE = -1
+
+# JAX copies a callback's arguments, and leaves those of 100 KiB or more to the threads that also run CPU
+# devices. If every device were waiting for such a copy, no thread would be left to make it.
+_CPU_ARGUMENT_BYTES = 96 * 1024
 
 
 class ImageHost:
@@ -43,18 +48,32 @@ class ImageHost:
         """
         # Every result travels as a vector: under shard_map, JAX cannot lower mixed ranks for a TPU.
         vectors = [jax.ShapeDtypeStruct((math.prod(each.shape),), each.dtype) for each in like]
+        shapes = [arg.shape for arg in args]
 
-        def guarded(*arrays: jax.Array) -> tuple[list[np.ndarray], np.ndarray]:
+        def guarded(*in_parts: list[jax.Array]) -> tuple[list[np.ndarray], np.ndarray]:
             try:
-                results = zip(function(*map(np.asarray, arrays)), vectors, strict=True)
+                arrays = map(_joined, in_parts, shapes)
+                results = zip(function(*arrays), vectors, strict=True)
                 flat = [np.asarray(value, each.dtype).reshape(each.shape) for value, each in results]
                 return flat, np.zeros(1, np.int32)
             except Exception as error:
                 self.cache.errors.append(error)
                 return [np.zeros(each.shape, each.dtype) for each in vectors], np.ones(1, np.int32)
 
-        flat, failures = self.callback(guarded, (vectors, jax.ShapeDtypeStruct((1,), jnp.int32)), *args)
+        run = functools.partial(self.callback, guarded, (vectors, jax.ShapeDtypeStruct((1,), jnp.int32)))
+        flat, failures = jax.lax.platform_dependent(
+            cpu=lambda: run(*map(_small_parts, args)), default=lambda: run(*([arg.ravel()] for arg in args))
+        )
         return [vector.reshape(each.shape) for vector, each in zip(flat, like, strict=True)], failures[0] > 0
+
+
+def _small_parts(array: jax.Array) -> list[jax.Array]:
+    step = _CPU_ARGUMENT_BYTES // array.dtype.itemsize
+    return jnp.split(array.ravel(), list(range(step, array.size, step)))
+
+
+def _joined(parts: list[jax.Array], shape: tuple[int, ...]) -> np.ndarray:
+    return np.concatenate([np.asarray(part) for part in parts]).reshape(shape)
 
 
 @dataclasses.dataclass(frozen=True)

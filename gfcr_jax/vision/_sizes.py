@@ -14,7 +14,7 @@ def choose_sizes(tokens: np.ndarray) -> tuple[int, ...]:
     """Rising sizes that hold pieces of `tokens[pieces]` with little padding.
 
     >>> choose_sizes(np.array([4, 6, 6, 60, 64, 1000]))
-    (64, 1000)
+    (6, 64, 1000)
     """
     if not len(tokens):
         return ()

@@ -106,6 +106,8 @@ def test_the_least_recently_used_go_first():
     cache.put("c", np.zeros(10, np.uint8))
     cache.put("too large", np.zeros(21, np.uint8))
     assert [key for key in ("a", "b", "c", "too large") if cache.get(key) is not None] == ["a", "c"]
+    cache.close()
+    assert (cache.get("a"), cache.used_bytes) == (None, 0)
 
 
 @pytest.mark.parametrize("method", ["pixels", "key"])
@@ -175,10 +177,14 @@ def test_small_images_do_not_pay_for_the_largest():
     assert choose_sizes(np.array([63, 64, 64])) == (64,)
 
 
-def on_each_device(devices):
+def on_each_device(devices, function=vision.Images.features):
     whole, own = PartitionSpec(), PartitionSpec("data")
     shard = functools.partial(jax.shard_map, in_specs=(whole, whole, own), out_specs=own, check_vma=False)
-    return jax.jit(shard(vision.Images.features, mesh=Mesh(devices, ("data",))))
+    return jax.jit(shard(function, mesh=Mesh(devices, ("data",))))
+
+
+def echo(images, tower, values):
+    return images.host.call(lambda values: [values], [jax.typeof(values)], values)[0][0]
 
 
 def check_four_devices():
@@ -194,6 +200,11 @@ def check_four_devices():
             found = np.asarray(features(bench.images, bench.tower, tokens)).astype(np.float32)
             np.testing.assert_array_equal(found, bench.expected(tokens))
     assert (bench.cache.errors, bench.cache.take_counts()) == ([], (0, 8))
+
+    # This would hang if every device waited for JAX to copy a large argument.
+    large, through_host = np.arange(2**21, dtype=np.int32).reshape(8, -1), on_each_device(jax.devices(), echo)
+    for _ in range(10):
+        np.testing.assert_array_equal(through_host(bench.images, None, large), large)
 
     # JAX lowers a callback only for a platform that is here.
     def stand_in(function, like, *args):
@@ -211,4 +222,4 @@ def check_four_devices():
 @pytest.mark.slow
 def test_each_device_passes_its_own_tokens():
     script = "from tests.vision.test_images import check_four_devices; check_four_devices()"
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True, timeout=120)
