@@ -1,39 +1,12 @@
 """The sizes and options of a decoder."""
 
 import dataclasses
+from collections.abc import Collection
 
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.models._rope import RopeScaling
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Family:
-    """What all models of one family share. The defaults are Llama's."""
-
-    architecture: str  # the class that loads it in transformers
-    activation: str = "silu"
-    qkv_bias: bool = False
-    qk_norm: bool = False  # each head's query and key are normalised before RoPE
-    output_norms: bool = False  # the outputs of attention and the MLP are normalised too
-    norm_offset: float = 0.0  # a norm multiplies by `norm_offset + scale`
-    scaled_embedding: bool = False  # embeddings are multiplied by sqrt(hidden_size)
-
-
-# Keyed by `model_type` in config.json.
-FAMILIES = {
-    "llama": Family(architecture="LlamaForCausalLM"),
-    "mistral": Family(architecture="MistralForCausalLM"),
-    "qwen2": Family(architecture="Qwen2ForCausalLM", qkv_bias=True),
-    "qwen3": Family(architecture="Qwen3ForCausalLM", qk_norm=True),
-    "gemma3_text": Family(
-        architecture="Gemma3ForCausalLM",
-        activation="gelu_pytorch_tanh",
-        qk_norm=True,
-        output_norms=True,
-        norm_offset=1.0,
-        scaled_embedding=True,
-    ),
-}
+from gfcr_jax.models._families import FAMILIES, Family
+from gfcr_jax.models._rope import Rope, RopeScaling
+from gfcr_jax.vision import TowerConfig
 
 # Our name for each size, and its key in config.json.
 SIZE_KEYS = {
@@ -49,12 +22,41 @@ SIZE_KEYS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaConfig:
+    """The layers that have a Gated DeltaNet in place of attention, and its sizes."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int = 4
+
+    def __post_init__(self) -> None:
+        require(
+            self.value_heads % self.key_heads == 0,
+            f"linear_num_value_heads ({self.value_heads}) must be a multiple of linear_num_key_heads "
+            f"({self.key_heads}).",
+        )
+
+    @property
+    def channels(self) -> int:
+        """A token's queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def matrix_size(self) -> int:
+        """The numbers in a layer's state, for one sequence."""
+        return self.value_heads * self.key_size * self.value_size
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """Everything about a `Decoder` but its weights. With only the sizes given, it is a plain Llama."""
 
     vocab_size: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # of each expert, if it has any
     num_layers: int
     num_heads: int
     num_kv_heads: int
@@ -71,6 +73,19 @@ class DecoderConfig:
     query_scalar: int | None = None  # scores are divided by its square root; None means head_size
     attention_bias: bool = False  # on all four attention projections
     mlp_bias: bool = False
+    rotary_share: float = 1.0  # of each head's features, the first
+    unrotated_layers: tuple[int, ...] = ()
+    mrope_section: tuple[int, ...] = ()  # the frequencies that follow an image's time, height and width
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None  # if set, it scales the scores in place of `query_scalar`
+    residual_multiplier: float = 1.0  # on the outputs of attention and the MLP
+    logits_scaling: float = 1.0  # logits are divided by it
+    num_experts: int = 0  # in each layer
+    active_experts: int = 0  # for each token
+    normalise_gates: bool = True  # whether the weights of a token's experts add up to 1
+    shared_expert_size: int = 0  # of a gated MLP that every token passes through
+    delta: DeltaConfig | None = None
+    tower: TowerConfig | None = None
 
     def __post_init__(self) -> None:
         if self.model_type not in FAMILIES:
@@ -82,7 +97,15 @@ class DecoderConfig:
                 f"The number of heads ({self.num_heads}) must be a multiple of "
                 f"the number of key-value heads ({self.num_kv_heads})."
             )
-        require(self.head_size % 2 == 0, f"RoPE needs an even head size, not {self.head_size}.")
+        require(
+            0 < self.rotary_size <= self.head_size and self.rotary_size % 2 == 0,
+            f"RoPE needs an even head size, or an even part of it, not {self.rotary_size}.",
+        )
+        require(
+            bool(self.num_experts) <= self.active_experts <= self.num_experts,
+            f"A token cannot use {self.active_experts} of {self.num_experts} experts.",
+        )
+        require(self.attention_layers, "At least one layer must have full attention.")
         sizes = [window for window in self.windows if window is not None]
         windows = tuple(self.windows) if sizes else (None,) * self.num_layers
         if len(windows) != self.num_layers or any(size < 1 for size in sizes):
@@ -96,20 +119,74 @@ class DecoderConfig:
         return FAMILIES[self.model_type]
 
     @property
-    def attention_width(self) -> int:
-        """A token's queries, keys, values and attended values together."""
-        return 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rotary_share)
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_multiplier or (self.query_scalar or self.head_size) ** -0.5
+
+    @property
+    def attention_layers(self) -> tuple[int, ...]:
+        """Those that keep KV."""
+        return tuple(index for index in range(self.num_layers) if not self.is_recurrent(index))
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.delta is not None and layer in self.delta.layers
+
+    def rope(self, layer: int) -> Rope:
+        is_local = self.windows[layer] and self.local_rope_theta
+        return Rope(
+            size=self.rotary_size,
+            theta=(is_local and self.local_rope_theta) or self.rope_theta,
+            scaling=None if is_local else self.rope_scaling,
+            is_off=layer in self.unrotated_layers,
+            sections=self.mrope_section,
+            interleaved=self.family.mrope_interleaved,
+        )
+
+    def linear_shapes(self, layer: int) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of a layer's linear layers, by their Hugging Face names. Experts aside."""
+        family, hidden = self.family, self.hidden_size
+        queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        if self.delta is not None and self.is_recurrent(layer):
+            heads, values = self.delta.value_heads, self.delta.value_heads * self.delta.value_size
+            outputs = {"qkv": self.delta.channels, "z": values, "b": heads, "a": heads}
+            shapes = {f"in_proj_{name}": (hidden, size) for name, size in outputs.items()}
+            shapes["out_proj"] = values, hidden
+        else:
+            outputs = {"q_proj": queries * (1 + family.attention_gate), "k_proj": keys, "v_proj": keys}
+            outputs = {"qkv_proj": sum(outputs.values())} if family.fused else outputs
+            shapes = {name: (hidden, size) for name, size in outputs.items()} | {"o_proj": (queries, hidden)}
+        if size := self.shared_expert_size if self.num_experts else self.mlp_size:
+            outputs = {"gate_up_proj": 2 * size} if family.fused else {"gate_proj": size, "up_proj": size}
+            shapes |= {name: (hidden, size) for name, size in outputs.items()} | {"down_proj": (size, hidden)}
+        return shapes
 
     @property
     def weight_count(self) -> int:
-        """The numbers in its matrices, which are nearly all of its weights."""
-        embeddings = self.vocab_size * (1 if self.tie_embeddings else 2)
-        return self.hidden_size * (self.num_layers * (self.attention_width + 3 * self.mlp_size) + embeddings)
+        """The numbers in its matrices, which are nearly all of its weights. The vision tower aside."""
+        return self._weights(self.num_experts)
 
-    def adapter_count(self, rank: int) -> int:
-        """The numbers in LoRA adapters on all seven linear layers."""
-        return rank * self.num_layers * (7 * self.hidden_size + self.attention_width + 3 * self.mlp_size)
+    @property
+    def active_weight_count(self) -> int:
+        """Those that one token meets."""
+        return self._weights(self.active_experts)
+
+    def adapter_count(self, rank: int, targets: Collection[str] | None = None) -> int:
+        """The numbers in LoRA adapters on all linear layers, and on the experts if `targets` has them."""
+        each_expert = 3 * (self.hidden_size + self.mlp_size) * ("experts" in (targets or ()))
+        return rank * (sum(map(sum, self._all_shapes)) + self.num_layers * self.num_experts * each_expert)
 
     def differences(self, other: "DecoderConfig") -> list[str]:
         """The names of the fields in which `other` differs."""
         return [name for name, value in vars(self).items() if value != getattr(other, name)]
+
+    @property
+    def _all_shapes(self) -> list[tuple[int, int]]:
+        return [shape for layer in range(self.num_layers) for shape in self.linear_shapes(layer).values()]
+
+    def _weights(self, experts: int) -> int:
+        embeddings = self.vocab_size * (1 if self.tie_embeddings else 2)
+        linear = sum(inputs * outputs for inputs, outputs in self._all_shapes)
+        return linear + self.hidden_size * (self.num_layers * experts * 3 * self.mlp_size + embeddings)

@@ -4,63 +4,10 @@ import dataclasses
 from typing import Any
 
 from gfcr_jax.errors import UserError, require
-from gfcr_jax.models._config import FAMILIES, SIZE_KEYS, DecoderConfig
+from gfcr_jax.models._config import SIZE_KEYS, DecoderConfig, DeltaConfig
+from gfcr_jax.models._families import FAMILIES, MULTIPLIERS, WRAPPERS
 from gfcr_jax.models._rope_json import parse_rope, rope_settings
-
-# What transformers assumes for a key that the file leaves out. Published files do rely on these.
-# They are copied here because transformers' config classes import PyTorch, if it is installed.
-_LLAMA_DEFAULTS = {
-    "vocab_size": 32_000,
-    "hidden_size": 4096,
-    "intermediate_size": 11_008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-}
-_QWEN_DEFAULTS = _LLAMA_DEFAULTS | {
-    "vocab_size": 151_936,
-    "intermediate_size": 22_016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32_768,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-    "layer_types": None,
-}
-# A family reads only the keys listed for it: Mistral has no biases even if the file says `attention_bias`.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _LLAMA_DEFAULTS | {"attention_bias": False, "mlp_bias": False},
-    "mistral": _LLAMA_DEFAULTS
-    | {
-        "intermediate_size": 14_336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-        "sliding_window": 4096,
-    },
-    "qwen2": _QWEN_DEFAULTS,
-    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128, "attention_bias": False},
-    "gemma3_text": {
-        "vocab_size": 262_208,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131_072,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
-        "attention_bias": False,
-        "query_pre_attn_scalar": 256,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 6,
-        "layer_types": None,
-    },
-}
+from gfcr_jax.vision import parse_tower
 
 # Keys that change what a model computes when they are set, and what to tell the user.
 _REFUSED = {
@@ -70,64 +17,99 @@ _REFUSED = {
     "final_logit_softcapping": "Use a model without soft-capping.",
     "use_bidirectional_attention": "Use a causal language model.",
     "rope_interleaved": "Use a checkpoint converted to the RoPE layout of transformers.",
+    "mlp_only_layers": "Use a model in which every layer has experts.",
 }
-
-
-def has_vision_tower(settings: dict[str, Any]) -> bool:
-    return settings.get("model_type") == "gemma3"
+# Our name for each size of a Gated DeltaNet, and its key.
+_DELTA_KEYS = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_size": "linear_key_head_dim",
+    "value_size": "linear_value_head_dim",
+    "conv_width": "linear_conv_kernel_dim",
+}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")  # transformers reads either for the other
+_OLMO_PATTERN = 4  # every fourth layer has no window
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the language model: the whole file, unless it is a Gemma 3 with a vision tower."""
-    if not has_vision_tower(settings):
+    """The settings of the language model: the whole file, unless that describes a vision tower too."""
+    model_type = settings.get("model_type", "")
+    if (wrapper := WRAPPERS.get(model_type)) is None:
         return settings
+    may_be_flat = model_type == "qwen2_5_vl"
+    text = settings.get("text_config") or (settings if may_be_flat else {})
     outer = ("eos_token_id", "tie_word_embeddings", "quantization_config", "quantization")
-    return (
-        (settings.get("text_config") or {})
-        | {key: settings[key] for key in outer if key in settings}
-        | {"model_type": "gemma3_text", "architectures": [FAMILIES["gemma3_text"].architecture]}
-    )
+    shared = {key: settings[key] for key in outer if key in settings}
+    if model_type != "gemma3":
+        _require_architecture(settings, wrapper.architecture)
+        kind = text.get("model_type", wrapper.text_type)
+        require(
+            kind in (wrapper.text_type, model_type),
+            f"text_config has the model_type {kind!r}, which is not supported in {model_type}.",
+        )
+        is_tied = settings.get("tie_word_embeddings") or (may_be_flat and text.get("tie_word_embeddings"))
+        shared["tie_word_embeddings"] = bool(is_tied)
+    own = {"model_type": wrapper.text_type, "architectures": [FAMILIES[wrapper.text_type].architecture]}
+    return text | shared | own
 
 
 def parse_config(settings: dict[str, Any]) -> DecoderConfig:
     """The decoder that transformers would build from these settings. Refuses what it cannot reproduce."""
-    settings = text_settings(settings)
-    _refuse_unsupported(settings)
-    model_type = settings["model_type"]
-    known = {key: settings.get(key, default) for key, default in _DEFAULTS[model_type].items()}
+    text = text_settings(settings)
+    _refuse_unsupported(text)
+    model_type = text["model_type"]
+    known = {key: text.get(key, default) for key, default in FAMILIES[model_type].keys.items()}
 
     if known["num_key_value_heads"] is None:
         known["num_key_value_heads"] = known["num_attention_heads"]
     if known["head_dim"] is None:
         known["head_dim"] = _count(known, "hidden_size") // _count(known, "num_attention_heads")
-    sizes: dict[str, Any] = {name: _count(known, key) for name, key in SIZE_KEYS.items()}
-    theta, scaling, local_theta = parse_rope(settings, sizes["max_positions"])
-    query_scalar = known.get("query_pre_attn_scalar", sizes["head_size"])
-    return DecoderConfig(
-        **sizes,
+    if "moe_intermediate_size" in known:
+        known["intermediate_size"] = _count(known, "moe_intermediate_size")
+    fields: dict[str, Any] = {name: _count(known, key) for name, key in SIZE_KEYS.items()}
+    fields |= parse_rope(text, fields["max_positions"], fields["head_size"]) | _experts(known, text)
+    fields |= {name: _multiplier(known, name) for name in MULTIPLIERS if name in known}
+    if known.get("query_pre_attn_scalar", fields["head_size"]) != fields["head_size"]:
+        fields["query_scalar"] = _count(known, "query_pre_attn_scalar")
+    unrotated = _unrotated(known)
+    kinds = _layer_types(known, model_type, unrotated)
+    config = DecoderConfig(
+        **fields,
         model_type=model_type,
         tie_embeddings=bool(known["tie_word_embeddings"]),
         norm_eps=float(known["rms_norm_eps"]),
-        rope_theta=theta,
-        rope_scaling=scaling,
-        windows=_windows(known),
-        local_rope_theta=local_theta,
-        query_scalar=None if query_scalar == sizes["head_size"] else _count(known, "query_pre_attn_scalar"),
+        windows=_windows(known, kinds),
+        unrotated_layers=unrotated,
         attention_bias=bool(known.get("attention_bias")),
         mlp_bias=bool(known.get("mlp_bias")),
+        delta=_delta(known, kinds),
+        tower=parse_tower(settings),
     )
+    require(
+        config.tower is None or config.tower.output_size == config.hidden_size,
+        "The outputs of vision_config are not of the language model's hidden_size.",
+    )
+    return config
 
 
 def export_settings(config: DecoderConfig, source: dict[str, Any] | None, dtype: str) -> dict[str, Any]:
     """The `config.json` for a model, keeping the keys of the one it came from if that is given."""
+    require(
+        source is not None or config.tower is None,
+        "A model with a vision tower needs the files of the one it was loaded from. Pass that as `source`.",
+    )
     # Options that are spelled out but change nothing must not count as differences below.
     if config.query_scalar == config.head_size:
         config = dataclasses.replace(config, query_scalar=None)
-    if config.model_type == "gemma3_text" and config.local_rope_theta is None and not config.rope_scaling:
+    if config.family.local_rope_theta and config.local_rope_theta is None and not config.rope_scaling:
         config = dataclasses.replace(config, local_rope_theta=config.rope_theta)
+    if "attention_multiplier" in config.family.keys:
+        config = dataclasses.replace(config, attention_multiplier=config.score_scale, query_scalar=None)
+    config = dataclasses.replace(config, mrope_section=config.mrope_section or config.family.mrope_section)
 
-    settings = _describe(config) if source is None else text_settings(source)
-    settings = settings | {"tie_word_embeddings": config.tie_embeddings, "dtype": dtype, "torch_dtype": dtype}
+    own = {"tie_word_embeddings": config.tie_embeddings, "dtype": dtype, "torch_dtype": dtype}
+    settings = _describe(config) if source is None else source if config.tower else text_settings(source)
+    settings = settings | own
     settings.pop("auto_map", None)  # It names the source's own code, which is neither used nor copied.
     described = parse_config(settings)
     if differences := config.differences(described):
@@ -141,10 +123,14 @@ def export_settings(config: DecoderConfig, source: dict[str, Any] | None, dtype:
             f"The model has {name}={getattr(config, name)!r} but its source has "
             f"{getattr(described, name)!r}. Pass the model it was loaded from as `source`."
         )
+    if settings.get("text_config"):
+        return settings | {"text_config": settings["text_config"] | own | rope_settings(config)}
     return settings | rope_settings(config)
 
 
 def _describe(config: DecoderConfig) -> dict[str, Any]:
+    layers = range(config.num_layers)
+    kinds = ["sliding_attention" if size else "full_attention" for size in config.windows]
     values = {key: getattr(config, name) for name, key in SIZE_KEYS.items()} | {
         "rms_norm_eps": config.norm_eps,
         "attention_bias": config.attention_bias,
@@ -152,15 +138,23 @@ def _describe(config: DecoderConfig) -> dict[str, Any]:
         "query_pre_attn_scalar": config.query_scalar or config.head_size,
         "use_sliding_window": any(config.windows),
         "sliding_window": max(filter(None, config.windows), default=None),
-        "layer_types": ["sliding_attention" if size else "full_attention" for size in config.windows],
+        "layer_types": ["linear_attention" if config.is_recurrent(i) else kinds[i] for i in layers],
+        "no_rope_layers": [int(index not in config.unrotated_layers) for index in layers],
+        "moe_intermediate_size": config.mlp_size,
+        "num_experts_per_tok": config.active_experts,
+        "norm_topk_prob": config.normalise_gates,
+        "shared_expert_intermediate_size": config.shared_expert_size,
+        **dict.fromkeys(_EXPERT_COUNTS, config.num_experts),
+        **{name: getattr(config, name) for name in MULTIPLIERS},
+        **{key: getattr(config.delta, name) for name, key in _DELTA_KEYS.items() if config.delta},
     }
-    if config.model_type == "gemma3_text" and not any(config.windows):
+    if config.family.local_rope_theta and not any(config.windows):
         values["sliding_window"] = config.max_positions  # transformers builds that mask even if it is unused
     return {
         "model_type": config.model_type,
         "architectures": [config.family.architecture],
         _activation_key(config.model_type): config.family.activation,
-        **{key: value for key, value in values.items() if key in _DEFAULTS[config.model_type]},
+        **{key: value for key, value in values.items() if key in config.family.keys},
         **rope_settings(config),
         # Left out, these would take the ids of the family's usual tokenizer.
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
@@ -170,14 +164,16 @@ def _describe(config: DecoderConfig) -> dict[str, Any]:
 def _refuse_unsupported(settings: dict[str, Any]) -> None:
     model_type = settings.get("model_type")
     if model_type not in FAMILIES:
+        supported = sorted({name.removesuffix("_text") for name in [*FAMILIES, *WRAPPERS]})
         raise UserError(
-            f"model_type {model_type!r} is not supported. The supported types are {', '.join(FAMILIES)} "
-            "and the language model of gemma3."
+            f"model_type {model_type!r} is not supported. The supported types are {', '.join(supported)}."
         )
     family = FAMILIES[model_type]
-    for architecture in settings.get("architectures") or []:
-        if architecture.lower() != family.architecture.lower():
-            raise UserError(f"The architecture {architecture} is not supported. Use a {family.architecture}.")
+    _require_architecture(settings, family.architecture)
+    require(
+        settings.get("decoder_sparse_step", 1) == 1,
+        f"A decoder_sparse_step other than 1 is not supported. {_REFUSED['mlp_only_layers']}",
+    )
     for key, advice in _REFUSED.items():
         require(not settings.get(key), f"{key} is not supported. {advice}")
     key = _activation_key(model_type)
@@ -192,26 +188,78 @@ def _activation_key(model_type: str) -> str:
     return "hidden_activation" if model_type == "gemma3_text" else "hidden_act"
 
 
-def _windows(known: dict[str, Any]) -> tuple[int | None, ...]:
-    if known.get("sliding_window") is None or not known.get("use_sliding_window", True):
-        if "sliding_attention" in (known.get("layer_types") or ()):
-            raise UserError("layer_types has sliding layers, but sliding_window is unset or switched off.")
-        window = None
-    else:
-        window = _count(known, "sliding_window")
+def _require_architecture(settings: dict[str, Any], supported: str) -> None:
+    for architecture in settings.get("architectures") or []:
+        if architecture.lower() != supported.lower():
+            raise UserError(f"The architecture {architecture} is not supported. Use a {supported}.")
 
+
+def _experts(known: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    if "num_experts_per_tok" not in known:
+        return {}
+    counts = [(each, key) for each in (settings, known) for key in _EXPERT_COUNTS if key in each]
+    shared = "shared_expert_intermediate_size"
+    return {
+        "num_experts": _count(*counts[0]),
+        "active_experts": _count(known, "num_experts_per_tok"),
+        "normalise_gates": bool(known.get("norm_topk_prob", True)),
+        "shared_expert_size": _count(known, shared) if shared in known else 0,
+    }
+
+
+def _unrotated(known: dict[str, Any]) -> tuple[int, ...]:
+    if "no_rope_layers" not in known:
+        return ()
+    count, has_rope = known["num_hidden_layers"], known["no_rope_layers"]  # despite its name
+    if has_rope is None:
+        has_rope = [(index + 1) % _count(known, "no_rope_layer_interval") for index in range(count)]
+    require(len(has_rope) >= count, f"no_rope_layers has {len(has_rope)} entries for {count} layers.")
+    return tuple(index for index in range(count) if not has_rope[index])
+
+
+def _layer_types(known: dict[str, Any], model_type: str, unrotated: tuple[int, ...]) -> list[str]:
     layers = range(known["num_hidden_layers"])
+    other = "linear_attention" if "full_attention_interval" in known else "sliding_attention"
     if (kinds := known.get("layer_types")) is not None:
-        if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
-            raise UserError(f"layer_types {sorted(unknown)} are not supported, only full and sliding ones.")
+        if unknown := set(kinds) - {other, "full_attention"}:
+            raise UserError(f"layer_types {sorted(unknown)} are not supported, only full ones and {other}.")
         if len(kinds) != len(layers):
             raise UserError(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {len(layers)}.")
-        sliding = [kind == "sliding_attention" for kind in kinds]
-    elif "sliding_window_pattern" in known:
-        sliding = [(index + 1) % _count(known, "sliding_window_pattern") != 0 for index in layers]
+        return kinds
+    patterns = [_count(known, key) for key in known.keys() & {"sliding_window_pattern", "full_attention_interval"}]
+    if other == "sliding_attention" and not _has_window(known):
+        is_full = [True for _ in layers]
+    elif patterns or model_type == "olmo3":
+        is_full = [(index + 1) % (patterns[0] if patterns else _OLMO_PATTERN) == 0 for index in layers]
+    elif "no_rope_layers" in known:
+        is_full = [index not in unrotated for index in layers]
     else:
-        sliding = [index >= known.get("max_window_layers", 0) for index in layers]
-    return tuple(window if slides else None for slides in sliding)
+        is_full = [index < known.get("max_window_layers", 0) for index in layers]
+    return ["full_attention" if full else other for full in is_full]
+
+
+def _has_window(known: dict[str, Any]) -> bool:
+    return known.get("sliding_window") is not None and known.get("use_sliding_window", True)
+
+
+def _windows(known: dict[str, Any], kinds: list[str]) -> tuple[int | None, ...]:
+    require(
+        _has_window(known) or "sliding_attention" not in kinds,
+        "layer_types has sliding layers, but sliding_window is unset or switched off.",
+    )
+    return tuple(_count(known, "sliding_window") if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _delta(known: dict[str, Any], kinds: list[str]) -> DeltaConfig | None:
+    layers = tuple(index for index, kind in enumerate(kinds) if kind == "linear_attention")
+    sizes = {name: _count(known, key) for name, key in _DELTA_KEYS.items() if layers}
+    return DeltaConfig(layers=layers, **sizes) if layers else None
+
+
+def _multiplier(known: dict[str, Any], key: str) -> float:
+    if type(known[key]) not in (int, float) or not known[key] > 0:
+        raise UserError(f"{key} must be a positive number, not {known[key]!r}.")
+    return float(known[key])
 
 
 def _count(known: dict[str, Any], key: str) -> int:

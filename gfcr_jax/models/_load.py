@@ -15,7 +15,8 @@ from gfcr_jax.models._config import DecoderConfig
 from gfcr_jax.models._config_json import parse_config
 from gfcr_jax.models._decoder import Decoder
 from gfcr_jax.models._files import NameOrFolder, read_settings
-from gfcr_jax.models._names import EMBEDDING, HEAD, decoder_name, named_params
+from gfcr_jax.models._names import EMBEDDING, HEAD, named_params
+from gfcr_jax.models._stored_names import Tensor, from_stored
 
 Place = Callable[[str, np.ndarray], jax.Array]
 
@@ -53,10 +54,10 @@ def load(name_or_folder: NameOrFolder, *, place: Place | None = None) -> Decoder
 
 def read_decoder(config: DecoderConfig, checkpoint: WeightFiles, origin: str, place: Place | None) -> Decoder:
     model = nnx.eval_shape(lambda: Decoder(config))
-    stored_names = _match_tensors(model, checkpoint, origin)
+    tensors = _match_tensors(model, checkpoint, origin)
     for name, param, kernel_of in named_params(model):
-        tensor = checkpoint.read(stored_names[name])
-        tensor = tensor if kernel_of is None else tensor.T
+        tensor = tensors[name].read()
+        tensor = tensor if kernel_of is None else tensor.swapaxes(-1, -2)
         tensor = tensor.astype(np.float32, order="C", copy=False)
         # Waiting for each transfer keeps only one tensor on the host at a time.
         param.set_value((place(name, tensor) if place else jax.device_put(tensor)).block_until_ready())
@@ -101,26 +102,26 @@ class StoredModel:
         return self.fingerprint
 
 
-def _match_tensors(model: Decoder, checkpoint: WeightFiles, origin: str) -> dict[str, str]:
-    """The stored name of each parameter. Raises `UserError` unless the tensors match the model exactly."""
-    stored_names = {name: stored for stored in checkpoint.shapes if (name := decoder_name(stored))}
-    if model.config.tie_embeddings and HEAD in stored_names:
+def _match_tensors(model: Decoder, checkpoint: WeightFiles, origin: str) -> dict[str, Tensor]:
+    """The stored tensor of each parameter. Raises `UserError` unless they match the model exactly."""
+    tensors = from_stored(checkpoint, model.config)
+    if model.config.tie_embeddings and HEAD in tensors:
         # Tied weights may be stored under either name, or both.
-        head = stored_names.pop(HEAD)
-        embedding = stored_names.setdefault(EMBEDDING, head)
-        if embedding != head and not np.array_equal(checkpoint.read(head), checkpoint.read(embedding)):
+        head = tensors.pop(HEAD)
+        embedding = tensors.setdefault(EMBEDDING, head)
+        if embedding is not head and not np.array_equal(head.read(), embedding.read()):
             raise UserError(
                 f"{origin}: config.json ties the embeddings, but the stored {HEAD} differs from {EMBEDDING}. "
                 'If the head was trained separately, set "tie_word_embeddings": false there.'
             )
 
     shapes = {entry.name: entry.stored_shape for entry in named_params(model)}
-    missing = [name for name in shapes if name not in stored_names]
-    unexpected = [stored for name, stored in stored_names.items() if name not in shapes]
+    missing = [name for name in shapes if name not in tensors]
+    unexpected = [tensor.label for name, tensor in tensors.items() if name not in shapes]
     misshapen = [
-        f"{stored} is {list(checkpoint.shapes[stored])} instead of {list(shapes[name])}"
-        for name, stored in stored_names.items()
-        if name in shapes and checkpoint.shapes[stored] != shapes[name]
+        f"{tensor.label} is {list(tensor.shape)} instead of {list(shapes[name])}"
+        for name, tensor in tensors.items()
+        if name in shapes and tensor.shape != shapes[name]
     ]
     problems = [
         f"{kind}: {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
@@ -132,4 +133,4 @@ def _match_tensors(model: Decoder, checkpoint: WeightFiles, origin: str) -> dict
         if missing == [HEAD]:
             advice = 'If the head is the embedding, set "tie_word_embeddings": true in config.json.'
         raise UserError(f"The tensors of {origin} do not fit its config ({'; '.join(problems)}). {advice}")
-    return stored_names
+    return tensors

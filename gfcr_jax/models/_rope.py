@@ -15,6 +15,7 @@ _SCALING_FIELDS = {
     "linear": ("factor",),
     "llama3": (*_BLENDING, "low_freq_factor", "high_freq_factor"),
     "yarn": (*_BLENDING, "beta_fast", "beta_slow", "truncate", "attention_factor"),
+    "longrope": (*_BLENDING, "short_factor", "long_factor", "attention_factor"),
 }
 
 
@@ -34,6 +35,9 @@ class RopeScaling:
 
     `linear` slows all of them. `llama3` and `yarn` count the turns that each frequency makes over the
     original context: those with few turns are slowed, those with many are kept, and the rest are blended.
+
+    `longrope` has a factor for each frequency. Past the original context transformers changes to the long
+    ones for every position, which no KV cache can follow. So such a model's context is the original one.
     """
 
     rope_type: str
@@ -44,40 +48,73 @@ class RopeScaling:
     beta_slow: float = 1.0  # yarn: slowed below this many turns
     beta_fast: float = 32.0  # yarn: kept above this many turns
     truncate: bool = True  # yarn: widen the blended range to whole frequency indices
-    attention_factor: float | None = None  # yarn: multiplies queries and keys; None is 1 + 0.1 ln(factor)
+    attention_factor: float | None = None  # multiplies queries and keys; None derives it from `factor`
+    short_factor: tuple[float, ...] = ()  # longrope
+    long_factor: tuple[float, ...] = ()  # longrope: only written back
 
     def __post_init__(self) -> None:
         scaling_fields(self.rope_type)
         require(self.factor > 0, f"The RoPE scaling factor must be positive, not {self.factor!r}.")
 
+    @property
+    def gain(self) -> float:
+        if self.rope_type == "yarn":
+            return self.attention_factor or yarn_gain(self.factor)
+        if self.rope_type == "longrope":
+            stretch = math.log(max(self.factor, 1), self.original_max_position_embeddings)
+            return self.attention_factor or math.sqrt(1 + stretch)
+        return 1.0
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def rope_table(
-    positions: jax.Array, head_size: int, theta: float, scaling: RopeScaling | None
-) -> tuple[jax.Array, jax.Array]:
-    """The cosines and sines for `positions[N]`, each float32 [N, 1, head_size / 2]."""
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rope:
+    """How one layer rotates its queries and keys."""
+
+    size: int  # the leading features of a head that turn
+    theta: float
+    scaling: RopeScaling | None = None
+    is_off: bool = False
+    sections: tuple[int, ...] = ()  # how many frequencies follow time, height and width
+    interleaved: bool = False
+
+    @property
+    def axes(self) -> np.ndarray:
+        """[size / 2] Which of a token's three positions each frequency follows."""
+        if not self.interleaved:
+            return np.repeat(np.arange(3), self.sections)
+        turn, axis = np.divmod(np.arange(self.size // 2), 3)
+        return axis * (turn < np.array(self.sections)[axis])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def rope_table(positions: jax.Array, rope: Rope) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines for `positions`, [N] or [N, 3]. Each is float32 [N, 1, rope.size / 2]."""
     # In float32, as in training. Any difference in rounding here would grow with the position.
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
-    gain = 1.0
-    if scaling is not None:
-        slowed = _slowed_share(frequencies, theta, scaling)
+    frequencies = 1 / np.float32(rope.theta) ** (np.arange(0, rope.size, 2, dtype=np.float32) / rope.size)
+    gain, scaling = 1.0, rope.scaling
+    if rope.is_off:
+        frequencies = np.zeros_like(frequencies)
+    elif scaling is not None and scaling.rope_type == "longrope":
+        gain, frequencies = scaling.gain, frequencies / np.array(scaling.short_factor, np.float32)
+    elif scaling is not None:
+        gain, slowed = scaling.gain, _slowed_share(frequencies, rope.theta, scaling)
         frequencies = frequencies * (1 - slowed) + frequencies / scaling.factor * slowed
-        if scaling.rope_type == "yarn":
-            gain = scaling.attention_factor or yarn_gain(scaling.factor)
-    angles = positions.astype(jnp.float32)[:, None, None] * frequencies.astype(np.float32)
+    by_frequency = positions[:, None] if positions.ndim == 1 else positions[:, rope.axes]
+    angles = by_frequency.astype(jnp.float32)[:, None] * frequencies.astype(np.float32)
     # XLA would compute these again for every head of every layer, and JAX 0.10 does so even past a barrier.
     # It cannot past a matrix product.
     table = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
-    table = jnp.matmul(table, np.eye(head_size, dtype=np.float32), precision="highest")
+    table = jnp.matmul(table, np.eye(rope.size, dtype=np.float32), precision="highest")
     cos, sin = jnp.split(gain * table, 2, axis=-1)
     return cos, sin
 
 
 def rotate(x: jax.Array, table: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """Rotates `x[N, H, Dh]` in float32. Feature `i` pairs with `i + Dh / 2`, as in Hugging Face weights."""
-    cos, sin = table
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """Rotates `x[N, H, Dh]` in float32. Feature `i` pairs with `i + size / 2`, as in Hugging Face weights."""
+    (cos, sin), half = table, table[0].shape[-1]
+    first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate([*turned, rest] if rest.size else turned, axis=-1)
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:

@@ -1,6 +1,8 @@
 """Writing a model as a Hugging Face folder, or its adapters as a PEFT one."""
 
 import contextlib
+import functools
+import math
 import os
 import re
 import shutil
@@ -14,11 +16,13 @@ import safetensors
 
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._checkpoint import INDEX, local_tensor_names, write_checkpoint, write_tensors
-from gfcr_jax.models._config_json import export_settings, has_vision_tower
+from gfcr_jax.models._config_json import export_settings
 from gfcr_jax.models._decoder import Decoder
+from gfcr_jax.models._families import WRAPPERS, Wrapper
 from gfcr_jax.models._files import NameOrFolder, fetch, read_settings, write_json
-from gfcr_jax.models._lora import merged_kernel, projections
+from gfcr_jax.models._lora import EXPERTS, merged_kernel, projections
 from gfcr_jax.models._names import HEAD, NamedParam, named_params, projection_name
+from gfcr_jax.models._stored_names import Tensor, to_stored
 from gfcr_jax.models._tokenizer_files import TOKENIZER_PATTERNS, copy_tokenizer
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -57,39 +61,46 @@ def save(
             source_folder = fetch(source, [*TOKENIZER_PATTERNS, INDEX])
             copy_tokenizer(source_folder, folder, settings)
             repeat_head = model.config.tie_embeddings and HEAD in local_tensor_names(source_folder)
+        wrapper = WRAPPERS.get((source_settings or {}).get("model_type", ""))
         if adapter_only:
-            has_vision = source_settings is not None and has_vision_tower(source_settings)
-            _write_adapter(model, folder, source, dtype, has_vision)
+            _write_adapter(model, folder, source, dtype, wrapper)
         else:
-            _write_merged(model, folder, dtype, repeat_head)
+            _write_merged(model, folder, dtype, repeat_head, wrapper if model.tower else None)
             write_json(folder / "config.json", settings)
 
 
-def _write_merged(model: Decoder, folder: Path, dtype: str, repeat_head: bool) -> None:
+def _write_merged(model: Decoder, folder: Path, dtype: str, repeat_head: bool, wrapper: Wrapper | None) -> None:
     entries = {entry.name: entry for entry in named_params(model)}
     if repeat_head:  # some tied checkpoints, such as Qwen3's, store the embedding under both names
         entries[HEAD] = NamedParam(HEAD, model.embedding)
 
+    @functools.lru_cache(maxsize=1)  # for experts that are stored apart
     def merged(name: str) -> np.ndarray:
         _, param, kernel_of = entries[name]
         tensor = np.asarray(param[...], np.float32)
         if kernel_of is not None and (adapter := kernel_of.adapter) is not None:
             tensor = merged_kernel(tensor, adapter.a[...], adapter.b[...], adapter.alpha)
-        return _cast(name, tensor if kernel_of is None else tensor.T, dtype)
+        return _cast(name, tensor if kernel_of is None else tensor.swapaxes(-1, -2), dtype)
 
-    sizes = {name: entry.param.size * jnp.dtype(dtype).itemsize for name, entry in entries.items()}
-    write_checkpoint(folder, sizes, merged)
+    ours = {name: Tensor(name, each.stored_shape, functools.partial(merged, name)) for name, each in entries.items()}
+    tensors = to_stored(ours, model.config, wrapper)
+    sizes = {name: math.prod(tensor.shape) * jnp.dtype(dtype).itemsize for name, tensor in tensors.items()}
+    write_checkpoint(folder, sizes, lambda name: tensors[name].read())
 
 
 def _write_adapter(
-    model: Decoder, folder: Path, source: NameOrFolder | None, dtype: str, has_vision: bool
+    model: Decoder, folder: Path, source: NameOrFolder | None, dtype: str, wrapper: Wrapper | None
 ) -> None:
     # PEFT names modules as the loaded model does, and would adapt a vision tower's projections too.
-    root = "model.language_model" if has_vision else "model"
+    root = wrapper.module if wrapper else "model"
+    adapted = [(index, name, linear.adapter) for index, name, linear in projections(model) if linear.adapter]
+    require(
+        all(name != EXPERTS for _, name, _ in adapted),
+        "PEFT has no form for an adapter on each expert's gate and up. Export the merged model instead.",
+    )
     adapters = {
-        projection_name(index, name, root): linear.adapter
-        for index, name, linear in projections(model)
-        if linear.adapter is not None
+        f"{root}.layers.{index}.{projection_name(model.layers[index], name)}": adapter
+        for index, name, adapter in adapted
     }
     require(adapters, "The model has no LoRA adapter to write on its own. Export the whole model instead.")
     tensors = {}
@@ -112,7 +123,7 @@ def _write_adapter(
         "lora_alpha": first.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": rf"{re.escape(root)}\..*\.({'|'.join(targets)})" if has_vision else targets,
+        "target_modules": rf"{re.escape(root)}\..*\.({'|'.join(targets)})" if wrapper or model.config.num_experts else targets,
     }
     write_json(folder / "adapter_config.json", settings)
 

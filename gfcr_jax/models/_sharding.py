@@ -28,8 +28,9 @@ DEFAULT_RULES: dict[str, tuple[str, ...]] = {
 
 _WEIGHT_AXES = {
     "adapter": (None, None),
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("embed", "heads")),
-    "o_proj": ("heads", "embed"),
+    "tower": (),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "in_proj"), ("embed", "heads")),
+    **dict.fromkeys(("o_proj", "out_proj"), ("heads", "embed")),
     **dict.fromkeys(("gate_proj", "up_proj"), ("embed", "mlp")),
     "down_proj": ("mlp", "embed"),
     **dict.fromkeys(("embed", "lm_head"), ("vocab", "embed")),
@@ -73,6 +74,8 @@ class Layout:
         self, name: str, shape: Sequence[int], *leading: str | None, compute: bool = False
     ) -> NamedSharding | None:
         """The sharding of a weight or of its optimiser state. `name` is any path with its layer's name."""
+        if "experts" in name and len(shape) == len(leading) + 3:  # a matrix for each
+            leading = (*leading, None)
         is_matrix = len(shape) == len(leading) + 2
         axes = next((axes for part, axes in _WEIGHT_AXES.items() if part in name and is_matrix), ())
         own = ("compute_embed" if compute and axis == "embed" else axis for axis in axes)

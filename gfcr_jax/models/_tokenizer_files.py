@@ -18,6 +18,7 @@ TOKENIZER_PATTERNS = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "generation_config.json",
+    "*processor_config.json",
 ]
 
 

@@ -38,6 +38,23 @@ GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.6, "residual_multiplier": 0.4, "logits_scaling": 0.7}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]},
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.5, 3.0],
+    "long_factor": [2.0, 5.0, 9.0],
+}
+NO_IDS = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 CASES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "head_dim": 4, "rms_norm_eps": 1e-2}),
     "llama3": (
@@ -63,6 +80,31 @@ CASES = {
     ),
     "gemma3": ("gemma3_text", GEMMA),
     "gemma3_vision": ("gemma3", GEMMA),
+    "granite": ("granite", GRANITE | {"mlp_bias": True, "attention_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"use_sliding_window": True, "sliding_window": 7}),
+    "qwen3_moe_normalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "attention_bias": True}),
+    "qwen3_5": ("qwen3_5_text", DELTA | {"attention_bias": True, "num_hidden_layers": 4, "full_attention_interval": 2}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        DELTA
+        | EXPERTS
+        | {"shared_expert_intermediate_size": 10, "linear_conv_kernel_dim": 3, "num_hidden_layers": 3}
+        | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    ),
+    "smollm3": ("smollm3", NO_IDS | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
+    "olmo3": (
+        "olmo3",
+        NO_IDS
+        | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}},
+    ),
+    "phi3": (
+        "phi3",
+        NO_IDS
+        | {"hidden_size": 32, "sliding_window": 9, "max_position_embeddings": 1280}
+        | {"original_max_position_embeddings": 320, "rope_parameters": LONGROPE},
+    ),
 }
 STORED_AS = {"llama2": torch.float16, "llama_tied": torch.float32}  # the rest are bfloat16
 SHARDED = {"llama3"}
@@ -79,8 +121,9 @@ def build(model_type, options):
     # The usual initial values (norms of one, no bias, tiny matrices) would hide most mistakes.
     with torch.no_grad():
         for name, param in model.named_parameters():
-            is_scale = "norm" in name and not model_type.startswith("gemma")
-            param.normal_(mean=float(is_scale), std=0.3)
+            adds_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+            mean = -2.0 if "A_log" in name else float("norm" in name and not adds_one)
+            param.normal_(mean=mean, std=0.3)
     return model
 
 
@@ -101,7 +144,7 @@ def main():
     np.savez(FIXTURES / "expected.npz", **expected)
 
     defaults = {}
-    for model_type in ("llama", "mistral", "qwen2", "qwen3", "gemma3_text"):
+    for model_type in {model_type for model_type, _ in CASES.values()} - {"gemma3"}:
         defaults[model_type] = transformers.AutoConfig.for_model(model_type).to_diff_dict()
     (FIXTURES / "default_configs.json").write_text(json.dumps(defaults, indent=2, sort_keys=True) + "\n")
 

@@ -5,6 +5,7 @@ import pytest
 
 from gfcr_jax import models
 from gfcr_jax.errors import UserError
+from gfcr_jax.models._families import FAMILIES
 
 
 def test_theta_in_either_layout_gives_the_same_logits(edited, tokens, expected):
@@ -19,13 +20,13 @@ def test_theta_in_either_layout_gives_the_same_logits(edited, tokens, expected):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"rope_parameters": {"rope_type": "longrope", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "proportional", "factor": 2.0}},
         {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
         {"rope_scaling": {"type": "novel"}},
     ],
 )
 def test_an_unknown_rope_type_is_refused(changes, edited):
-    with pytest.raises(UserError, match=r"RoPE type '(longrope|dynamic|novel)'"):
+    with pytest.raises(UserError, match=r"RoPE type '(proportional|dynamic|novel)'"):
         models.load(edited("llama2", **changes))
 
 
@@ -68,7 +69,7 @@ def test_scaling_added_to_a_new_config_keeps_its_theta(edited):
     assert (config.rope_theta, config.rope_scaling.rope_type) == (500_000, "yarn")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if "_vl" not in name])
 def test_omitted_keys_take_the_defaults_of_transformers(model_type, fixtures, tmp_path):
     spelled_out = json.loads((fixtures / "default_configs.json").read_text())[model_type]
     configs = []
@@ -81,7 +82,18 @@ def test_omitted_keys_take_the_defaults_of_transformers(model_type, fixtures, tm
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama2", {"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ("llama2", {"model_type": "deepseek_v3"}, "deepseek_v3"),
+        ("llama2", {"rope_scaling": {"rope_type": "longrope"}}, "needs factor, short_factor, long_factor"),
+        ("phi3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "'linear' is not supported for phi3"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "must have 4"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "7 of 6 experts"),
+        ("granite", {"logits_scaling": None}, "logits_scaling must be a positive number"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "must have full attention"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "linear_num_value_heads"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers has 1"),
         ("qwen2", {"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
         ("llama2", {"hidden_act": "relu"}, "hidden_act 'relu'"),
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation 'gelu'"),

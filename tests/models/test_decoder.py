@@ -10,7 +10,7 @@ from flax import nnx
 
 from gfcr_jax import models
 from gfcr_jax.errors import UserError
-from gfcr_jax.models._layers import embed
+from gfcr_jax.models._blocks.parts import embed
 
 CONFIG = models.DecoderConfig(
     vocab_size=32,

@@ -1,0 +1,1 @@
+"""The blocks that a decoder layer is made of."""
