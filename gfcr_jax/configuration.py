@@ -63,6 +63,7 @@ def default_config() -> ConfigDict:
             "chat_template_kwargs": anything(),
             "overlong": "drop",
             "image_options": anything(),
+            "image_cache_bytes": anything(2**31),
         },
         "batch": {"groups": 8, "group_size": 8, "max_groups": placeholder(int)},
         "sampling": {
@@ -100,6 +101,7 @@ def default_config() -> ConfigDict:
             "correction": "truncate",
             "correction_cap": 2.0,
             "skip_zero_advantage": True,
+            "routing_replay": True,
             "remat": placeholder(bool),
             "attention": "auto",
         },

@@ -27,7 +27,10 @@ def kv_items(core: DecodeCore, kv: DecodeState) -> dict[str, Any]:
 
 def compile_saving(core: DecodeCore, kv: DecodeState) -> None:
     """Compiles what saving needs, so that a run which is told to stop does not wait for that."""
-    to_blocks(core, kv)[1][0]()
+    layers = to_blocks(core, kv)[1]
+    layers[0]()
+    if kv.recurrent:
+        layers[-1]()
 
 
 def restore_kv(
@@ -48,7 +51,7 @@ def restore_kv(
     else:
         sequences = StoredSequences(**jax.device_get(checkpoint.read("kv", layout)))
         layers = (
-            checkpoint.read(f"kv_{index}", layout, axes=BLOCK_AXES) for index in range(len(fresh.pages))
+            checkpoint.read(f"kv_{index}", layout, axes=BLOCK_AXES) for index in range(core.config.num_layers)
         )
     groups, members = _arrays.on_host(layout, (pool.running, pool.status))
     running = (groups[:, None] & (members == Status.RUNNING)).ravel()

@@ -90,6 +90,8 @@ class TrainedModel(models.StoredModel):
         paths, lora = models.paths_by_name(self.config), self.identity.lora
 
         def trained(name: str, tensor: np.ndarray) -> jax.Array:
+            if name not in paths:  # the vision tower is frozen
+                return place(name, tensor)
             *module, _ = path = paths[name]
             if lora is None:
                 (stored,) = self._tensors(path)

@@ -58,6 +58,7 @@ class PromptTable(struct.PyTreeNode):
     tokens: jax.Array  # [total]
     offsets: jax.Array  # [N + 1]
     tasks: Tasks | None = None  # the prompts that follow the data's, if the run makes any
+    images: Any = None  # what the ids of images stand for, if the prompts have any
 
     def lengths(self, prompt_id: jax.Array) -> jax.Array:
         """The number of tokens in each prompt."""

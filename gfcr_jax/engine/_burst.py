@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax.engine._allocation import Allocation, allocate, share_and_release
+from gfcr_jax.engine._copying import with_copies
 from gfcr_jax.engine._core import DecodeCore
-from gfcr_jax.engine._passes import Seats, page_axes
+from gfcr_jax.engine._inputs import Lookups
+from gfcr_jax.engine._passes import Kv, Routed, Seats
+from gfcr_jax.engine._routing import prefix_marks
 from gfcr_jax.engine._seating import seat
 from gfcr_jax.engine._sizes import Pass
 from gfcr_jax.engine._state import SKIP_MISSING, DecodeState, Drawn
 from gfcr_jax.models import Decoder
-
-_COPIES_AT_ONCE = 8
+from gfcr_jax.vision import Images
 
 Draft = Callable[[jax.Array], jax.Array]
 """From `[n]` sequences to `[n, K]` guesses at their next tokens, with -1 for no guess."""
@@ -30,6 +32,7 @@ def burst(
     max_passes: jax.Array | int | None = None,
     longest_first: jax.Array | bool = False,
     draft: Draft | None = None,
+    images: Images | None = None,
 ) -> tuple[DecodeState, Drawn]:
     """Extends the running sequences by a few tokens, or prefills them. The oldest always advances.
 
@@ -39,6 +42,7 @@ def burst(
         longest_first: Whether waiting sequences start in Seer's order, which ends the last one soonest.
             Otherwise the oldest start first, which ends the first groups soonest.
         draft: Asked for guesses before each pass in which only a few sequences decode.
+        images: What the ids of images in the prompts stand for.
     """
     sizes, requests = core.sizes, state.requests
     assert requests is not None
@@ -57,10 +61,8 @@ def burst(
     occupant = (
         jnp.full((sizes.shards, sizes.seats), -1).at[place].set(jnp.arange(sizes.sequences), **SKIP_MISSING)
     )
-    before = state = state.replace(
-        pages=_copy_pages(core, state, allocation, occupant.ravel()),
-        version=jnp.where(state.computed > 0, state.version, version),
-    )
+    state = with_copies(core, state, allocation, occupant.ravel())
+    before = state = state.replace(version=jnp.where(state.computed > 0, state.version, version))
 
     behind = allocation.working & (state.computed < requests.length - 1)
     fullest = (occupant >= 0).sum(axis=1).max()
@@ -71,48 +73,24 @@ def burst(
     passes = (passes if max_passes is None else jnp.minimum(passes, max_passes)) * (fullest > 0)
 
     # One loop for each form, of which only one runs. Across a `switch`, XLA would copy the pages.
-    seats, pages, usage = _seated(core, state, occupant.ravel(), ahead), state.pages, state.usage
+    seats, kv, usage = (
+        _seated(core, state, occupant.ravel(), ahead),
+        Kv(state.pages, state.recurrent),
+        state.usage,
+    )
+    by_group, logs = state.tokens.reshape(sizes.groups, sizes.members, -1), list[Routed | None]()
+    lookups = Lookups.of(core.config, by_group, sizes.max_prompt_tokens, images, state.routing)
     for index, form in enumerate(forms):
         count = passes * (chosen == index)
         if form.shape.width > 1:  # a guess needs the tokens so far
             count = jnp.minimum(count, 1)
-        pages, seats, counts = _run(core, form, model, pages, seats, state.tokens, count, draft)
-        usage = usage.add(**counts)
-    state, drawn = _merged(core, state.replace(pages=pages, usage=usage), seats, occupant.ravel())
+        kv, seats, counts, log = _run(core, form, model, kv, seats, (state.tokens, lookups), count, draft)
+        usage, logs = usage.add(**counts), [*logs, log]
+    state, drawn = _merged(core, state.replace(**kv._asdict(), usage=usage), seats, occupant.ravel())
+    if core.config.num_experts:
+        state = _with_routes(core, state, logs)
     drafting = (chosen == 0) & (forms[0].shape.width > 1)
     return _counted(before, state, allocation, behind, drafting), drawn
-
-
-def _copy_pages(
-    core: DecodeCore, state: DecodeState, allocation: Allocation, occupant: jax.Array
-) -> tuple[Any, ...]:
-    """Fills the new pages that stand in for shared ones, or for ones on another shard."""
-    layout, pages_a_shard = core.layout, core.sizes.pages
-    copies = jnp.where(occupant >= 0, allocation.copies[occupant], 0)
-    ends, data_axes = jnp.cumsum(copies), layout.cut_over("slots")
-
-    def local_copy(pages: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
-        source, target = (index - layout.shard_index("slots") * pages_a_shard for index in (source, target))
-        contents = pages.at[source].get(mode="clip")
-        if data_axes:
-            is_here = ((source >= 0) & (source < pages_a_shard)).reshape(-1, *[1] * (pages.ndim - 1))
-            contents = jax.lax.psum(jnp.where(is_here, contents, 0), data_axes)
-        # Fused with the write, the read would make XLA keep a second copy of all the pages.
-        return pages.at[target].set(jax.lax.optimization_barrier(contents), **SKIP_MISSING)
-
-    axes = page_axes(core.kernel)
-    copy = jax.jit(layout.per_shard(local_copy, (axes, (), ()), axes))
-
-    def copy_some(trip: jax.Array, pages: tuple[Any, ...]) -> tuple[Any, ...]:
-        which = trip * _COPIES_AT_ONCE + jnp.arange(_COPIES_AT_ONCE)
-        place = jnp.minimum((which[:, None] >= ends).sum(axis=1), len(ends) - 1)
-        sequence = occupant[place]
-        entry = sequence, allocation.first_copy[sequence] + which - (ends - copies)[place]
-        source = allocation.source.at[entry].get(mode="clip")
-        target = jnp.where(which < ends[-1], state.table.at[entry].get(mode="clip"), -1)
-        return jax.tree.map(lambda leaf: copy(leaf, source, target), pages)
-
-    return jax.lax.fori_loop(0, -(-ends[-1] // _COPIES_AT_ONCE), copy_some, state.pages)
 
 
 def _seated(core: DecodeCore, state: DecodeState, occupant: jax.Array, room: int) -> Seats:
@@ -130,6 +108,7 @@ def _seated(core: DecodeCore, state: DecodeState, occupant: jax.Array, room: int
         drawn=jnp.zeros_like(sequence),
         tokens=jnp.full((len(sequence), room), -1, jnp.int32),
         logprobs=jnp.zeros((len(sequence), room), jnp.float32),
+        holder=None if state.holder is None else jnp.maximum(state.holder[sequence], 0) % core.sizes.holders,
     )
     return core.layout.constrain(seats, "slots")
 
@@ -138,42 +117,71 @@ def _run(
     core: DecodeCore,
     form: Pass,
     model: Decoder,
-    pages: tuple[Any, ...],
+    kv: Kv,
     seats: Seats,
-    known: jax.Array,
+    known: tuple[jax.Array, Lookups],
     count: jax.Array,
     draft: Draft | None,
-) -> tuple[tuple[Any, ...], Seats, dict[str, jax.Array]]:
-    """`count` passes over the first seats of each shard. Also returns what `Usage` counts of them."""
+) -> tuple[Kv, Seats, dict[str, jax.Array], Routed | None]:
+    """`count` passes over the first seats of each shard.
+
+    Also returns what `Usage` counts of them, and the experts that their tokens used, `[B, passes, ...]`.
+    """
     layout, shards, run_pass = core.layout, core.sizes.shards, core.pass_runner(form)
     each_shard = functools.partial(layout.per_shard, output=("slots",))
     front = each_shard(lambda all_: jax.tree.map(lambda x: x[: form.seats], all_), (("slots",),))(seats)
 
     def goes_on(carry: tuple[Any, ...]) -> jax.Array:
         # With several shards, to ask whether any still has work would take a collective in every pass.
-        done, _, front, _, _ = carry
+        done, _, front, *_ = carry
         return (done < count) & (shards > 1 or front.requests.running.any())
 
     def next_pass(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        done, pages, front, reads, drafted = carry
+        done, kv, front, (reads, unread, drafted), log = carry
         guesses = None
         if draft is not None and form.shape.width > 1:
             guesses = layout.constrain(draft(front.sequence), "slots")
             drafted += (guesses >= 0).sum(axis=1) * front.requests.running
-        pages, front, read = run_pass(model, pages, front, known, guesses)
-        return done + 1, pages, front, reads + read, drafted
+        result = run_pass(model, kv, front, *known, guesses)
+        log = jax.tree.map(lambda all_, new: all_.at[:, done].set(new.astype(all_.dtype)), log, result.routed)
+        return done + 1, result.kv, result.seats, (reads + result.reads, unread + result.unread, drafted), log
 
-    reads = layout.constrain(jnp.zeros((shards, 2), jnp.float32), "slots")
-    start = jnp.int32(0), pages, front, reads, jnp.zeros_like(front.drawn)
+    config, log = core.config, None
+    if config.num_experts:
+        none = jnp.full((shards * form.shape.tokens, core.sizes.tuning.burst), -1)
+        log = Routed(
+            none, none, jnp.zeros((*none.shape, config.num_layers * config.active_experts), jnp.int16)
+        )
+    totals = jnp.zeros((shards, 2), jnp.float32), jnp.zeros(shards, jnp.int32), jnp.zeros_like(front.drawn)
+    start = jnp.int32(0), kv, front, *layout.constrain((totals, log), "slots")
     with jax.named_scope("passes"):
-        done, pages, front, reads, drafted = jax.lax.while_loop(goes_on, next_pass, start)
+        done, kv, front, (reads, unread, drafted), log = jax.lax.while_loop(goes_on, next_pass, start)
 
     def put_back(all_: Seats, front: Seats) -> Seats:
         return jax.tree.map(lambda old, new: jnp.concatenate([new, old[len(new) :]]), all_, front)
 
-    counts = {"kv_read": reads[:, 0], "kv_needed": reads[:, 1], "drafted": drafted}
+    counts = {"kv_read": reads[:, 0], "kv_needed": reads[:, 1], "drafted": drafted, "unread_images": unread}
     counts["places"] = done * shards * form.shape.tokens
-    return pages, each_shard(put_back, (("slots",), ("slots",)))(seats, front), counts
+    return kv, each_shard(put_back, (("slots",), ("slots",)))(seats, front), counts, log
+
+
+def _with_routes(core: DecodeCore, state: DecodeState, logs: list[Routed | None]) -> DecodeState:
+    """Counts the experts that the burst's tokens used, and records them if they are to be replayed."""
+    by_form = [
+        jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), core.layout.constrain(log)) for log in logs
+    ]
+    routed = jax.tree.map(lambda *each: jnp.concatenate(each), *by_form)
+    is_kept = (routed.sequence >= 0) & (routed.position < state.computed[routed.sequence])  # or a wrong draft
+    load, layers = state.usage.expert_load, jnp.arange(core.config.num_layers)[:, None]
+    assert load is not None
+    load = load.at[layers, routed.experts.reshape(len(is_kept), len(layers), -1)].add(
+        is_kept[:, None, None].astype(load.dtype)
+    )
+    state = state.replace(usage=state.usage.replace(expert_load=load))
+    if state.routing is None:
+        return state
+    sequence, marks = jnp.where(is_kept, routed.sequence, -1), prefix_marks(state.tokens)
+    return state.replace(routing=state.routing.record(sequence, routed.position, marks, routed.experts))
 
 
 def _merged(

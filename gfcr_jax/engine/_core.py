@@ -10,12 +10,15 @@ from jax.typing import DTypeLike
 
 from gfcr_jax.attention import PagedKernel, choose_paged_kernel, paged_kernel
 from gfcr_jax.engine._passes import PassRunner, page_axes
+from gfcr_jax.engine._recurrent import DeltaState, state_axes
 from gfcr_jax.engine._sampling import SamplingRule
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import NO_PAGE, DecodeState, Requests
 from gfcr_jax.engine._stop import StopStrings
 from gfcr_jax.engine._usage import Usage
 from gfcr_jax.models import ONE_DEVICE, Decoder, DecoderConfig, Layout, for_cpu_decoding
+
+_LEAST_HOLDERS = 2  # one is for copying a state that the oldest sequence shares
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,18 +52,47 @@ class DecodeCore:
         """What one page takes on a device, in all layers."""
         config, positions = self.config, self.sizes.tuning.page_size
         width = config.num_kv_heads // self.layout.ways("heads") * config.head_size
-        return 2 * config.num_layers * positions * width * jnp.dtype(self.dtype).itemsize
+        return 2 * len(config.attention_layers) * positions * width * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def holder_bytes(self) -> int:
+        """What one sequence's recurrent state takes on a device, in all layers."""
+        if (delta := self.config.delta) is None:
+            return 0
+        tail = (delta.conv_width - 1) * delta.channels * jnp.dtype(self.dtype).itemsize
+        return (
+            len(delta.layers)
+            * (4 * delta.matrix_size + tail)
+            // self.layout.ways(state_axes(self.layout, delta)[1])
+        )
+
+    @property
+    def kv_bytes(self) -> int:
+        """What the pages and the recurrent states take on a device."""
+        return self.sizes.pages * self.page_bytes + self.sizes.holders * self.holder_bytes
+
+    @property
+    def least_bytes(self) -> int:
+        """With these, one sequence at a time reaches its full length."""
+        return self.sizes.least_pages * self.page_bytes + _LEAST_HOLDERS * self.holder_bytes
 
     def within(self, kv_bytes: int) -> "DecodeCore":
-        """These settings with at most so many bytes of pages on a device, or else the least that works."""
-        limit = max(kv_bytes // self.page_bytes, self.sizes.least_pages)
-        return dataclasses.replace(self, sizes=dataclasses.replace(self.sizes, page_limit=limit))
+        """These settings with at most so many bytes of KV on a device, or else the least that works."""
+        sizes = dataclasses.replace(self.sizes, page_limit=None, holder_limit=None)
+        if self.holder_bytes:  # which get half, and whatever the pages could never use
+            room = max(kv_bytes // 2, kv_bytes - sizes.pages * self.page_bytes)
+            room = min(room, kv_bytes - sizes.least_pages * self.page_bytes)
+            sizes = dataclasses.replace(sizes, holder_limit=max(room // self.holder_bytes, _LEAST_HOLDERS))
+        limit = max((kv_bytes - sizes.holders * self.holder_bytes) // self.page_bytes, sizes.least_pages)
+        return dataclasses.replace(self, sizes=dataclasses.replace(sizes, page_limit=limit))
 
     def on_one_device(self, slots: int) -> "DecodeCore":
         """These settings with no mesh, and as much room for pages as each device had."""
         sizes = dataclasses.replace(self.sizes, slots=slots, shards=1)
         alone = dataclasses.replace(self, sizes=sizes, layout=ONE_DEVICE)
-        return alone if sizes.page_limit is None else alone.within(sizes.page_limit * self.page_bytes)
+        if sizes.page_limit is None:
+            return alone
+        return alone.within(sizes.page_limit * self.page_bytes + self.sizes.holders * self.holder_bytes)
 
     def prepared(self, model: Decoder) -> Decoder:
         """Inside `jax.jit`, the model in the form that decodes fastest. Call it once for a set of weights."""
@@ -75,7 +107,7 @@ class DecodeCore:
             sizes=self.sizes,
             kernel=self.kernel,
             layout=self.layout,
-            windows=tuple(self.config.windows),
+            config=self.config,
             eos_ids=self.eos_ids,
             rule=self.rule,
             stop=self.stop,
@@ -83,11 +115,11 @@ class DecodeCore:
 
     def empty(self, *, scratch: bool = False) -> DecodeState:
         """A state that holds no KV. The pages of a `scratch` one may be left as the memory was found."""
-        sizes, zeros = self.sizes, jnp.zeros(self.sizes.sequences, jnp.int32)
+        config, sizes, zeros = self.config, self.sizes, jnp.zeros(self.sizes.sequences, jnp.int32)
         state = DecodeState(
             pages=tuple(
                 self.kernel.empty(sizes.shards * sizes.pages, self.config.num_kv_heads, scratch=scratch)
-                for _ in range(self.config.num_layers)
+                for _ in config.attention_layers
             ),
             table=jnp.full((sizes.sequences, sizes.table_width), NO_PAGE, jnp.int32),
             computed=zeros,
@@ -96,12 +128,24 @@ class DecodeCore:
             serial=zeros - 1,
             usage=Usage.zeros(),
         )
+        if delta := config.delta:
+            recurrent = (
+                DeltaState.zeros(delta, sizes.shards * sizes.holders, self.dtype) for _ in delta.layers
+            )
+            state = state.replace(recurrent=tuple(recurrent), holder=zeros + NO_PAGE)
+        if config.num_experts:
+            load = jnp.zeros((config.num_layers, config.num_experts), jnp.int32)
+            state = state.replace(usage=state.usage.replace(expert_load=load))
         return self.place(state)
 
     def place(self, state: DecodeState) -> DecodeState:
-        """Inside `jax.jit`, puts the state where it belongs on the mesh. Only the pages are sharded."""
+        """Inside `jax.jit`, puts the state where it belongs on the mesh. Only the KV is sharded."""
         pages = self.layout.constrain(state.pages, *page_axes(self.kernel))
-        return self.layout.constrain(state.replace(pages=None)).replace(pages=pages)
+        recurrent, delta = state.recurrent, self.config.delta
+        if delta:
+            recurrent = self.layout.constrain(recurrent, *state_axes(self.layout, delta))
+        rest = self.layout.constrain(state.replace(pages=None, recurrent=()))
+        return rest.replace(pages=pages, recurrent=recurrent)
 
     def load(
         self, state: DecodeState, tokens: jax.Array, serial: jax.Array, requests: Requests
@@ -110,6 +154,8 @@ class DecodeCore:
         sizes, inputs = self.sizes, jnp.maximum(requests.length - 1, 0)
         same_group = (serial == state.serial) & (serial != -1)
         computed = same_group * jnp.minimum(state.computed, _in_common(tokens, state.tokens, inputs))
+        if state.recurrent:  # which cannot be cut back
+            computed *= computed == state.computed
         if sizes.reuse_kv:
             places = jnp.arange(sizes.sequences)
             parent = places - places % sizes.members + jnp.maximum(requests.parent, 0)

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from gfcr_jax.core import Drafter, Origin, Pool, PromptTable, Status
+from gfcr_jax.engine._inputs import whole_sequences
 from gfcr_jax.engine._jetstream import Engine, unpack
+from gfcr_jax.engine._routing import Routing
 from gfcr_jax.engine._state import SKIP_MISSING, DecodeState, Drawn, Requests
 from gfcr_jax.engine._turns import read_turns
 from gfcr_jax.errors import describe, require
@@ -60,13 +62,20 @@ class InStepScheduler:
                 max_passes=pause_at - steps,
                 longest_first=until_groups is None,
                 draft=draft and functools.partial(self._guesses, draft, pool),
+                images=self.prompts.images,
             )
             drawn = unpack(result.data[:, slice(*result.tokens_idx)])
+            if self.prompts.images is not None:
+                # Nothing is kept that was computed without its image. A resumed run reads it again.
+                failed = state.usage.unread_images > pool.decode_state.usage.unread_images
+                pool, state = pool.replace(failed=failed), state.replace(computed=state.computed * ~failed)
+                drawn = drawn.replace(tokens=jnp.where(failed, -1, drawn.tokens))
             pool, has_current = self._with_tokens(pool.replace(decode_state=state), drawn, has_current)
             if self.poll is None or not self.poll_every:
                 return pool, has_current
             due = state.usage.steps // self.poll_every > steps // self.poll_every
-            return pool.replace(failed=jax.lax.cond(due, self.poll, lambda: jnp.array(False))), has_current
+            is_told_to_stop = jax.lax.cond(due, self.poll, lambda: jnp.array(False))
+            return pool.replace(failed=pool.failed | is_told_to_stop), has_current
 
         def burst_and_hook(before: tuple[Pool, jax.Array]) -> tuple[Pool, jax.Array]:
             pool, has_current = after = next_burst(before)
@@ -81,8 +90,12 @@ class InStepScheduler:
         has_current = (sampled & (pool.version == self.version)).any(axis=-1)
         decoded, _ = jax.lax.while_loop(more_to_do, burst_and_hook, (self._loaded(pool), has_current))
         # Decoding drops no group. Returning the same array tells `chain` not to report a count of drops.
-        state = decoded.decode_state.replace(requests=None)
-        return decoded.replace(decode_state=state, group_status=pool.group_status)
+        state, routing = (
+            decoded.decode_state.replace(requests=None, routing=None),
+            decoded.decode_state.routing,
+        )
+        decoded = decoded.replace(decode_state=state, group_status=pool.group_status)
+        return decoded if routing is None else routing.into(decoded)
 
     def _loaded(self, pool: Pool) -> Pool:
         """Takes in what transforms did since the last call: budgets, and rollouts dropped or edited."""
@@ -92,12 +105,8 @@ class InStepScheduler:
         spent = _decodable(pool) & (pool.length >= budget)
         pool = pool.replace(budget=budget, status=jnp.where(spent, Status.TRUNCATED, pool.status))
 
-        prompts, row = pool.prompts(self.prompts), jnp.arange(rows)
-        prompt_length = prompts.lengths(row)
-        prompt = prompts.token_at(row[:, None], jnp.arange(core.sizes.max_prompt_tokens))
-        padded = jnp.pad(prompt, ((0, 0), (0, core.sizes.max_length - prompt.shape[1])))
-        joined = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-        tokens = joined(jnp.repeat(padded[:, None], members, axis=1), pool.tokens, prompt_length)
+        prompt_length = pool.prompts(self.prompts).lengths(jnp.arange(rows))
+        tokens = whole_sequences(pool, self.prompts, core.sizes.max_prompt_tokens)
 
         def each(by_group: jax.Array) -> jax.Array:
             return jnp.repeat(by_group, members)
@@ -114,7 +123,12 @@ class InStepScheduler:
             matched=None if matched is None else matched.reshape(rows * members, -1),
         )
         serial = each(jnp.where(pool.running, pool.serial, -1))
-        state = core.load(pool.decode_state, tokens.reshape(rows * members, -1), serial, requests)
+        state = core.load(
+            pool.decode_state.replace(routing=Routing.of(pool)),
+            tokens.reshape(rows * members, -1),
+            serial,
+            requests,
+        )
         return pool.replace(decode_state=core.place(state))
 
     def _with_tokens(self, pool: Pool, drawn: Drawn, has_current: jax.Array) -> tuple[Pool, jax.Array]:

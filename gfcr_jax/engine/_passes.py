@@ -6,18 +6,29 @@ Nothing here crosses the data axes. Arrays with a row for each seat are cut by s
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.attention import FlatBatch, PagedKernel
+from gfcr_jax.engine._inputs import Lookups
+from gfcr_jax.engine._recurrent import Stretches, advance, state_axes
 from gfcr_jax.engine._sampling import SamplingRule, draw, tempered
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import Requests
 from gfcr_jax.engine._stop import StopStrings
-from gfcr_jax.models import Axes, Decoder, Layout, full_precision
+from gfcr_jax.models import (
+    Axes,
+    Decoder,
+    DecoderConfig,
+    DeltaInputs,
+    Layout,
+    PassInputs,
+    Spread,
+    full_precision,
+)
 
 _SEATS: Axes = ("slots",)
 _HEADS: Axes = ("slots", "heads")
@@ -34,6 +45,30 @@ class Seats(struct.PyTreeNode):
     drawn: jax.Array  # [S] how many
     tokens: jax.Array  # [S, n] then -1
     logprobs: jax.Array  # [S, n]
+    holder: jax.Array | None = None  # [S] of its recurrent state, numbered within the shard
+
+
+class Kv(NamedTuple):
+    """The two fields of a `DecodeState` that passes write to."""
+
+    pages: tuple[Any, ...]
+    recurrent: tuple[Any, ...]
+
+
+class Routed(struct.PyTreeNode):
+    """The experts that a pass's B tokens used."""
+
+    sequence: jax.Array  # [B] or -1 for padding
+    position: jax.Array  # [B]
+    experts: jax.Array  # [B, layers x k]
+
+
+class PassResult(NamedTuple):
+    kv: Kv
+    seats: Seats
+    reads: jax.Array  # [D, 2] positions of KV that were read, and needed
+    unread: jax.Array  # [D] tokens of images that the host could not give
+    routed: Routed | None
 
 
 class _Flat(struct.PyTreeNode):
@@ -41,6 +76,9 @@ class _Flat(struct.PyTreeNode):
 
     tokens: jax.Array  # [B]
     positions: jax.Array  # [B]
+    seat: jax.Array  # [B]
+    sequence: jax.Array  # [B] or -1
+    prefills: jax.Array  # [B]
     page: jax.Array  # [B] where its KV goes
     count: jax.Array  # [S] tokens of each seat
     draws: jax.Array  # [S] whether they start with its last known token
@@ -57,29 +95,42 @@ class PassRunner:
     sizes: Sizes
     kernel: PagedKernel
     layout: Layout
-    windows: tuple[int | None, ...]
+    config: DecoderConfig
     eos_ids: tuple[int, ...]
     rule: SamplingRule
     stop: StopStrings | None
 
     def __call__(
-        self, model: Decoder, pages: tuple[Any, ...], seats: Seats, known: jax.Array, drafts: jax.Array | None
-    ) -> tuple[tuple[Any, ...], Seats, jax.Array]:
-        """One pass. `known[Q, L]` has the tokens to prefill, and `drafts[S, width - 1]` guesses or -1.
-
-        Also returns the `[D, 2]` positions of KV that were read, and needed.
-        """
+        self,
+        model: Decoder,
+        kv: Kv,
+        seats: Seats,
+        known: jax.Array,
+        lookups: Lookups,
+        drafts: jax.Array | None,
+    ) -> PassResult:
+        """One pass. `known[Q, L]` has the tokens to prefill, and `drafts[S, width - 1]` guesses or -1."""
         per_shard = self.layout.per_shard
         flat = per_shard(self._local_batch, (_SEATS, (), _SEATS), _SEATS)(seats, known, drafts)
         with full_precision(self.kernel.dtype):
-            pages, hidden = self._forward(model, pages, flat)
+            given = self._inputs(model, flat, lookups)
+            kv, hidden, experts = self._forward(model, kv, given, flat, seats)
             logits = model.logits(per_shard(self._local_rows, (_SEATS, _SEATS), _SEATS)(hidden, flat.first))
         vocab = self.layout.dividing("vocab", model.config.vocab_size)
         logits = self.layout.constrain(logits, "slots", vocab)
         extend = functools.partial(self._local_extend, self.layout.cut_over(vocab))
         inputs = _SEATS, ("slots", vocab), _SEATS, _SEATS, _SEATS, ()
         seats = per_shard(extend, inputs, _SEATS)(seats, logits, flat.count, flat.draws, drafts, known)
-        return pages, seats, flat.reads
+        unread = jnp.zeros_like(flat.tokens) if given.features is None else jnp.isnan(given.features[:, 0])
+        routed = None
+        if experts is not None:
+            routed = Routed(flat.sequence, flat.positions, experts.reshape(len(experts), -1))
+        return PassResult(kv, seats, flat.reads, unread.reshape(self.sizes.shards, -1).sum(axis=1), routed)
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Of the layers that have attention."""
+        return [self.config.windows[layer] for layer in self.config.attention_layers]
 
     def _local_batch(self, seats: Seats, known: jax.Array, drafts: jax.Array | None) -> _Flat:
         drafts = _or_no_drafts(drafts, seats)
@@ -87,6 +138,9 @@ class PassRunner:
         guesses = jnp.cumprod(drafts >= 0, axis=1).sum(axis=1, dtype=jnp.int32)
         count = requests.running * jnp.minimum(1 + guesses, requests.end - requests.length)
         behind = requests.running * (requests.length - 1 - seats.computed)
+        if shape.chunks and self.config.delta:  # a group can share the state only at its prompt's very end
+            in_prompt = requests.prompt_length - 1 - seats.computed
+            behind = jnp.where(in_prompt > 0, jnp.minimum(behind, in_prompt), behind)
         if shape.chunks:
             # Prefill stops short of the last token, so that a group's members all draw their first together.
             # It goes ahead of decoding, or a long prompt would get only the places that others leave.
@@ -115,6 +169,9 @@ class PassRunner:
         return _Flat(
             tokens=tokens * used,
             positions=positions,
+            seat=seat,
+            sequence=jnp.where(used, seats.sequence[seat], -1),
+            prefills=used & (behind[seat] > 0),
             page=jnp.where(used, seats.table[seat, positions // page_size], self.sizes.pages),
             count=count,
             draws=(count > 0) & (behind == 0),
@@ -123,10 +180,22 @@ class PassRunner:
             reads=reads[None],
         )
 
+    def _inputs(self, model: Decoder, flat: _Flat, lookups: Lookups) -> PassInputs:
+        if not self.form.shape.chunks:  # only a prefill meets images, or tokens that were routed before
+            lookups = Lookups(rope_offsets=lookups.rope_offsets)
+        row, member = jnp.divmod(jnp.maximum(flat.sequence, 0), self.sizes.members)
+        spread = Spread(self.layout, "slots")
+        inputs = lookups.inputs(self.config, model.tower, flat.tokens, (row, member, flat.positions), spread)
+        if inputs.experts is None:
+            return inputs
+        return inputs.replace(experts=jnp.where(flat.prefills[:, None, None], inputs.experts, -1))
+
     def _forward(
-        self, model: Decoder, pages: tuple[Any, ...], flat: _Flat
-    ) -> tuple[tuple[Any, ...], jax.Array]:
-        layers, paged, per_shard = list(pages), page_axes(self.kernel), self.layout.per_shard
+        self, model: Decoder, kv: Kv, inputs: PassInputs, flat: _Flat, seats: Seats
+    ) -> tuple[Kv, jax.Array, jax.Array | None]:
+        config, paged, per_shard = self.config, page_axes(self.kernel), self.layout.per_shard
+        layers = dict(zip(config.attention_layers, kv.pages, strict=True))
+        states = dict(zip(config.delta.layers if config.delta else (), kv.recurrent, strict=True))
         # Jitted, so that each is traced once and not once a layer.
         write = jax.jit(per_shard(self.kernel.write, (paged, _SEATS, _SEATS, _HEADS, _HEADS), paged))
         readers = {
@@ -138,11 +207,24 @@ class PassRunner:
         offsets = flat.positions % self.sizes.tuning.page_size
 
         def attend(layer: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            layers[layer], window = write(layers[layer], flat.page, offsets, k, v), self.windows[layer]
+            layers[layer], window = write(layers[layer], flat.page, offsets, k, v), config.windows[layer]
             return readers[window](q, layers[layer], flat.work[str(window)])
 
-        hidden = model.hidden(flat.tokens, flat.positions, attend)
-        return tuple(layers), hidden
+        @jax.jit
+        def advanced(inputs: DeltaInputs, state: Any, stretches: Stretches) -> tuple[jax.Array, Any]:
+            assert config.delta is not None
+            local = functools.partial(advance, self.form.shape.chunks > 0)
+            others = (state, state_axes(self.layout, config.delta)), (stretches, _SEATS)
+            return inputs.on_shards(self.layout, "slots", local, *others)
+
+        def recur(layer: int, inputs: DeltaInputs) -> jax.Array:
+            assert seats.holder is not None
+            stretches = Stretches(seats.holder, seats.computed == 0, flat.first, flat.count, flat.seat)
+            outputs, states[layer] = advanced(inputs, states[layer], stretches)
+            return outputs
+
+        hidden, experts = model.run(inputs, attend, recur, spread=Spread(self.layout, "slots"))
+        return Kv(tuple(layers.values()), tuple(states.values())), hidden, experts
 
     def _local_attend(self, window: int | None, q: jax.Array, pages: Any, work: Any) -> jax.Array:
         return self.kernel.attend(q, pages, work, self.form.shape, window)

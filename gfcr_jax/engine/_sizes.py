@@ -45,6 +45,8 @@ class Sizes:
     shards: int = 1
     page_limit: int | None = None
     """The most pages that a shard has room for."""
+    holder_limit: int | None = None
+    """The same for the states of a model with recurrent layers."""
     reuse_kv: bool = False
     """Whether ended sequences keep their pages, for forks and later turns."""
 
@@ -70,11 +72,21 @@ class Sizes:
     @property
     def pages(self) -> int:
         """A shard's pages: the most that it could use, or as many as it has room for."""
-        holders = -(-self.sequences // self.shards) if self.reuse_kv else 0
         # Members that wait for a slot hold their group's prompt.
         prompts = self.groups * -(-self.max_prompt_tokens // self.tuning.page_size) if self.members > 1 else 1
-        useful = max(holders, self.seats) * self.table_width + prompts
+        useful = self._with_kv * self.table_width + prompts
         return useful if self.page_limit is None else min(useful, self.page_limit)
+
+    @property
+    def holders(self) -> int:
+        """A shard's recurrent states, likewise."""
+        useful = self._with_kv + (self.groups if self.members > 1 else 1)
+        return useful if self.holder_limit is None else min(useful, self.holder_limit)
+
+    @property
+    def _with_kv(self) -> int:
+        """The sequences on a shard that may have KV of their own."""
+        return max(-(-self.sequences // self.shards) if self.reuse_kv else 0, self.seats)
 
     def has_idle_slots(self, running: Any) -> Any:
         """Whether so many running sequences leave enough slots idle to be worth a new round."""

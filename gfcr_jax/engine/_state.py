@@ -53,7 +53,7 @@ class DecodeState(struct.PyTreeNode):
     cannot drift from the tables.
     """
 
-    pages: tuple[Any, ...]  # for each layer, arrays [D x P, ...] in the attention kernel's layout
+    pages: tuple[Any, ...]  # for each attention layer, arrays [D x P, ...] in the kernel's layout
     table: jax.Array  # [Q, M] the page of each stretch of a sequence, or NO_PAGE; all on one shard
     computed: jax.Array  # [Q] leading tokens whose KV is in those pages; never the last known token
     version: jax.Array  # [Q] of the policy that computed the oldest of them
@@ -61,6 +61,9 @@ class DecodeState(struct.PyTreeNode):
     serial: jax.Array  # [Q] of its group, or -1 for none
     usage: Usage
     requests: Requests | None = None  # present while it decodes
+    recurrent: tuple[Any, ...] = ()  # a `DeltaState` for each Gated DeltaNet layer
+    holder: jax.Array | None = None  # [Q] its place in those, on the shard of its pages; or NO_PAGE
+    routing: Any = None  # the pool's `Routing`, while it decodes
 
 
 class Drawn(struct.PyTreeNode):

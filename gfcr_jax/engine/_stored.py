@@ -2,9 +2,11 @@
 
 Each layer's keys and values are plain blocks of tokens, `[blocks, block size, KV heads, head size]`. A table
 names the blocks of each sequence. Any block size can be put back into pages of any size, on any mesh.
+Any recurrent layers follow the others, each with the arrays of its `DeltaState`.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +18,7 @@ from flax import struct
 from gfcr_jax.attention import PagedKernel
 from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._passes import page_axes
+from gfcr_jax.engine._recurrent import DeltaState, state_axes
 from gfcr_jax.engine._sizes import Sizes
 from gfcr_jax.engine._state import NO_PAGE, DecodeState
 from gfcr_jax.models import Axes, Layout, place
@@ -39,6 +42,7 @@ class StoredSequences(struct.PyTreeNode):
     shard: Any  # [Q] the one that had its pages
     shards: Any  # [] how many there were
     block_size: Any  # []
+    holder: Any = None  # [Q] of its recurrent state, or NO_PAGE
 
 
 def to_blocks(core: DecodeCore, state: DecodeState) -> tuple[StoredSequences, list[Callable[[], Blocks]]]:
@@ -46,7 +50,7 @@ def to_blocks(core: DecodeCore, state: DecodeState) -> tuple[StoredSequences, li
 
     Nothing in the result depends on which pages the sequences happened to get, or on what those held before.
     """
-    sizes, known = core.sizes, jax.tree.map(np.array, state.replace(pages=None, usage=None))
+    sizes, known = core.sizes, jax.tree.map(np.array, state.replace(pages=None, recurrent=(), usage=None))
     filled = _filled(known.computed, sizes)
     used = filled > 0
     pages, first_use, which = np.unique(known.table[used], return_index=True, return_inverse=True)
@@ -71,7 +75,13 @@ def to_blocks(core: DecodeCore, state: DecodeState) -> tuple[StoredSequences, li
         shards=np.array(sizes.shards, np.int32),
         block_size=np.array(sizes.tuning.page_size, np.int32),
     )
-    return sequences, [functools.partial(_live_blocks, core, layer, source, length) for layer in state.pages]
+    layers = [functools.partial(_live_blocks, core, layer, source, length) for layer in state.pages]
+    if known.holder is None:
+        return sequences, list(layers)
+    held = np.where(known.computed > 0, known.holder, NO_PAGE)
+    holder, sources = _holders(held, held // sizes.holders, np.arange(len(held)), sizes)
+    states = [functools.partial(_taken, core, vars(layer), sources) for layer in state.recurrent]
+    return sequences.replace(holder=holder), [*layers, *states]
 
 
 def from_blocks(
@@ -89,7 +99,13 @@ def from_blocks(
     sizes, layout = core.sizes, core.layout
     filled = _filled(sequences.computed, sizes)
     contents, kind = _distinct_pages(sequences, filled > 0, sizes)
-    table = _placed(kind, _homes(sequences, running, sizes), np.lexsort((sequences.serial, ~running)), sizes)
+    order, layers = np.lexsort((sequences.serial, ~running)), iter(layers)
+    table, holders = _placed(kind, _homes(sequences, running, sizes), order, sizes), {}
+    if sequences.holder is not None:
+        is_whole = (table[:, 0] != NO_PAGE) & (filled.sum(axis=1) == sequences.computed)
+        held = np.where(is_whole, sequences.holder, NO_PAGE)
+        holders["holder"], sources = _holders(held, table[:, 0] // sizes.pages, order, sizes)
+        table[holders["holder"] == NO_PAGE] = NO_PAGE
 
     kept = table != NO_PAGE
     home, page = np.divmod(table[kept], sizes.pages)
@@ -97,18 +113,23 @@ def from_blocks(
     held, length = np.zeros((2, sizes.shards * room), np.int32)
     held[home * room + page] = kind[kept]
     np.maximum.at(length, home * room + page, filled[kept])
-    pages = state.pages
+    pages, recurrent = state.pages, state.recurrent
     if kept.any():
         source = np.where(np.arange(sizes.tuning.page_size) < length[:, None], contents[held], -1)
         wanted = _by_shard(layout, source.astype(np.int32))
         pages = tuple(
             # Waiting keeps the next layer's blocks off the devices until these have gone.
             jax.block_until_ready(_scatter(core.kernel, layout, layer, blocks, wanted))
-            for layer, blocks in zip(state.pages, layers, strict=True)
+            for layer, blocks in zip(state.pages, itertools.islice(layers, len(pages)), strict=True)
+        )
+        for leaf in jax.tree.leaves(recurrent):
+            leaf.delete()  # or the devices would hold them twice
+        recurrent = tuple(
+            DeltaState(**_taken(core, each, sources)) for _, each in zip(recurrent, layers, strict=True)
         )
 
     tokens = sequences.tokens[:, : sizes.max_length]
-    fields = {
+    fields = holders | {
         "table": table,
         "computed": (filled * kept).sum(axis=1),
         "version": sequences.version,
@@ -116,7 +137,9 @@ def from_blocks(
         "serial": sequences.serial,
     }
     return state.replace(
-        pages=pages, **{name: place(x.astype(np.int32), layout.sharding()) for name, x in fields.items()}
+        pages=pages,
+        recurrent=recurrent,
+        **{name: place(x.astype(np.int32), layout.sharding()) for name, x in fields.items()},
     )
 
 
@@ -189,6 +212,35 @@ def _placed(kind: np.ndarray, homes: np.ndarray, order: np.ndarray, sizes: Sizes
                 table[sequence, : len(wanted)] = shard * sizes.pages + np.array(numbers)
                 break
     return table
+
+
+def _holders(held: np.ndarray, shard: np.ndarray, order: np.ndarray, sizes: Sizes) -> tuple[np.ndarray, ...]:
+    """New holders on `shard[Q]` for the states `held[Q]`, in `order` while there is room. Sharing is kept.
+
+    Returns:
+        Each sequence's holder, and the state that goes in each holder. Both have NO_PAGE for none.
+    """
+    holder, sources = np.full(len(held), NO_PAGE, np.int32), np.full((sizes.shards, sizes.holders), NO_PAGE)
+    numbers: list[dict[int, int]] = [{} for _ in sources]
+    for sequence in order[held[order] != NO_PAGE]:
+        here = numbers[shard[sequence]]
+        if held[sequence] in here or len(here) < sizes.holders:
+            number = here.setdefault(held[sequence], len(here))
+            holder[sequence] = shard[sequence] * sizes.holders + number
+            sources[shard[sequence], number] = held[sequence]
+    return holder, sources.ravel()
+
+
+def _taken(core: DecodeCore, states: Blocks, sources: np.ndarray) -> Blocks:
+    assert core.config.delta is not None
+    axes = state_axes(core.layout, core.config.delta)
+    return _take(core.layout, axes, states, _by_shard(core.layout, sources.astype(np.int32)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _take(layout: Layout, axes: Axes, states: Blocks, sources: jax.Array) -> Blocks:
+    options: dict[str, Any] = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+    return layout.constrain({name: x.at[sources].get(**options) for name, x in states.items()}, *axes)
 
 
 def _by_shard(layout: Layout, array: np.ndarray) -> jax.Array:

@@ -12,7 +12,7 @@ _LARGE = ("kv_held", "kv_live", "kv_read", "kv_needed")
 
 
 class Usage(struct.PyTreeNode):
-    """The work done since the counters were last reset. Every field is a scalar."""
+    """The work done since the counters were last reset. Every field but the last is a scalar."""
 
     steps: jax.Array  # passes that drew a token
     places: jax.Array  # tokens that all passes had room for
@@ -29,10 +29,12 @@ class Usage(struct.PyTreeNode):
     kv_live: jax.Array  # those that hold a token
     kv_read: jax.Array  # positions that attention read in order to draw tokens
     kv_needed: jax.Array  # those that the tokens could see
+    unread_images: jax.Array  # tokens of images that the host could not give
+    expert_load: jax.Array | None = None  # [layers, E] tokens that went to each
 
     @classmethod
     def zeros(cls) -> "Usage":
-        names = [field.name for field in dataclasses.fields(cls)]
+        names = [field.name for field in dataclasses.fields(cls)[:-1]]
         return cls(**{name: jnp.zeros((), jnp.float32 if name in _LARGE else jnp.int32) for name in names})
 
     def add(self, **counts: Any) -> "Usage":
@@ -62,4 +64,9 @@ class Usage(struct.PyTreeNode):
             values |= {"drafted_tokens": self.drafted, "acceptance": self.accepted / self.drafted}
         if reuse_kv:
             values |= {"copied_tokens": self.copied_tokens, "prefilled_tokens": self.prefilled_tokens}
-        return {f"decode/{name}": value for name, value in values.items()}
+        metrics = {f"decode/{name}": value for name, value in values.items()}
+        if (load := self.expert_load) is not None:
+            share = load / load.sum(axis=1, keepdims=True)
+            metrics["experts/max_load"] = share.max(axis=1).mean() * load.shape[1]
+            metrics["experts/unused"] = jnp.where(load.any(), (load == 0).mean(), jnp.nan)
+        return metrics

@@ -8,8 +8,8 @@ import numpy as np
 from gfcr_jax import data
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.models._checkpoint import WeightFiles
-from gfcr_jax.models._families import FAMILIES
 from gfcr_jax.models._decoder import Decoder
+from gfcr_jax.models._families import FAMILIES
 from gfcr_jax.models._files import read_settings
 from gfcr_jax.models._load import Place, StoredModel, checked_config, read_decoder
 

@@ -33,6 +33,7 @@ class DeltaConfig:
     conv_width: int = 4
 
     def __post_init__(self) -> None:
+        require(self.conv_width > 1, f"linear_conv_kernel_dim must be at least 2, not {self.conv_width}.")
         require(
             self.value_heads % self.key_heads == 0,
             f"linear_num_value_heads ({self.value_heads}) must be a multiple of linear_num_key_heads "

@@ -107,7 +107,7 @@ def export_settings(config: DecoderConfig, source: dict[str, Any] | None, dtype:
         config = dataclasses.replace(config, attention_multiplier=config.score_scale, query_scalar=None)
     config = dataclasses.replace(config, mrope_section=config.mrope_section or config.family.mrope_section)
 
-    own = {"tie_word_embeddings": config.tie_embeddings, "dtype": dtype, "torch_dtype": dtype}
+    own: dict[str, Any] = {"tie_word_embeddings": config.tie_embeddings, "dtype": dtype, "torch_dtype": dtype}
     settings = _describe(config) if source is None else source if config.tower else text_settings(source)
     settings = settings | own
     settings.pop("auto_map", None)  # It names the source's own code, which is neither used nor copied.
@@ -226,7 +226,9 @@ def _layer_types(known: dict[str, Any], model_type: str, unrotated: tuple[int, .
         if len(kinds) != len(layers):
             raise UserError(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {len(layers)}.")
         return kinds
-    patterns = [_count(known, key) for key in known.keys() & {"sliding_window_pattern", "full_attention_interval"}]
+    patterns = [
+        _count(known, key) for key in known.keys() & {"sliding_window_pattern", "full_attention_interval"}
+    ]
     if other == "sliding_attention" and not _has_window(known):
         is_full = [True for _ in layers]
     elif patterns or model_type == "olmo3":

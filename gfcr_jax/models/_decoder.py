@@ -127,7 +127,9 @@ class Decoder(nnx.Module):
         kept = jax.checkpoint_policies.save_only_these_names(CHOSEN)
         for index, layer in enumerate(self.layers):
             run = functools.partial(run_layer, index)
-            x, chosen = (jax.checkpoint(run, policy=kept) if remat else run)(layer, x, ropes[config.rope(index)])
+            x, chosen = (jax.checkpoint(run, policy=kept) if remat else run)(
+                layer, x, ropes[config.rope(index)]
+            )
             x = with_depth_features(x, inputs, index)
             choices.append(chosen)
         return self.final_norm(x), jnp.stack(choices, axis=1) if config.num_experts else None

@@ -68,7 +68,7 @@ def merged_kernel(kernel: np.ndarray, a: Any, b: Any, alpha: float) -> np.ndarra
 
 
 def projections(model: Decoder) -> Iterator[tuple[int, str, Linear]]:
-    """Every linear layer that LoRA can adapt, with the index of its decoder layer and its name as a target."""
+    """Every linear layer that LoRA can adapt, with its decoder layer's index and its name as a target."""
     for index, layer in enumerate(model.layers):
         yield from ((index, name, linear) for name, linear in layer.linears.items())
         if model.config.num_experts:

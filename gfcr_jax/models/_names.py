@@ -1,4 +1,4 @@
-"""Each parameter's name, as a text-only Hugging Face checkpoint has it. See `_stored_names` for the others."""
+"""Each parameter's name, as a text-only Hugging Face checkpoint has it. `_stored_names` has the others."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -79,5 +79,9 @@ def _layer_params(layer: Layer) -> Iterator[NamedParam]:
         if linear.bias is not None:
             yield NamedParam(f"{name}.bias", linear.bias)
     if layer.is_recurrent:
-        for name, param in {"conv1d.weight": layer.conv, "A_log": layer.log_rate, "dt_bias": layer.step_bias}.items():
+        for name, param in {
+            "conv1d.weight": layer.conv,
+            "A_log": layer.log_rate,
+            "dt_bias": layer.step_bias,
+        }.items():
             yield NamedParam(f"linear_attn.{name}", param)

@@ -69,7 +69,9 @@ def save(
             write_json(folder / "config.json", settings)
 
 
-def _write_merged(model: Decoder, folder: Path, dtype: str, repeat_head: bool, wrapper: Wrapper | None) -> None:
+def _write_merged(
+    model: Decoder, folder: Path, dtype: str, repeat_head: bool, wrapper: Wrapper | None
+) -> None:
     entries = {entry.name: entry for entry in named_params(model)}
     if repeat_head:  # some tied checkpoints, such as Qwen3's, store the embedding under both names
         entries[HEAD] = NamedParam(HEAD, model.embedding)
@@ -82,7 +84,10 @@ def _write_merged(model: Decoder, folder: Path, dtype: str, repeat_head: bool, w
             tensor = merged_kernel(tensor, adapter.a[...], adapter.b[...], adapter.alpha)
         return _cast(name, tensor if kernel_of is None else tensor.swapaxes(-1, -2), dtype)
 
-    ours = {name: Tensor(name, each.stored_shape, functools.partial(merged, name)) for name, each in entries.items()}
+    ours = {
+        name: Tensor(name, each.stored_shape, functools.partial(merged, name))
+        for name, each in entries.items()
+    }
     tensors = to_stored(ours, model.config, wrapper)
     sizes = {name: math.prod(tensor.shape) * jnp.dtype(dtype).itemsize for name, tensor in tensors.items()}
     write_checkpoint(folder, sizes, lambda name: tensors[name].read())
@@ -123,7 +128,9 @@ def _write_adapter(
         "lora_alpha": first.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": rf"{re.escape(root)}\..*\.({'|'.join(targets)})" if wrapper or model.config.num_experts else targets,
+        "target_modules": rf"{re.escape(root)}\..*\.({'|'.join(targets)})"
+        if wrapper or model.config.num_experts
+        else targets,
     }
     write_json(folder / "adapter_config.json", settings)
 

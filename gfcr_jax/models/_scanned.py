@@ -72,7 +72,9 @@ class ScannedDecoder(struct.PyTreeNode):
             ends=placed({name: end[...] for name, end in ends.items() if end is not None}, whole=True),
             final_norm=model.final_norm,
             tower=model.tower,
-            learning=[placed(_stacked(each), None) if is_copy else placed(each) for each in learning_by_place],
+            learning=[
+                placed(_stacked(each), None) if is_copy else placed(each) for each in learning_by_place
+            ],
             frozen=[placed(others[place::period]) for place in range(period)],
             graphs=tuple(nnx.graphdef(model.layers[place]) for place in range(period)),
             config=model.config,

@@ -6,6 +6,7 @@ layer's experts, `[E, out, in]` each, are stored apart for each expert, or with 
 
 import collections
 import functools
+import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -68,7 +69,9 @@ def from_stored(files: WeightFiles, config: DecoderConfig) -> dict[str, Tensor]:
     return tensors | {name: _stacked(by_expert) for name, by_expert in apart.items()}
 
 
-def to_stored(tensors: Mapping[str, Tensor], config: DecoderConfig, wrapper: Wrapper | None) -> dict[str, Tensor]:
+def to_stored(
+    tensors: Mapping[str, Tensor], config: DecoderConfig, wrapper: Wrapper | None
+) -> dict[str, Tensor]:
     """The inverse of `from_stored`, in the layout of the family's published checkpoints."""
     stored, form = {}, config.family.experts_stored
     for name, tensor in tensors.items():
@@ -76,7 +79,7 @@ def to_stored(tensors: Mapping[str, Tensor], config: DecoderConfig, wrapper: Wra
             stored[name] = tensor
         elif form == "apart":
             for index in range(config.num_experts):
-                stored[f"{found[1]}.{index}.{found[2]}_proj.weight"] = tensor.then(lambda x, i=index: x[i])
+                stored[f"{found[1]}.{index}.{found[2]}_proj.weight"] = tensor.then(operator.itemgetter(index))
         elif found[2] != "up":
             part = "down" if found[2] == "down" else "gate_up"
             if part == "gate_up":
@@ -105,7 +108,9 @@ def _text_name(stored: str) -> str:
 
 
 def _joined_shape(config: DecoderConfig, part: str) -> tuple[int, int]:
-    return (config.hidden_size, config.mlp_size) if part == "down" else (2 * config.mlp_size, config.hidden_size)
+    return (
+        (config.hidden_size, config.mlp_size) if part == "down" else (2 * config.mlp_size, config.hidden_size)
+    )
 
 
 def _piece(index: int, count: int, joined: np.ndarray) -> np.ndarray:
@@ -118,11 +123,13 @@ def _transposed(stack: np.ndarray) -> np.ndarray:
 
 def _joined(gate: Tensor, up: Tensor) -> Tensor:
     experts, inner, hidden = gate.shape
-    return Tensor(gate.label, (experts, 2 * inner, hidden), lambda: np.concatenate([gate.read(), up.read()], axis=1))
+    return Tensor(
+        gate.label, (experts, 2 * inner, hidden), lambda: np.concatenate([gate.read(), up.read()], axis=1)
+    )
 
 
 def _stacked(by_expert: dict[int, Tensor]) -> Tensor:
-    """Its first axis ends at the first expert that is missing or of another shape, so that it will not fit."""
+    """Its first axis ends at the first expert that is missing or of another shape, and so will not fit."""
     first, count = next(iter(by_expert.values())), 0
     while count in by_expert and by_expert[count].shape == first.shape:
         count += 1

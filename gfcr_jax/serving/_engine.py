@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gfcr_jax.engine import DecodeCore, DecodeState, Engine, Prefix, Usage, engine_api
+from gfcr_jax.engine import DecodeCore, DecodeState, Engine, Prefix, Routing, Usage, engine_api
 from gfcr_jax.models import Decoder
 from gfcr_jax.serving._driver import Sequence
 
@@ -47,6 +48,15 @@ class DriverEngine(Engine):
     def drop_kv(self) -> None:
         """Makes every sequence that is inserted from now on start from no KV."""
         self._edit(serial=np.full(self.max_concurrent_decodes, -1, np.int32))
+
+    @property
+    def routing(self) -> Routing | None:
+        """The experts that its sequences have used. Set it to have them recorded."""
+        return self._state.routing
+
+    @routing.setter
+    def routing(self, routing: Routing) -> None:
+        self._edit(routing=jax.tree.map(jnp.copy, routing))  # a copy, since each step donates it
 
     def take_usage(self) -> Usage:
         """The work done since the last time."""

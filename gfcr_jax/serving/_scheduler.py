@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gfcr_jax.core import Origin, Pool, PromptTable, Status, is_written_or_shared
-from gfcr_jax.engine import Engine, Usage, rollout_seeds, turn_start
+from gfcr_jax.core import Origin, Pool, PromptTable, Status, is_written_or_shared, where_rows
+from gfcr_jax.engine import Engine, Routing, Usage, rollout_seeds, turn_start
 from gfcr_jax.models import Decoder
 from gfcr_jax.serving._driver import Sequence, Tokens, host_request
 from gfcr_jax.serving._engine import DriverEngine
@@ -75,6 +75,7 @@ class DriverScheduler:
         self._rollouts: dict[tuple[int, int], _Running] = {}  # by row and member, oldest first
         self._decoding: dict[Sequence, _Running] = {}
         self._steps = 0
+        self._serials: np.ndarray | None = None  # [R] of the groups whose routing the engines have
         shares = map(len, np.array_split(np.arange(engine.core.sizes.slots), len(devices)))
         engines = [
             DriverEngine(engine.core.on_one_device(slots), engine.model_name, device)
@@ -85,8 +86,9 @@ class DriverScheduler:
     def set_stream(self, prompts: PromptTable, key: jax.Array) -> None:
         """Sets the prompts and the sampling key, and forgets every rollout."""
         self._prompts, self._key = jax.device_get(prompts), key
+        self._images = [jax.device_put(self._prompts.images, device) for device in self.devices]
         self.drop_kv()
-        self._rollouts = {}
+        self._rollouts, self._serials = {}, None
 
     def swap(self, model_on: Callable[[jax.Device], Decoder], version: int) -> None:
         """Samples every later token with `model_on(device)`, whose arrays nobody else may donate."""
@@ -110,7 +112,9 @@ class DriverScheduler:
             running = int(table.running.sum())
             enough = running if until_groups is None else int(until_groups)
             pause_at = self._steps + (self._pause_every or _NEVER)
-            stopped = self._is_interrupted
+
+            def stopped() -> bool:
+                return self._lacks_an_image() or self._is_interrupted()
 
             def is_enough(left: _Work) -> bool:
                 finished, idle = running - len(left), self._sizes.has_idle_slots(left.total())
@@ -127,7 +131,7 @@ class DriverScheduler:
             if stopped():
                 columns["failed"] = np.array(True)
             shardings = {name: getattr(pool, name).sharding for name in columns}
-            return pool.replace(**jax.device_put(columns, shardings))
+            return self._with_routing(pool.replace(**jax.device_put(columns, shardings)), table)
 
     @contextlib.contextmanager
     def running_ahead(self, pool: Pool) -> Iterator[None]:
@@ -202,7 +206,30 @@ class DriverScheduler:
                 )
             self._rollouts[place] = rollout
         self._abort(previous.values())
+        self._hand_out_routing(Routing.of(pool), table.serial)
         return table
+
+    def _hand_out_routing(self, routing: Routing | None, serials: np.ndarray) -> None:
+        """Only that of new groups, since for the others an engine may have decoded ahead of the pool."""
+        is_new: Any = np.ones(len(serials), bool) if self._serials is None else serials != self._serials
+        self._serials = serials
+        if routing is None or not is_new.any():
+            return
+        for engine in (driver.engine for driver in self.drivers):
+            here = jax.device_put(routing, engine.device)
+            engine.routing = where_rows(is_new, here, engine.routing or here)
+
+    def _with_routing(self, pool: Pool, table: Any) -> Pool:
+        if (routing := Routing.of(pool)) is None:
+            return pool
+        shardings = jax.tree.map(lambda column: column.sharding, routing)
+        for index, driver in enumerate(self.drivers):
+            rows = table.running & (table.serial % len(self.drivers) == index)
+            routing = where_rows(rows, jax.device_put(driver.engine.routing, shardings), routing)
+        return jax.device_put(routing, shardings).into(pool)
+
+    def _lacks_an_image(self) -> bool:
+        return self._prompts.images is not None and bool(self._prompts.images.host.cache.errors)
 
     def _end_at_stop_strings(self, table: Any) -> None:
         """Does what `read_turns` does in the step."""
@@ -249,14 +276,20 @@ class DriverScheduler:
             for rollout in running:
                 if rollout.sequence is None and rollout.status == Status.RUNNING:
                     self._start(rollout)
-            for driver in self.drivers:
+            for driver, images in zip(self.drivers, self._images, strict=True):
                 driver.engine.options = {
+                    "images": images,
                     "version": np.int32(self.version),
                     "max_passes": np.int32(pause_at - self._steps),
                     "longest_first": np.bool_(longest_first),
                 }
                 driver.begin_step()
             received = [each for driver in self.drivers for each in driver.finish_step()]
+            if self._lacks_an_image():  # nothing is kept that may have been computed without it
+                for sequence in (each for each, _, ended in received if ended):
+                    self._decoding.pop(sequence).sequence = None
+                self.drop_kv()
+                return
             self._steps += max(len(tokens.ids) for _, tokens, _ in received)
             for sequence, tokens, ended in received:
                 self._record(self._decoding[sequence], tokens, ended)

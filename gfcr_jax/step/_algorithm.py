@@ -16,6 +16,7 @@ from flax import nnx
 from gfcr_jax import allocator, core
 from gfcr_jax.core import History, Host, PromptTable, Transform
 from gfcr_jax.data import PromptSet
+from gfcr_jax.engine import Routing
 from gfcr_jax.errors import StepFailed, UserError, describe, require
 from gfcr_jax.models import Decoder, StoredModel
 from gfcr_jax.objectives import Objective
@@ -142,7 +143,10 @@ class Algorithm:
         state, metrics = (self._runner or self.program).step(state, self.policy, self.prompts)
         self._latest = weakref.ref(state)
         metrics, step, failed = jax.device_get((metrics, state.step, state.rollouts.pool.failed))
-        if failed:
+        images = self.prompts.images
+        if failed or (
+            images is not None and host.errors
+        ):  # the learner may have been the one to miss an image
             cause = host.failure()
             raise StepFailed(cause, state) from cause
         sample = metrics.pop("sample", None)
@@ -152,6 +156,8 @@ class Algorithm:
                 on_rollouts(rollouts)
             except Exception as error:
                 raise StepFailed(error, state) from error
+        if images is not None:
+            metrics["images/encoded"] = np.int32(images.host.cache.take_counts()[0])
         metrics = {"step": step} | metrics | {name: np.mean(values) for name, values in host.logged.items()}
         return state, {name: value.item() for name, value in metrics.items() if math.isfinite(value)}
 
@@ -177,6 +183,7 @@ class Algorithm:
         """Ends whatever runs beside the step, such as environments. A later step starts them again."""
         allocator.release_freed_memory()
         self.program.sampler.host.close()
+        self._app.setup.image_cache.close()
         if self._runner:
             self._runner.close()
 
@@ -346,6 +353,9 @@ def _program(
         correction_cap=settings.correction_cap,
         skip_zero_advantage=settings.skip_zero_advantage,
     )
+    if app.setup.model.num_experts and settings.routing_replay and not chain.stands_alone:
+        own, model = chain.columns, app.setup.model
+        chain = dataclasses.replace(chain, columns=lambda spec: {**own(spec), **Routing.columns(model, spec)})
     collector = Collector(chain, spec, temperature=settings.temperature, max_groups=max_groups, mix=mix)
     keeps_kv = spec.needs.keep_kv and app.runner is None
     return Program(sampler, collector, learner, keeps_kv=keeps_kv, logged_groups=app.logged_groups)

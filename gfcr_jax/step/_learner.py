@@ -103,10 +103,10 @@ class Learner:
         start, reference, forward_tokens = None, None, 0
         if self.minibatches * self.num_iterations > 1 or self.objective.survey:
             wanted = mask if self.objective.survey else computed
-            start, forward_tokens = self._scores(policy.model(params), batch, prompts, wanted)
+            start, forward_tokens = _scores(self._replaying, policy.model(params), batch, prompts, wanted)
         if self.kl_weight:
             model = policy.reference(params) if extras.reference is None else policy.model(extras.reference)
-            (reference, _), tokens = self._scores(model, batch, prompts, computed)
+            (reference, _), tokens = _scores(self.forward, model, batch, prompts, computed)
             forward_tokens += tokens
 
         rows = batch.replace(next_id=None, failed=None)
@@ -208,7 +208,7 @@ class Learner:
 
         plan = self.forward.plan(batch, prompts, computed)
         model = self.forward.scanned(policy.model(params), policy.learns)
-        fill = functools.partial(self.forward.fill_pass, model, batch, prompts, computed, plan)
+        fill = functools.partial(self._replaying.fill_pass, model, batch, prompts, computed, plan)
         with full_precision(policy.dtype):
             tables, sums = self.forward.over_passes(plan, accumulate, (tables, model.no_sums(params)))
         loss, statistics = loss_of(tables)
@@ -227,6 +227,11 @@ class Learner:
         own_state = self.objective.next_state(whole(tables).replace(values=values))
         return model.gradients(sums), loss, tables, means | packing, own_state
 
+    @property
+    def _replaying(self) -> PackedForward:
+        """For the policy. A reference is another model, and chooses its own experts."""
+        return dataclasses.replace(self.forward, replays=True)
+
     def _rollouts_in_loss(self, version: jax.Array, batch: Pool) -> tuple[jax.Array, jax.Array]:
         """[B, G] The rollouts with a token in the loss, and those in which such a token has an advantage."""
         mask = self.loss_mask(batch, version)
@@ -241,16 +246,19 @@ class Learner:
             require("value_fn" not in str(error), _NO_LINE_SEARCH)
             raise
 
-    def _scores(self, model: Any, batch: Pool, prompts: PromptTable, wanted: jax.Array) -> tuple[Tables, Any]:
-        """A forward pass with no gradient, and how many tokens it read."""
-        logprobs, entropy = self.forward(model, batch, prompts, wanted)
-        tokens = self.forward.plan(batch, prompts, wanted).tokens
-        return (jnp.where(wanted, logprobs, batch.behaviour_logprobs), entropy), tokens
-
     def _deal(self, column: jax.Array) -> jax.Array:
         """[B, ...] to [minibatches, rows, ...], dealt in turn so that a short batch spreads evenly."""
         padding = [(0, -len(column) % self.minibatches)] + [(0, 0)] * (column.ndim - 1)
         return jnp.pad(column, padding).reshape(-1, self.minibatches, *column.shape[1:]).swapaxes(0, 1)
+
+
+def _scores(
+    forward: PackedForward, model: Any, batch: Pool, prompts: PromptTable, wanted: jax.Array
+) -> tuple[Tables, Any]:
+    """A forward pass with no gradient, and how many tokens it read."""
+    logprobs, entropy = forward(model, batch, prompts, wanted)
+    tokens = forward.plan(batch, prompts, wanted).tokens
+    return (jnp.where(wanted, logprobs, batch.behaviour_logprobs), entropy), tokens
 
 
 def _describe_tokens(

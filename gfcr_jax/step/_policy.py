@@ -18,7 +18,7 @@ Params = dict[str, Any]
 class Policy(struct.PyTreeNode):
     """Everything about the model but its trainable weights. The step reads it and never changes it."""
 
-    frozen: Params  # under LoRA the base weights, in the compute dtype; otherwise empty
+    frozen: Params  # under LoRA the base weights, in the compute dtype; and any vision tower
     initial: Params | None  # the reference of a full fine-tune with KL
     graph: nnx.GraphDef = struct.field(pytree_node=False)
     dtype: DTypeLike = struct.field(pytree_node=False)
@@ -26,7 +26,7 @@ class Policy(struct.PyTreeNode):
 
     @property
     def learns(self) -> type[nnx.Param]:
-        return nnx.LoRAParam if self.frozen else nnx.Param
+        return nnx.LoRAParam if "layers" in self.frozen else nnx.Param
 
     def model(self, params: Params) -> models.Decoder:
         """The decoder with these trainable weights, in the compute dtype."""

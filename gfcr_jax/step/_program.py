@@ -178,7 +178,7 @@ class Program:
 
     def _step(self, state: State, policy: Policy, prompts: PromptTable) -> tuple[State, dict[str, jax.Array]]:
         kv = self.sampler.engine.core.empty(scratch=True) if state.kv is None else state.kv
-        kv = kv.replace(usage=Usage.zeros())
+        kv = kv.replace(usage=jax.tree.map(jnp.zeros_like, kv.usage))
         rollouts = state.rollouts.replace(pool=state.rollouts.pool.replace(decode_state=kv))
         rollouts, batch, metrics = self.collector.collect(rollouts, self.context(state, policy, prompts))
         kv = rollouts.pool.decode_state

@@ -1,6 +1,7 @@
 """Works out a step's sizes and its sampler from the settings, the model's config and the devices."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 
 from gfcr_jax.core import Drafter, Host, Needs, PromptTable, Spec
-from gfcr_jax.data import PromptSet, RolloutText
+from gfcr_jax.data import FIRST_IMAGE_TOKEN, PromptSet, RolloutText
 from gfcr_jax.engine import DecodeCore, Engine, SamplingRule, Sizes, stop_strings
 from gfcr_jax.errors import require
 from gfcr_jax.models import ONE_DEVICE, DecoderConfig, Layout, StoredClassifier, make_layout, place
@@ -19,6 +21,7 @@ from gfcr_jax.step._frozen import FrozenWeights, Source, check_vocabulary, load_
 from gfcr_jax.step._program import Sampler
 from gfcr_jax.step._settings import Settings
 from gfcr_jax.step._target import Target
+from gfcr_jax.vision import FeatureCache, Images
 
 _DEFAULT_MAX_SLOTS = 256
 _DEFAULT_PROMPT_ROOM = 512
@@ -37,6 +40,7 @@ class Setup:
         layout: The sampler's.
         learner_layout: The learner's, and that of stored weights.
         interrupt: While it is set, decoding stops at its next check and the step fails.
+        image_cache: The features of images, for all of the run's sets.
     """
 
     def __init__(
@@ -52,6 +56,7 @@ class Setup:
     ):
         self.settings, self.model, self.target = settings, model, target
         self.poll_every, self.interrupt = poll_every, threading.Event()
+        self.image_cache = FeatureCache(int(settings.image_cache_bytes), errors=[])
         self.others, self._beside_driver = dict(others or {}), beside_driver
         self.dtype = jnp.dtype(target.defaults.dtype if settings.dtype == "auto" else settings.dtype)
         self._require_room(settings.max_prompt_tokens or 1, "sampling.max_prompt_tokens")
@@ -80,8 +85,13 @@ class Setup:
         """Raises `UserError` if the model cannot read these prompts."""
         require(len(prompts.tokens) < 2**31, "The prompts hold more than 2**31 tokens. Use part of the data.")
         require(
-            prompts.tokens.max() < self.model.vocab_size,
-            f"The tokenizer gave the id {prompts.tokens.max()}, but the model has only "
+            prompts.images is None or self.model.tower,
+            "The prompts have images, but the model has no vision tower. Use the model of their tokenizer.",
+        )
+        largest = prompts.tokens.max(where=prompts.tokens < FIRST_IMAGE_TOKEN, initial=0)
+        require(
+            largest < self.model.vocab_size,
+            f"The tokenizer gave the id {largest}, but the model has only "
             f"{self.model.vocab_size} embeddings. Use a model whose tokenizer and weights belong together.",
         )
 
@@ -90,6 +100,14 @@ class Setup:
         longest = int(np.diff(prompts.offsets).max()) + self.settings.max_new_tokens
         for name, other in self.others.items():
             check_vocabulary(name, other, self.model, prompts.format.tokenizer)
+            theirs, ours = other.config.tower, self.model.tower
+            require(
+                prompts.images is None
+                or isinstance(other, StoredClassifier)
+                or (theirs and ours and theirs.reads_like(ours)),
+                f"The prompts have images, which the {name} cannot read as the policy does. Use a model of "
+                "the policy's family, with the same patches.",
+            )
             require(
                 isinstance(other, StoredClassifier) or longest <= other.config.max_positions,
                 f"The {name}'s context is {other.config.max_positions} tokens, but the longest prompt with a "
@@ -109,17 +127,21 @@ class Setup:
             max_prompt_tokens=self.settings.max_prompt_tokens,
             max_new_tokens=self.settings.max_new_tokens,
             models=self.others,
+            errors=[] if prompts.images is None else self.image_cache.errors,
             **other_sets,
         )
         return host if self.target.calls_python else dataclasses.replace(host, callback=_no_callback)
 
     def prompt_table(self, prompts: PromptSet) -> PromptTable:
         """The prompts, whole on every device."""
-        tokens, offsets = (
-            place(column.astype(np.int32), self.layout.sharding())
-            for column in (prompts.tokens, prompts.offsets)
-        )
-        return PromptTable(tokens, offsets)
+        whole = functools.partial(place, sharding=self.layout.sharding())
+        tokens, offsets = (whole(column.astype(np.int32)) for column in (prompts.tokens, prompts.offsets))
+        return PromptTable(tokens, offsets, images=self.images(prompts, whole))
+
+    def images(self, prompts: PromptSet, put: Callable[[np.ndarray], Any]) -> Images | None:
+        """The prompts' images, with their tables `put` on the devices."""
+        callback = io_callback if self.target.calls_python else _no_callback
+        return None if prompts.images is None else Images.of(prompts.images, self.image_cache, put, callback)
 
     def spec(
         self, prompts: PromptSet, needs: Callable[[Spec], Needs], *, groups: int, group_size: int
@@ -146,6 +168,11 @@ class Setup:
         self, host: Host, spec: Spec, *, draft: Drafter | None = None, greedy: bool = False
     ) -> Sampler:
         settings = self.settings
+        require(
+            draft is None or self.model.delta is None,
+            "This model's Gated DeltaNet layers cannot take back a wrong draft, so it cannot speculate. "
+            "Leave replay.speculate out of the pipeline.",
+        )
         rule = SamplingRule(settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
         # Of these, only the penalty can change which token is likeliest.
         core = self._core(
@@ -158,7 +185,8 @@ class Setup:
             engine=Engine(core, draft=draft),
             forward=forward,
             others={
-                name: self._learner.frozen_forward(forward, each.config) for name, each in self.others.items()
+                name: self._learner.frozen_forward(forward, name, each.config)
+                for name, each in self.others.items()
             },
             interrupt=self.interrupt,
             poll_every=self.poll_every,
@@ -190,7 +218,7 @@ class Setup:
         )
         if settings.kv_bytes is None:
             return core.within(self._kv_bytes(self.layout))
-        least = sizes.least_pages * core.page_bytes
+        least = core.least_bytes
         require(
             settings.kv_bytes >= least,
             f"sampling.kv_bytes is {settings.kv_bytes:,.0f}, but one sequence of {sizes.max_length:,} tokens "
@@ -199,9 +227,9 @@ class Setup:
         return core.within(int(settings.kv_bytes))
 
     def _forward(self, spec: Spec, core: DecodeCore) -> PackedForward:
-        kept = core.sizes.pages * core.page_bytes if spec.needs.keep_kv else 0
+        kept = core.kv_bytes if spec.needs.keep_kv else 0
         if self._beside_driver:  # which shards nothing, and keeps its weights and pages during the update
-            kept = core.sizes.pages * core.page_bytes + self.model.weight_count * self.dtype.itemsize
+            kept = core.kv_bytes + self.model.weight_count * self.dtype.itemsize
         may_gather = self.layout.ways("compute_embed") == 1
         return self._learner.forward(spec, self.learner_layout, core.rule, beside=kept, gather=may_gather)
 

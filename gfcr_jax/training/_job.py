@@ -114,20 +114,27 @@ class Job:
             self.model.config,
             own,
             config.checkpoint.poll_every,
-            adapters=self.model.config.adapter_count(config.lora.rank),
+            adapters=self.model.config.adapter_count(
+                config.lora.rank, self.lora.targets if self.lora else None
+            ),
             others=others,
             beside_driver=config.sampling.scheduler == "driver" and not self.driver_devices,
         )
         self.tokenizer: Any = _NO_TOKENIZER
         if not stand_in:
             arguments = self.chat_template_kwargs
-            self.tokenizer = data.load_tokenizer(self.model.name, chat_template_kwargs=arguments, now=began)
+            self.tokenizer = data.load_tokenizer(
+                self.model.name, chat_template_kwargs=arguments, now=began, image_options=self.image_options
+            )
         self.datasets = Datasets(config, self.tokenizer, self.setup, self.recipe.chain.tools)
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
-        given = self.config.data.chat_template_kwargs
-        return given.to_dict() if isinstance(given, ConfigDict) else dict(given or {})
+        return _as_dict(self.config.data.chat_template_kwargs)
+
+    @property
+    def image_options(self) -> dict[str, Any] | None:
+        return _as_dict(self.config.data.image_options) or None
 
     @property
     def updates_a_step(self) -> int:
@@ -245,3 +252,7 @@ class Job:
         )
         method = self.recipe.chain, self.recipe.objective, build_optimizer(config.optimizer, updates)
         return Algorithm(self.model, prompts, *method, application=application)
+
+
+def _as_dict(given: Any) -> dict[str, Any]:
+    return given.to_dict() if isinstance(given, ConfigDict) else dict(given or {})

@@ -38,7 +38,12 @@ GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
-GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.6, "residual_multiplier": 0.4, "logits_scaling": 0.7}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.6,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 0.7,
+}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 DELTA = {
     "linear_num_key_heads": 2,
@@ -81,10 +86,16 @@ CASES = {
     "gemma3": ("gemma3_text", GEMMA),
     "gemma3_vision": ("gemma3", GEMMA),
     "granite": ("granite", GRANITE | {"mlp_bias": True, "attention_bias": True}),
-    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "tie_word_embeddings": True}),
+    "granitemoe": (
+        "granitemoe",
+        GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    ),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"use_sliding_window": True, "sliding_window": 7}),
     "qwen3_moe_normalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "attention_bias": True}),
-    "qwen3_5": ("qwen3_5_text", DELTA | {"attention_bias": True, "num_hidden_layers": 4, "full_attention_interval": 2}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        DELTA | {"attention_bias": True, "num_hidden_layers": 4, "full_attention_interval": 2},
+    ),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
         DELTA
@@ -92,12 +103,20 @@ CASES = {
         | {"shared_expert_intermediate_size": 10, "linear_conv_kernel_dim": 3, "num_hidden_layers": 3}
         | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     ),
-    "smollm3": ("smollm3", NO_IDS | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
+    "smollm3": (
+        "smollm3",
+        NO_IDS | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6},
+    ),
     "olmo3": (
         "olmo3",
         NO_IDS
         | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-        | {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}},
+        | {
+            "rope_parameters": {
+                "full_attention": YARN,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            }
+        },
     ),
     "phi3": (
         "phi3",
@@ -117,12 +136,17 @@ def build(model_type, options):
         vision |= {"image_size": 4, "patch_size": 2, "vision_use_head": False}
         settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    # The usual initial values (norms of one, no bias, tiny matrices) would hide most mistakes.
+    return randomised(transformers.AutoModelForCausalLM.from_config(config), model_type)
+
+
+def randomised(model, model_type):
+    """The usual initial values (norms of one, no bias, tiny matrices) would hide most mistakes."""
     with torch.no_grad():
         for name, param in model.named_parameters():
-            adds_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
-            mean = -2.0 if "A_log" in name else float("norm" in name and not adds_one)
+            adds_one = model_type.startswith(("gemma", "qwen3_5")) and not (
+                "linear_attn" in name or "visual" in name
+            )
+            mean = -2.0 if "A_log" in name else float(("norm" in name or "ln_q.w" in name) and not adds_one)
             param.normal_(mean=mean, std=0.3)
     return model
 

@@ -43,6 +43,13 @@ def gradients(forward, policy, batch, prompts=PROMPTS):
     [
         ("gemma3", None, "float32", {"attention": "blockwise"}),
         pytest.param("qwen2", None, "bfloat16", {"remat": True}, marks=pytest.mark.full),
+        pytest.param("qwen3_5", None, "float32", {}, marks=pytest.mark.full),
+        pytest.param("qwen3_5", Lora(2, 4.0, ["v_proj"]), "float32", {}, marks=pytest.mark.full),
+        pytest.param("qwen3_5_moe", None, "float32", {"remat": True}, marks=pytest.mark.full),
+        pytest.param(
+            "granitemoe", Lora(2, 4.0, ["experts", "q_proj"]), "float32", {}, marks=pytest.mark.full
+        ),
+        pytest.param("smollm3", None, "float32", {}, marks=pytest.mark.full),
         pytest.param("mistral", Lora(2, 4.0, None), "float32", {}, marks=pytest.mark.full),
         pytest.param("qwen3", Lora(2, 4.0, ["v_proj"]), "bfloat16", {}, marks=pytest.mark.full),
     ],

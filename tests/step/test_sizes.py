@@ -34,9 +34,7 @@ def forward_of_7b(devices, gib, *, adapters=0, beside_driver=False, kept_kv=0, *
             beside_driver=beside_driver,
         )
     spec = make_spec(groups=256, size=8, tokens=3072, prompt_tokens=1024)
-    core = types.SimpleNamespace(
-        **vars(NO_KV) | {"sizes": types.SimpleNamespace(pages=1), "page_bytes": kept_kv * GIB}
-    )
+    core = types.SimpleNamespace(**vars(NO_KV) | {"kv_bytes": kept_kv * GIB})
     return setup._forward(dataclasses.replace(spec, needs=Needs(keep_kv=True)), core)
 
 

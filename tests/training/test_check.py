@@ -164,6 +164,7 @@ def test_each_pod_config_lowers_for_the_slice_that_it_names_and_for_eight_amd_gp
         ("quickstart", "t4", "1 x Tesla T4 (data=1, fsdp=1, tensor=1), float32"),
         ("qwen3_4b_april", "h100:8", "weights gathered in bfloat16, for each minibatch"),
         ("qwen25_math_7b_greso", "h100:8", "weights gathered in bfloat16, for each minibatch"),
+        ("qwen3_30b_a3b_lora", "h100:8", "weights gathered in bfloat16"),
     ],
 )
 def test_the_gpu_compiler_fits_the_shipped_configs(config, cards, expected):

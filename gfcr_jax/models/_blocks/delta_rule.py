@@ -4,12 +4,14 @@ After a short causal convolution, each head updates a matrix: S <- a S, then S <
 output is S^T q. There are H key heads, each shared by r value heads. All of it is in float32.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+
+from gfcr_jax.models._sharding import Axes, Layout
 
 CHUNK = 64
 
@@ -31,6 +33,20 @@ class DeltaInputs(struct.PyTreeNode):
         q, k = (x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
         values = v.reshape(*self.strength.shape, -1)
         return Updates(q * self.key_size**-0.5, k, values, self.log_decay, self.strength)
+
+    def on_shards(
+        self, layout: Layout, axis: str, function: Callable[..., Any], *others: tuple[Any, Axes]
+    ) -> Any:
+        """`function(inputs, *others)` on each device's tokens and heads. The others come with their axes."""
+
+        def local(by_token: DeltaInputs, taps: jax.Array, *others: Any) -> Any:
+            return function(by_token.replace(taps=taps), *others)
+
+        heads = layout.dividing("heads", self.channels.shape[1])
+        run = layout.per_shard(
+            local, ((axis, heads), (None, heads), *(axes for _, axes in others)), (axis, heads)
+        )
+        return run(self.replace(taps=None), self.taps, *(value for value, _ in others))
 
 
 class Updates(NamedTuple):
@@ -103,7 +119,7 @@ def packed_delta_rule(inputs: DeltaInputs, group: jax.Array, branch: jax.Array) 
     stem_end = jnp.where(stem_end >= group_start, stem_end, -1)
     parent = jnp.where(new_group, -1, jnp.where(branch != jnp.roll(branch, 1), stem_end, places - 1))
 
-    earlier, ancestor = [], places
+    earlier, ancestor = list[jax.Array](), places
     for _ in inputs.taps[1:]:
         ancestor = jnp.where(ancestor >= 0, parent[ancestor], -1)
         earlier.insert(0, jnp.where((ancestor >= 0)[:, None, None], inputs.channels[ancestor], 0))

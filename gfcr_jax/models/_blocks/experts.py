@@ -56,7 +56,9 @@ class Experts(nnx.Module):
         config, (layout, tokens) = self.config, spread
         logits = jnp.matmul(x, self.router.kernel[...], preferred_element_type=jnp.float32)
         # Left to itself, XLA may gather all shards' logits for a top-k.
-        best = layout.per_shard(lambda each: jax.lax.top_k(each, config.active_experts)[1], ((tokens,),), (tokens,))
+        best = layout.per_shard(
+            lambda each: jax.lax.top_k(each, config.active_experts)[1], ((tokens,),), (tokens,)
+        )
         chosen = best(jax.lax.stop_gradient(logits))
         chosen = checkpoint_name(chosen if given is None else jnp.where(given >= 0, given, chosen), CHOSEN)
         is_chosen = chosen[..., None] == jnp.arange(config.num_experts)

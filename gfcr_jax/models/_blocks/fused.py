@@ -55,7 +55,9 @@ class FusedLayer(Layer):
         for name, part in vars(layer).items():
             if isinstance(part, nnx.Module | nnx.Param) and name not in layer.linears:
                 setattr(self, name, part)
-        self.fused = nnx.List([FusedLinear([getattr(layer, name) for name in names]) for names in self.groups])
+        self.fused = nnx.List(
+            [FusedLinear([getattr(layer, name) for name in names]) for names in self.groups]
+        )
 
     def project(self, x: jax.Array, group: int) -> list[jax.Array]:
         return self.fused[group](x)

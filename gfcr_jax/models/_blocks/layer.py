@@ -52,7 +52,10 @@ class Layer(nnx.Module):
         if family.input_norms:
             self.attention_norm, self.mlp_norm = RMSNorm(hidden, config), RMSNorm(hidden, config)
         if family.output_norms:
-            self.attention_output_norm, self.mlp_output_norm = RMSNorm(hidden, config), RMSNorm(hidden, config)
+            self.attention_output_norm, self.mlp_output_norm = (
+                RMSNorm(hidden, config),
+                RMSNorm(hidden, config),
+            )
         if (delta := config.delta) and self.is_recurrent:
             self.conv = random_matrix(rngs, (delta.channels, 1, delta.conv_width), delta.conv_width**-0.5)
             # [value heads] At the start, heads forget over anything from ten tokens to a thousand.
@@ -100,7 +103,11 @@ class Layer(nnx.Module):
         config, family = self.config, self.config.family
         if gate is not None:
             gate = gate.reshape(mixed.shape).astype(jnp.float32)
-            mixed = self.state_norm(mixed) * jax.nn.silu(gate) if self.is_recurrent else mixed * jax.nn.sigmoid(gate)
+            mixed = (
+                self.state_norm(mixed) * jax.nn.silu(gate)
+                if self.is_recurrent
+                else mixed * jax.nn.sigmoid(gate)
+            )
 
         def added(x: jax.Array, update: jax.Array, norm: str) -> jax.Array:
             update = getattr(self, norm)(update) if family.output_norms else update

@@ -88,7 +88,7 @@ class LearnerDefaults:
             fitting = max(min(recomputing, 2 * small), min(longest, small))
         usual, sizes = microbatch_sizes(
             spec,
-            weights=self.model.weight_count,
+            weights=self.model.active_weight_count,
             shards=layout.ways("tokens"),
             best=defaults.microbatch_tokens,
             fitting=fitting,
@@ -114,7 +114,7 @@ class LearnerDefaults:
             gather=gather,
         )
 
-    def frozen_forward(self, forward: PackedForward, model: DecoderConfig) -> PackedForward:
+    def frozen_forward(self, forward: PackedForward, name: str, model: DecoderConfig) -> PackedForward:
         """The learner's forward pass, for another model that does not learn."""
         memory = dataclasses.replace(self.memory(forward.layout), model=model)
         return dataclasses.replace(
@@ -122,6 +122,7 @@ class LearnerDefaults:
             forms=tuple(Microbatch(size, False, self._attention(size, model)) for size, *_ in forward.forms),
             logits_chunk=self._logits_chunk(memory, model),
             gather=forward.gather and memory.can_gather,
+            name=f"models/{name}",
         )
 
     def _logits_chunk(self, memory: Memory, model: DecoderConfig) -> int:

@@ -12,8 +12,8 @@ from flax import nnx
 from gfcr_jax import models
 from gfcr_jax.attention import Packing, packed_attention
 from gfcr_jax.core import Origin, Pool, PromptTable, Spec
-from gfcr_jax.engine import SamplingRule
-from gfcr_jax.models import ONE_DEVICE, Layout, ScannedDecoder, Sums
+from gfcr_jax.engine import Lookups, Routing, SamplingRule, whole_sequences
+from gfcr_jax.models import ONE_DEVICE, DeltaInputs, Layout, ScannedDecoder, Spread, Sums, packed_delta_rule
 from gfcr_jax.step._forward import _packing
 from gfcr_jax.step._forward._head import Targets, head_logprobs
 from gfcr_jax.step._forward._sizes import round_up
@@ -45,6 +45,10 @@ class PackedForward:
     layout: Layout = ONE_DEVICE
     gather: bool = True
     """Whether the weights are gathered once for all passes."""
+    name: str = "model"
+    """The model's, under which the features of images are cached."""
+    replays: bool = False
+    """Whether tokens go to the experts that the pool has on record."""
 
     def holding(self, tokens: int) -> "PackedForward":
         """These settings, with a form of at least so many tokens."""
@@ -175,5 +179,16 @@ class PackedForward:
             heads = "tokens", "heads"
             return layout.per_shard(local, (heads, heads, heads, ("tokens",)), heads)(*qkv, packed)
 
-        hidden, sums = model.hidden(tokens, packed.positions, attend, sums, remat=form.remat)
+        def recur(inputs: DeltaInputs) -> jax.Array:
+            lines = packed.row, jnp.where(packed.index < 0, -1, packed.member)
+            return inputs.on_shards(
+                layout, "tokens", packed_delta_rule, *((each, ("tokens",)) for each in lines)
+            )
+
+        sequences = whole_sequences(pool, prompts, self.prompt_width)
+        routing = Routing.of(pool) if self.replays else None
+        lookups = Lookups.of(model.config, sequences, self.prompt_width, prompts.images, routing)
+        places = rows, packed.member, packed.positions
+        inputs = lookups.inputs(model.config, model.tower, tokens, places, Spread(layout), name=self.name)
+        hidden, sums = model.hidden(inputs, attend, recur, sums, remat=form.remat)
         return hidden, rows, packed, sums

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gfcr_jax.models import DecoderConfig, Layout
+from gfcr_jax.models import CHUNK, DecoderConfig, Layout
 
 _USABLE = 0.9  # the rest is for what these estimates leave out, and for gaps between buffers
 _LOGIT_BYTES = 12  # a float32 logit, its softmax and their gradient
@@ -30,7 +30,8 @@ class Memory:
         """The stored weights and, under Adam, their gradients and two moments."""
         each = self.itemsize if self.adapters else 16 + self.itemsize * self.has_reference
         stored = self._weights * each + self.frozen_weights // self.layout.ways("mlp") * self.itemsize
-        return stored // self.layout.ways("embed") + (16 + self.itemsize) * self.adapters
+        tower = self.model.tower.weight_count * self.itemsize if self.model.tower else 0
+        return stored // self.layout.ways("embed") + (16 + self.itemsize) * self.adapters + tower
 
     @property
     def gathered(self) -> int:
@@ -48,12 +49,21 @@ class Memory:
 
     def tokens(self, *, remat: bool, gather: bool, beside: int) -> int:
         """The largest microbatch that fits `beside` so many other bytes."""
-        model = self.model
-        inner = model.attention_width + 2 * model.mlp_size
-        matmuls = inner // self.layout.ways("mlp") + model.hidden_size * (1 + model.family.output_norms)
+        model, ways = self.model, self.layout.ways("mlp")
+        # Padding to whole tiles may double the rows that go to experts.
+        rows = 2 * model.active_experts
+        mlp = 2 * (model.shared_expert_size + rows * model.mlp_size if rows else model.mlp_size)
+        mixer = (
+            model.num_heads * (2 + model.family.attention_gate) + 2 * model.num_kv_heads
+        ) * model.head_size
+        working = 24 * model.hidden_size + 4 * self.itemsize * rows * model.hidden_size
+        if delta := model.delta:
+            mixer = max(mixer, delta.channels + delta.value_heads * delta.value_size)
+            working += (24 * delta.channels + 8 * delta.matrix_size // CHUNK) // ways
+        matmuls = (mixer + mlp) // ways + model.hidden_size * (1 + model.family.output_norms)
         kept = self.itemsize * model.num_layers * (model.hidden_size + matmuls * (not remat))
         # The layer being differentiated has its own results again, and their gradients, partly in float32.
-        return self._room(gather, beside) // (kept + 8 * matmuls + 24 * model.hidden_size)
+        return self._room(gather, beside) // (kept + 8 * matmuls + working)
 
     def _room(self, gather: bool, beside: int) -> int:
         if not self.limit:

@@ -1,6 +1,7 @@
 """Builds a config's step from shapes, compiles it, and says whether it fits."""
 
 import dataclasses
+import functools
 import math
 import re
 import types
@@ -56,6 +57,7 @@ class StandInPrompts:
     """The sizes of a data set that the user has not named yet: every prompt is as long as allowed."""
 
     column_names = ("prompt", "answer")
+    images = None
 
     def __init__(self, count: int, length: int, tokenizer: Any):
         self.format = types.SimpleNamespace(tokenizer=tokenizer)
@@ -151,10 +153,12 @@ def abstract_step(
         jax.eval_shape(load),
     )
     sizes = int(prompts.offsets[-1]), len(prompts.offsets)
-    columns: Any = [jax.ShapeDtypeStruct((n,), jnp.int32, sharding=layout.sharding()) for n in sizes]
+    whole = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32, sharding=layout.sharding())
+    columns: Any = [whole((size,)) for size in sizes]
+    table = PromptTable(*columns).replace(images=setup.images(prompts, lambda array: whole(array.shape)))
     state = _shapes_of(program.first_state, params, config.seed)
     notes += _describe_sizes(job, program)
-    return job, program, (state, policy, PromptTable(*columns)), notes
+    return job, program, (state, policy, table), notes
 
 
 def _describe_sizes(job: Job, program: Program) -> list[str]:
