@@ -7,6 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from gfcr_jax.data._images.marks import marks_in, without_marks
+from gfcr_jax.data._images.references import thumbnails_of
+from gfcr_jax.data._images.store import FIRST_IMAGE_TOKEN
+from gfcr_jax.data._media import media_in_cell
 from gfcr_jax.data._open_reasoning import ReasoningReader, Turns
 from gfcr_jax.data._rows.solutions import Solution, find_solution
 from gfcr_jax.data._values import is_empty, to_plain
@@ -27,6 +31,7 @@ class RolloutText:
 
     def __init__(self, format: Any, tokenizer: Any, stop: Sequence[str] | str | None = None):
         self._format, self.tokenizer, self.stop = format, tokenizer, checked_stop(stop)
+        self._images = getattr(format, "images", None)
         self._pieces: dict[int, str] = {}
 
     def completions(self, rollouts: Sequence[Any]) -> list[str]:
@@ -73,6 +78,24 @@ class RolloutText:
                 f"them for all rows in {setting}.",
             )
         return solution
+
+    def thumbnails(self, prompt: Any) -> dict[str, str]:
+        """Small data URLs of the prompt's first few images, by the marks that stand for them in its text."""
+        return thumbnails_of(marks_in(prompt), self._images.files) if self._images else {}
+
+    def without_images(self, text: str) -> str:
+        """A prompt's or a message's text without its images' marks."""
+        return without_marks(text, "")
+
+    def holds_media(self, value: Any) -> bool:
+        """Whether the value is or contains a picture, a sound or a video itself, and not just its name."""
+        return bool(media_in_cell("", value, depth=1))
+
+    def with_placeholders(self, tokens: Any) -> Any:
+        """A NumPy or JAX array of prompts' ids, all in the vocabulary: an image's become the placeholder."""
+        if not self._images:
+            return tokens
+        return tokens + (tokens >= FIRST_IMAGE_TOKEN) * (self._images.placeholder_id - tokens)
 
     def tokens_before(self, pattern: str, tokens: Sequence[int]) -> int:
         """How many tokens precede the first match of a regular expression in their text."""

@@ -17,7 +17,8 @@ import numpy as np
 
 from gfcr_jax.errors import UserError
 from gfcr_jax.reporting._logs import Logs
-from gfcr_jax.reporting._texts import excerpt, prompt_text, shortened
+from gfcr_jax.reporting._texts import excerpt, shortened
+from gfcr_jax.reporting._thumbnails import Gallery, Thumbnail
 from gfcr_jax.storage import Row, logged_rows
 
 _FILE = "evaluations.jsonl"
@@ -44,6 +45,7 @@ class ShownAnswer(NamedTuple):
 class Prompt(NamedTuple):
     set: str
     text: str
+    thumbnails: list[Thumbnail]
     gold: str | None
     answers: list[list[ShownAnswer]]
     """For each run, by step."""
@@ -77,6 +79,8 @@ class _Index:
 
     lines: dict[_Key, list[_Line]]
     sets: dict[_Key, str]
+    illustrated: dict[_Key, list[_Line]]
+    """A line with the prompt's thumbnails, which not every evaluation writes."""
     steps_in_all: int
 
 
@@ -85,14 +89,17 @@ def evaluation_answers(runs: Sequence[Logs]) -> Answers:
     indexes = [_index(run) for run in runs]
     ranked = _ranked(indexes)
     limit = max(_LONGEST_TEXT // len(runs), _SHORTEST_LIMIT)
-    prompts, size = [], 0
+    prompts, size, gallery = [], 0, Gallery()
     for key in ranked[:_MOST_PROMPTS]:
         rows = [_read(run, index.lines.get(key, [])) for run, index in zip(runs, indexes, strict=True)]
         if not (first := next(itertools.chain(*rows), None)):
             continue
+        illustrated = (
+            _read(run, index.illustrated.get(key, [])) for run, index in zip(runs, indexes, strict=True)
+        )
         prompt = Prompt(
             str(first.get("set", "")),
-            shortened(prompt_text(first["prompt"]), _LONGEST_TEXT),
+            *gallery.shown(next(itertools.chain.from_iterable(illustrated), first), _LONGEST_TEXT),
             None if first.get("answer") is None else shortened(str(first["answer"]), _SHORTEST_LIMIT),
             [[_answer(row, limit) for row in each] for each in rows],
         )
@@ -107,6 +114,7 @@ def evaluation_answers(runs: Sequence[Logs]) -> Answers:
 def _index(run: Logs) -> _Index:
     packed: dict[_Key, array.array[int]] = collections.defaultdict(lambda: array.array("q"))
     sets: dict[_Key, str] = {}
+    illustrated: dict[_Key, list[_Line]] = {}
     steps: list[int] = []
     copies: dict[bytes, dict[str, int]] = {}
     start = 0
@@ -120,7 +128,9 @@ def _index(run: Logs) -> _Index:
             same = copies.setdefault(digest, {})
             key = digest, same.setdefault(f"{row.get('set')}/{row.get('prompt_id')}", len(same))
             checksum = zlib.crc32(row["completion"].encode(errors="replace"))
-            packed[key].extend(_Line(row["step"], start, end, bool(row.get("correct")), checksum))
+            packed[key].extend(line := _Line(row["step"], start, end, bool(row.get("correct")), checksum))
+            if row.get("thumbnails"):
+                illustrated[key] = [line]
             sets.setdefault(key, str(row.get("set")))
             start = end
     except (KeyError, AttributeError, OverflowError) as error:
@@ -137,7 +147,7 @@ def _index(run: Logs) -> _Index:
         every = map(_Line._make, np.reshape(numbers, (-1, len(_Line._fields))).tolist())
         if by_step := {line.step: line for line in every if line.step in shown}:
             lines[key] = sorted(by_step.values())
-    return _Index(lines, sets, len(steps))
+    return _Index(lines, sets, illustrated, len(steps))
 
 
 def _ranked(indexes: Sequence[_Index]) -> list[_Key]:

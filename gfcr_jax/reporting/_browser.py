@@ -4,7 +4,8 @@ import itertools
 from typing import Any, NamedTuple
 
 from gfcr_jax.reporting._logs import Logs
-from gfcr_jax.reporting._texts import prompt_text, shortened
+from gfcr_jax.reporting._texts import shortened
+from gfcr_jax.reporting._thumbnails import Gallery
 from gfcr_jax.storage import Row
 
 _MOST_CHARACTERS = 8000
@@ -22,11 +23,12 @@ def groups_of(run: Logs) -> list[dict[str, Any]]:
     # A step's policy version is the number of earlier steps that updated the weights.
     changes = itertools.accumulate((bool(row.get("updates")) for row in run.metrics), initial=0)
     versions = dict(zip((row["step"] for row in run.metrics), changes, strict=False))
-    groups = []
+    groups, gallery = [], Gallery()
     for (step, prompt_id), rows in itertools.groupby(run.rollouts, lambda r: (r["step"], r.get("prompt_id"))):
         rollouts = [row | {"spans": _spans(row, versions.get(step, 0))} for row in rows]
-        prompt = shortened(prompt_text(rollouts[0].get("prompt", "")), _MOST_CHARACTERS)
-        groups.append({"step": step, "prompt_id": prompt_id, "prompt": prompt, "rollouts": rollouts})
+        groups.append({"step": step, "prompt_id": prompt_id, "rollouts": rollouts})
+    for group in reversed(groups):
+        group["prompt"], group["thumbnails"] = gallery.shown(group["rollouts"][0], _MOST_CHARACTERS)
     return groups[::-1]
 
 

@@ -25,10 +25,16 @@ def take_sample(batch: Pool, groups: int) -> dict[str, jax.Array]:
 
 
 def describe_sample(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
-    """One JSON object for each rollout. Its `spans` are the stretches of one origin and policy version."""
+    """One JSON object for each rollout. Its `spans` are the stretches of one origin and policy version.
+
+    A group's first rollout has the `thumbnails` of its prompt's images.
+    """
     sample, lines = jax.device_get(sample), []
     groups = host.groups(sample["prompt_id"], sample["record"])
+    illustrated = set[int]()
     for row, member in np.argwhere(sample["status"] != Status.EMPTY):
+        thumbnails = {} if row in illustrated else host.text.thumbnails(groups[row].prompt)
+        illustrated.add(row)
         of = {
             name: column[row, member]
             for name, column in sample.items()
@@ -48,6 +54,7 @@ def describe_sample(sample: dict[str, Any], host: Host) -> list[dict[str, Any]]:
                 "prompt_id": int(sample["prompt_id"][row]),
                 **_source(host.data, int(sample["prompt_id"][row])),
                 "prompt": groups[row].prompt,
+                **({"thumbnails": thumbnails} if thumbnails else {}),
                 "id": int(of["id"]),
                 "completion": "".join(texts),
                 **({"in_reasoning": True} if in_reasoning else {}),

@@ -2,6 +2,10 @@
 
 import json
 
+from gfcr_jax.data._images.pictures import thumbnail_url
+from tests.image_support import picture
+
+MARK, THUMBNAIL = f"<image:{'a' * 32}>", thumbnail_url(picture(0))
 HOSTILE = '</pre></script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> & {{ 7 * 7 }}'
 HEALTHY = {
     "reward": 0.5,

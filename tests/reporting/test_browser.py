@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import gfcr_jax as gfcr
-from tests.reporting.logs import HOSTILE, config, evaluated, part, rollout, rows, write_run
+from tests.reporting.logs import HOSTILE, MARK, THUMBNAIL, config, evaluated, part, rollout, rows, write_run
 
 pytestmark = pytest.mark.full
 
@@ -29,8 +29,9 @@ def report(tmp_path_factory):
     one, other = (
         config(part("april", oversample=n), note=t) for n, t in ((2, "plain"), (4, "<i>marked</i>"))
     )
+    illustrated = rollout(3, prompt=f"{MARK}a question", thumbnails={MARK: THUMBNAIL})
     first = write_run(folder / "<b>first", metrics, logged, answers, one)
-    second = write_run(folder / "second", rows(12), [rollout(3)], [evaluated(0, "2 + 2", "4")], other)
+    second = write_run(folder / "second", rows(12), [illustrated], [evaluated(0, "2 + 2", "4")], other)
     return gfcr.report(first, second)
 
 
@@ -62,6 +63,7 @@ def test_the_plots_show_and_html_stays_text(page):
     assert HOSTILE in page.locator(".rollout pre").all_text_contents()
     assert f"user: Echo {HOSTILE}" in page.locator(".prompt").all_text_contents()
     assert "<b>first" in page.locator("#runs").text_content()
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [12]
 
 
 def test_the_filters_find_marked_tokens(page):
