@@ -1,6 +1,7 @@
 """Prints a data file's rows as training understands them, one JSON object a line.
 
 Each has `prompt` (text or messages), `answer` (text or null) and the row's other columns.
+An image shows as its path, or as its size if it has none.
 
 examples:
   gfcr data train.csv
@@ -29,13 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data import read_rows, to_json_value
+    from gfcr_jax.data import read_rows, to_json_value, with_descriptions
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     columns = {"prompt_column": args.prompt_column, "answer_column": args.answer_column}
     for row in read_rows(args.file, encoding=args.encoding, **columns):
-        line = json.dumps(row, ensure_ascii=False, default=to_json_value)
+        line = json.dumps(with_descriptions(row), ensure_ascii=False, default=to_json_value)
         if "NaN" in line or "Infinity" in line:  # Python writes these, but they are not JSON
             line = json.dumps(json.loads(line, parse_constant=lambda _: None), ensure_ascii=False)
         print(line if line.isascii() else line.translate(_LINE_SEPARATORS))

@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import json
+from typing import Any
 
 import gfcr_jax as gfcr
 from gfcr_jax.errors import require
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder, or a run's workdir")
     add("prompts", nargs="*", metavar="PROMPT", help="text to answer")
+    add("--image", action="append", metavar="FILE", help="show this image before each PROMPT; repeatable")
     add("--data", metavar="FILE", help="answer this file's prompts, and print its other columns too")
     add("--prompt-column", metavar="NAME", help="the file's prompt column, if its name is not a usual one")
     add("--encoding", metavar="NAME", help="the file's text encoding, such as cp1252, if it is read wrongly")
@@ -40,10 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data import read_rows, to_json_value
+    from gfcr_jax.data import read_rows, to_json_value, with_descriptions
 
     require(bool(args.prompts) != bool(args.data), "Give either prompts after the model, or --data FILE.")
-    rows = [{"prompt": each} for each in args.prompts]
+    require(not (args.image and args.data), "--image goes with prompts. With --data, use an `images` column.")
+    rows = [{"prompt": _after_images(each, args.image)} for each in args.prompts]
     rows = rows or list(read_rows(args.data, prompt_column=args.prompt_column, encoding=args.encoding))
     options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
     texts = gfcr.sample(args.model, [row["prompt"] for row in rows], **options)
@@ -51,4 +54,9 @@ def run(args: argparse.Namespace) -> None:
         print(texts[0])
         return
     for row, text in zip(rows, texts, strict=True):
-        print(json.dumps(row | {"completion": text}, default=to_json_value))
+        print(json.dumps(with_descriptions(row) | {"completion": text}, default=to_json_value))
+
+
+def _after_images(text: str, paths: list[str] | None) -> Any:
+    images = [{"type": "image", "path": path} for path in paths or ()]
+    return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}] if images else text

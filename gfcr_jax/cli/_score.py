@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gfcr_jax.data import PlacedRows
+    from gfcr_jax.data import ImageFiles, PlacedRows
     from gfcr_jax.rewards import DEFAULT_TIMEOUT, Scorer
 
     # What the user's code prints must not come between the rows.
@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
         function = _reward(args)
     scorer = Scorer([function], DEFAULT_TIMEOUT if args.timeout is None else args.timeout)
     prompt, answer, completion = args.prompt_column, args.answer_column, args.completion_column
-    placed = PlacedRows(args.file, prompt, answer, False, completion, encoding=args.encoding)
+    placed = PlacedRows(
+        args.file, prompt, answer, False, completion, encoding=args.encoding, images=ImageFiles()
+    )
     rows = (row for _, row in placed)
     statuses: collections.Counter[str] = collections.Counter()
     scores: list[float] = []

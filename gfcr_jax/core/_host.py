@@ -85,7 +85,9 @@ class Host:
             self.data.rows([i for i, own in zip(prompt_id, contents, strict=True) if "row" not in own])
         )
         blank = dict.fromkeys(self.data.column_names)
-        rows = [blank | own["row"] if "row" in own else next(from_data) for own in contents]
+        images = getattr(self.data, "images", None)
+        restored = dict if images is None else images.with_references
+        rows = [restored(blank | own["row"]) if "row" in own else next(from_data) for own in contents]
         return [
             Group(row=row, prompt=own.get("prompt", row.get("prompt")), is_task="row" in own)
             for row, own in zip(rows, contents, strict=True)

@@ -3,6 +3,7 @@
 from gfcr_jax.data._digest import content_digest
 from gfcr_jax.data._images.files import ImageFiles
 from gfcr_jax.data._images.marks import marks_in, without_marks
+from gfcr_jax.data._images.references import PictureColumn, has_references, with_descriptions, with_pictures
 from gfcr_jax.data._images.store import FIRST_IMAGE_TOKEN, ImageStore
 from gfcr_jax.data._media import kind_of_object, media_in_message
 from gfcr_jax.data._overlap import overlap

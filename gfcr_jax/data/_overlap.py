@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gfcr_jax.data._digest import content_digest
+from gfcr_jax.data._images.marks import MARK
 from gfcr_jax.data._prompt_set import PromptSet
 
 Row = dict[str, Any]
@@ -62,7 +63,7 @@ def _by_prompt(prompts: PromptSet, only: set[str] | None = None) -> dict[str, di
         if not isinstance(prompt, str):
             spoken = [message for message in prompt if message["role"] != "system"] or prompt
             prompt = " ".join(str(message.get("content") or "") for message in spoken)
-        text = " ".join(prompt.split())
+        text = " ".join((prompt if prompts.images is None else " ".join(MARK.split(prompt))).split())
         if only is None or text in only:
             rows[text][index] = row
     return rows

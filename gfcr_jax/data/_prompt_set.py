@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gfcr_jax.data._digest import content_digest
-from gfcr_jax.data._images.cells import is_image_column
 from gfcr_jax.data._images.marks import marks_in
 from gfcr_jax.data._images.store import ImageStore
 from gfcr_jax.data._rows.reader import ORIGINAL_ANSWER
@@ -80,8 +79,7 @@ class PromptSet:
         stored = pickle.loads(self._pickled_rows[self._row_offsets[index] : self._row_offsets[index + 1]])
         stored.setdefault(ORIGINAL_ANSWER, stored["answer"])  # a column may mix text with numbers
         if self.images is not None:
-            for column in filter(is_image_column, self.column_names):
-                stored[column] = self.images.files.references(stored.get(column))
+            stored = self.images.with_references(stored)
         return {column: stored.get(column) for column in self.column_names}
 
 

@@ -59,6 +59,9 @@ def load_prompts(
     if template is not None and not callable(template):
         raise UserError(f"template is {template!r}. Give a function from a row to its prompt.")
 
+    if (images := tokenizer.image_processor) and images.placeholder in (system_prompt or ""):
+        raise UserError(f"data.system_prompt has {images.placeholder}, the model's placeholder. Remove it.")
+
     is_chosen = template is not None or prompt_column is not None
     format = PromptFormat(
         tokenizer, system_prompt=system_prompt, chat=chat, tools=tools, has_chosen_prompts=is_chosen

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gfcr_jax.data import media_in_message
+from gfcr_jax.data import media_in_message, with_pictures
 from gfcr_jax.environments._protocol import CountedReply, Environment, Reply, observe
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.sandbox import Clock, Lane, TimedCall, TimeLimitError
@@ -34,7 +34,8 @@ class Session:
         try:
             self._environment = _checked_environment(self._set_up("factory", make))
             # A copy, so that an environment may change its row.
-            self.opening: str | None = self._set_up("reset", self._environment.reset, copy.deepcopy(row))
+            row = copy.deepcopy(with_pictures(row))
+            self.opening: str | None = self._set_up("reset", self._environment.reset, row)
             require(
                 isinstance(self.opening, str | None),
                 f"The environment's reset returned {self.opening!r:.80}. Return text or None.",

@@ -60,8 +60,9 @@ class JaxReward:
         )
         prompt_id = jnp.repeat(pool.prompt_id, pool.length.shape[1])
         positions = jnp.arange(context.spec.max_prompt_tokens)
+        prompt_ids = context.prompts.token_at(prompt_id[:, None], positions)
         available = {
-            "prompt_ids": context.prompts.token_at(prompt_id[:, None], positions),
+            "prompt_ids": context.host.text.with_placeholders(prompt_ids),
             "prompt_lengths": context.prompts.lengths(prompt_id),
             "completion_ids": jnp.where(pool.token_mask, pool.tokens, 0).reshape(len(prompt_id), -1),
             "completion_lengths": pool.length.ravel(),

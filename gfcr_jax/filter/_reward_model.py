@@ -57,7 +57,9 @@ class RewardModel:
 
     def _encode(self, host: Host, prompt: Any, replies: list[dict[str, Any]]) -> list[int]:
         is_text = isinstance(prompt, str)
-        messages = [{"role": "user", "content": prompt}] if is_text else list(prompt)
+        asked = [{"role": "user", "content": prompt}] if is_text else prompt
+        # A reward model reads only text.
+        messages = [each | {"content": host.text.without_images(each["content"])} for each in asked]
         if messages[-1]["role"] == replies[0]["role"] == "assistant":  # the prompt began the reply
             replies = [
                 replies[0] | {"content": messages.pop()["content"] + replies[0]["content"]},

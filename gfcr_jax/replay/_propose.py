@@ -256,6 +256,12 @@ def _draft(host: Host, novelty: Novelty, seed: dict[str, Any], task: Any) -> dic
         task is None or (isinstance(task, Mapping) and "prompt" in task),
         f"replay.propose_tasks: make_task must return a dict with a `prompt`, or None, not {task!r:.80}.",
     )
+    for name, value in (task or {}).items():
+        require(
+            not host.text.holds_media(value),
+            f"replay.propose_tasks: make_task returned a picture or other media in {name!r}. A task can only "
+            "show the data's images: pass on the seed's `image` or `images`.",
+        )
     row = None
     try:
         # What a policy writes may be anything, and must not stop the run.

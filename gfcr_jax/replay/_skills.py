@@ -103,7 +103,7 @@ def retrieve_skills(
     def features(pool: Pool, context: Context) -> jax.Array:
         """[R, D] The features of each group's original prompt, without any added hint or example."""
         ids, positions = pool.prompt_id, jnp.arange(context.spec.max_prompt_tokens)
-        tokens = context.prompts.token_at(ids[:, None], positions)
+        tokens = context.host.text.with_placeholders(context.prompts.token_at(ids[:, None], positions))
         return features_of(tokens, context.prompts.lengths(ids)).astype(jnp.float32)
 
     def init(spec: Spec) -> Skills:

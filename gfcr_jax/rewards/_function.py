@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from gfcr_jax.data import as_answer
+from gfcr_jax.data import PictureColumn, as_answer, has_references
 from gfcr_jax.errors import UserError
 from gfcr_jax.rewards._math.adapter import adapt_math_verify
 from gfcr_jax.rewards._reward import EPISODE_ARGUMENTS, Grade, Reward, Submissions, Verdict
@@ -98,6 +98,10 @@ class FunctionReward(Reward):
             )
         if not self._takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._named}
+        for name, cells in arguments.items():
+            if isinstance(cells, list) and has_references(name, cells):
+                # A function that only takes **kwargs may never look at the pictures.
+                arguments[name] = list(PictureColumn(cells)) if name in self._named else PictureColumn(cells)
         adapt_math_verify()
         try:
             result = TimedCall(Clock(self._timeout or math.inf), lambda: self._function(**arguments)).result()

@@ -49,11 +49,12 @@ class Datasets:
         return sets
 
     def held_out_prompts(self) -> list[Any]:
-        """The evaluation sets' prompts, as their files give them."""
+        """The evaluation sets' prompts, as their files give them, with marks for their images."""
         settings = self._config.data
         columns = {name: settings[name] for name in ("prompt_column", "answer_column", "encoding")}
-        sources = self._evaluation_sources.values()
-        return [row["prompt"] for source in sources for row in data.read_rows(source, **columns)]
+        parts = [part for source in self._evaluation_sources.values() for part in listed_sources(source)]
+        files = None if self._tokenizer.image_processor is None else data.ImageFiles()
+        return [row["prompt"] for part in parts for _, row in data.PlacedRows(part, images=files, **columns)]
 
     def leaked(self, left_out_before: Sequence[int] | None = None) -> list[int]:
         """The training prompts to leave out, as the evaluation sets hold them. It logs how many they are.

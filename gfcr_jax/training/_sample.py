@@ -36,16 +36,18 @@ def sample(
     system_prompt: str | None = None,
     chat: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    image_options: Mapping[str, Any] | None = None,
     dtype: str = "auto",
 ) -> list[str]:
     """Answers each prompt. The arguments are the config's keys of the same names.
 
-    A run is asked as it was trained: `stop`, `system_prompt`, `chat` and `chat_template_kwargs` default to
-    its own. Its `data.template`, tools and transforms are code, and do not apply.
+    A run is asked as it was trained: `stop`, `system_prompt`, `chat`, `chat_template_kwargs` and
+    `image_options` default to its own. Its `data.template`, tools and transforms are code, and do not apply.
 
     Args:
         model: A Hugging Face name or folder, a run's workdir, or one of its checkpoints.
-        prompts: Each is text or a list of messages.
+        prompts: Each is text or a list of messages. A message's content may be a list of parts, with images
+            as `{"type": "image", "image": picture_or_path}`.
         max_new_tokens: By default the run's, or else 256, or what the model's context leaves.
         temperature: 0 is greedy. Otherwise repeats of a prompt get independent answers.
 
@@ -75,7 +77,9 @@ def sample(
     )
     context = stored.config.max_positions
     tokenizer = data.load_tokenizer(
-        stored.name, chat_template_kwargs=chosen("chat_template_kwargs", chat_template_kwargs)
+        stored.name,
+        chat_template_kwargs=chosen("chat_template_kwargs", chat_template_kwargs),
+        image_options=chosen("image_options", image_options),
     )
     asked = data.load_prompts(
         [{"prompt": each, "number": number} for number, each in enumerate(listed)],

@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from gfcr_jax import UserError
-from gfcr_jax.data import read_rows
+from gfcr_jax.data import load_prompts, load_tokenizer, read_rows
+from tests.data import byte_tokenizer
+from tests.image_support import write_image_tokenizer
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 TEXT = {"type": "text", "text": "q"}
@@ -18,6 +20,16 @@ TEXT = {"type": "text", "text": "q"}
 
 def chat(*parts, **more):
     return [{"role": "user", "content": list(parts), **more}]
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """Loads rows for a model that reads only text, or else for one that reads images."""
+    folder = tmp_path_factory.mktemp("models")
+    byte_tokenizer.save(folder / "text", byte_tokenizer.backend(), chat_template="{{ messages[0].content }}")
+    write_image_tokenizer(folder / "images", "qwen3_5")
+    tokenizers = {name: load_tokenizer(folder / name) for name in ("text", "images")}
+    return lambda rows, reads="text": load_prompts(rows, tokenizers[reads], max_prompt_tokens=99)
 
 
 @pytest.mark.parametrize(
@@ -47,10 +59,12 @@ def chat(*parts, **more):
         ("videos", [{"video": "1.mp4", "fps": 1}], "a video"),
     ],
 )
-def test_a_column_of_media_is_refused_at_its_first_filled_row(column, value, kind):
+def test_a_column_of_media_is_refused_at_its_first_filled_row(load, column, value, kind):
     rows = [{"question": "q", column: None}, {"question": "q", column: value}]
     with pytest.raises(UserError, match=f"row 2: the column '{column}' holds .*{kind}.* Leave out such rows"):
-        list(read_rows(rows))
+        load(rows)
+    with pytest.raises(UserError, match="row 2: "):  # none of these is a whole image in an image column
+        load(rows, "images")
 
 
 @pytest.mark.parametrize(
@@ -69,8 +83,10 @@ def test_a_column_of_media_is_refused_at_its_first_filled_row(column, value, kin
         {"prompt": chat(TEXT | {"image": None, "image_url": None}, images=[])},
     ],
 )
-def test_what_only_sounds_like_media_is_read(columns):
-    assert len(list(read_rows([{"question": "q", **columns}]))) == 1
+def test_what_only_sounds_like_media_is_read(load, columns):
+    rows = [{"question": "q", **columns}]
+    assert len(list(read_rows(rows))) == 1
+    assert load(rows, "images").images is None and load(rows, "images").fingerprint == load(rows).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -85,17 +101,17 @@ def test_what_only_sounds_like_media_is_read(columns):
         [{"from": "human", "value": "q", "image": "1.png"}],
     ],
 )
-def test_media_in_a_message_is_refused(prompt):
+def test_media_in_a_message_is_refused(load, prompt):
     for cell in (prompt, json.dumps(prompt)):
         with pytest.raises(UserError, match=r"row 1: .* more than text: .* Leave out such rows"):
-            list(read_rows([{"prompt": cell}]))
+            load([{"prompt": cell}])
 
 
-def test_verl_s_parquet_is_refused_for_training_and_may_be_scored(tmp_path):
+def test_verl_s_parquet_is_refused_for_a_text_model_and_may_be_scored(load, tmp_path):
     row = {"prompt": [{"role": "user", "content": "<image>q"}], "images": [{"bytes": PNG, "path": None}]}
     pq.write_table(pa.Table.from_pylist([row]), path := tmp_path / "a.parquet")
     with pytest.raises(UserError, match=r"a.parquet, row 1: the column 'images'"):
-        list(read_rows(path))
+        load(path)
     assert next(read_rows(path, require_prompt=False))["images"] == row["images"]
 
 

@@ -96,7 +96,8 @@ def test_joined_files_may_differ_but_a_side_column_never_stands_in():
         ({"prompt": " ", "answer": 1}, {}, "row 1: the prompt .* is empty"),
         ({"prompt": ["a", "b"]}, {}, "row 1: the prompt is"),
         ({"prompt": [{"role": "user"}]}, {}, "row 1: message 1"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "more than text"),
+        ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, {}, "more than text"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "1 place.* has 0"),
     ],
 )
 def test_mistakes(row, options, message):

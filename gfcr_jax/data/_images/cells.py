@@ -1,13 +1,15 @@
 """Finds the images in a row's columns and messages, and leaves marks in their place."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax.data._images.files import ImageFiles, image_path
+from gfcr_jax.data._images.files import ImageFiles, ImageReference, image_path
 from gfcr_jax.data._images.marks import (
     BLANK,
+    MARK,
     as_parts,
     count_blanks,
     edited,
@@ -21,6 +23,22 @@ from gfcr_jax.data._values import Prompt, as_prompt, is_chat_as_text, is_missing
 from gfcr_jax.errors import UserError, require
 
 _IMAGE_KEYS = ("image", "path", "url", "image_url", "bytes", "base64")  # of a message's part
+
+
+def with_references(row: dict[str, Any], files: ImageFiles) -> dict[str, Any]:
+    """A row that was stored, with references for the marks in its image column."""
+
+    def restored(cell: Any) -> Any:
+        if isinstance(cell, list):
+            return list(map(restored, cell))
+        return files.reference(cell) if isinstance(cell, str) and cell in files else cell
+
+    return row | {name: restored(cell) for name, cell in row.items() if is_image_column(name)}
+
+
+def marks_in_columns(row: Mapping[str, Any]) -> list[str]:
+    cells = (item for name, cell in row.items() if is_image_column(name) for item in listed_images(cell))
+    return [item for item in cells if isinstance(item, str) and MARK.fullmatch(item)]
 
 
 def is_image_column(name: Any) -> bool:
@@ -50,7 +68,7 @@ class ImageCells:
                 found = [self._files.add(each, self._folder, row) for each in listed_images(value)]
                 require(marks in ([], found), "the columns `image` and `images` differ. Remove one of them.")
                 marks, references = found, list(map(self._files.reference, found))
-                read[name] = references if is_list_of_images(name, value) else references[0]
+                read[name] = references if _is_list_of_images(name, value) else references[0]
                 del others[name]
             elif (chat := self._marked(value, row)) is not value:
                 read[name] = others[name] = chat
@@ -76,17 +94,39 @@ class ImageCells:
             return with_images(edited(prompt, lambda text: without_marks(text, "")), marks)
         return with_images(prompt, marks) if marks and not marks_in(prompt) else prompt
 
+    def unread(self, columns: dict[str, Any], row: str) -> dict[str, Any]:
+        """For a row that is only scored: its images are not even checked until someone opens them."""
+
+        def reference(image: Any, number: int) -> ImageReference:
+            name = f"{row}, image {number}"
+
+            def open() -> Any:
+                try:
+                    return self._files.open(self._files.add(image, self._folder, row))
+                except UserError as error:
+                    raise UserError(f"{row}: {error}") from None
+
+            return ImageReference.of(name, open, name)
+
+        read = dict(columns)
+        for name, value in columns.items():
+            if is_image_column(name) and self._holds_images(name, value):
+                references = list(map(reference, listed_images(value), itertools.count(1)))
+                read[name] = references if _is_list_of_images(name, value) else references[0]
+        return read
+
     def _holds_images(self, name: str, value: Any) -> bool:
         """A column of this name may also hold a caption, or the name of a container."""
         if media_in_cell(name, value) == AN_IMAGE:
             return True
-        return any(isinstance(each, str) and image_path(each, self._folder) for each in listed_images(value))
+        texts = (each for each in listed_images(value) if isinstance(each, str))
+        return any(MARK.fullmatch(text) or image_path(text, self._folder) for text in texts)
 
     def _marked(self, value: Any, row: str) -> Any:
         return with_parts_as_text(value, lambda image: self._files.add(image, self._folder, row))
 
 
-def is_list_of_images(name: str, value: Any) -> bool:
+def _is_list_of_images(name: str, value: Any) -> bool:
     return fold(name) == "images" or isinstance(_parsed(value), list | tuple)
 
 

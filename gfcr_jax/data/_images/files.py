@@ -88,12 +88,6 @@ class ImageFiles:
         description = source if isinstance(source, str) else f"<{width} x {height} pixels>"
         return ImageReference.of(mark, functools.partial(self.open, mark), description)
 
-    def references(self, cell: Any) -> Any:
-        """An image column's cell, with a reference for each mark."""
-        if isinstance(cell, list):
-            return list(map(self.references, cell))
-        return self.reference(cell) if isinstance(cell, str) and cell in self else cell
-
     def open(self, mark: str) -> Image.Image:
         """The picture, as it was when it was added. Any thread may call this."""
         *_, source, row = self._stored[mark]

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from gfcr_jax.data._images.marks import MARK, as_parts, marks_in
+from gfcr_jax.data._transformers import from_transformers
 from gfcr_jax.errors import UserError, require
 
 _SETTING = "data.image_options"
@@ -114,10 +115,8 @@ class ImageProcessor(abc.ABC):
 
     @functools.cached_property
     def _backend(self) -> Any:
-        import transformers
-
         try:
-            return getattr(transformers, self._class_name).from_pretrained(self._source, **self._given)
+            return from_transformers(self._class_name).from_pretrained(self._source, **self._given)
         except OSError:
             raise UserError(
                 f"the image processor of {self._source} cannot be loaded. Add the model's "
@@ -186,9 +185,9 @@ class _Patches(ImageProcessor):
     _options: ClassVar = {"min_pixels": _COUNT, "max_pixels": _COUNT, "resample": _FILTER}
 
     def _layout(self, width: int, height: int) -> ImageLayout:
+        token_side, size = self._backend.patch_size * self._backend.merge_size, self._backend.size
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        token_side, size = self._backend.patch_size * self._backend.merge_size, self._backend.size
         try:
             resized = smart_resize(height, width, token_side, size["shortest_edge"], size["longest_edge"])
         except ValueError as error:

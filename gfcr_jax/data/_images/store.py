@@ -7,9 +7,11 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from gfcr_jax.data._images.cells import with_references
 from gfcr_jax.data._images.files import ImageFiles
 from gfcr_jax.data._images.processors import ImageLayout, ImageProcessor
 from gfcr_jax.errors import require
@@ -74,6 +76,10 @@ class ImageStore:
             with self._lock:
                 self._recent = dict([*self._recent.items(), (image, pieces)][-_IMAGES_KEPT:])
         return pieces[tile].copy()
+
+    def with_references(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A row that was pickled or written as JSON, whose image column can load its pictures again."""
+        return with_references(row, self.files)
 
     def expanded(self, text: str) -> str:
         """The text with each mark written out as the model's placeholders and the tags around them."""

@@ -17,13 +17,15 @@ _SLICE_BYTES = 2**25  # of rows, turned into Python objects at once
 _SLICE_ROWS = 1024
 _BYTES_PER_VALUE = 8
 _LARGEST_DICTIONARY = 2**30  # Arrow's own limit is 2 GiB
+_MANY_FILES_BYTES = 2**24  # on disk
+_STREAMING: dict[str, Any] = {"buffer_size": 2**20, "pre_buffer": False}  # or a column is read whole
 
 
 def read_parquet(file: BinaryIO, name: str, bytes_on_disk: int) -> Iterator[Record]:
     """Yields the rows, with each column's own type."""
     number, bytes_left = 0, _limits.allowed_expansion(bytes_on_disk)
     try:
-        parquet = pq.ParquetFile(file)
+        parquet = pq.ParquetFile(file, **_STREAMING)
         _check_footer(parquet, name, bytes_left)
         for batch in _batches(file, parquet.metadata):
             text_bytes, values = sum(map(_sizes, batch.columns), np.zeros((2, len(batch)), np.int64))
@@ -67,10 +69,22 @@ def _batches(file: BinaryIO, footer: Any) -> Iterator[Any]:
     """Yields record batches whose text stays in dictionaries, so that a repeated string is held once."""
     for index in range(footer.num_row_groups):
         group = footer.row_group(index)
-        dictionaries = [i for i in range(group.num_columns) if _fits_a_dictionary(group.column(i))]
-        parquet = pq.ParquetFile(file, metadata=footer, read_dictionary=dictionaries)
-        rows = group.num_rows * _BATCH_BYTES // max(group.total_byte_size, _BATCH_BYTES)
+        files = {
+            i for i in range(group.num_columns) if _holds_files(footer.schema.column(i), group.column(i))
+        }
+        dictionaries = [
+            i for i in range(group.num_columns) if i not in files and _fits_a_dictionary(group.column(i))
+        ]
+        parquet = pq.ParquetFile(file, metadata=footer, read_dictionary=dictionaries, **_STREAMING)
+        batch_bytes = _MANY_FILES_BYTES if files else _BATCH_BYTES
+        rows = group.num_rows * batch_bytes // max(group.total_byte_size, batch_bytes)
         yield from parquet.iter_batches(max(rows, 1), row_groups=[index], use_threads=False)
+
+
+def _holds_files(leaf: Any, chunk: Any) -> bool:
+    """Images, say. A dictionary of them would grow with each batch, until it held them all."""
+    is_binary = leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+    return is_binary and chunk.total_compressed_size > _MANY_FILES_BYTES
 
 
 def _fits_a_dictionary(chunk: Any) -> bool:

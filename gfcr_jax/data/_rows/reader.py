@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gfcr_jax.data._images.cells import ImageCells, with_image_parts, with_parts_as_text
+from gfcr_jax.data._images.cells import ImageCells, marks_in_columns, with_image_parts, with_parts_as_text
 from gfcr_jax.data._images.files import ImageFiles
-from gfcr_jax.data._images.marks import BLANK
+from gfcr_jax.data._images.marks import BLANK, with_images
 from gfcr_jax.data._limits import TOO_DEEP, check_row
 from gfcr_jax.data._media import media_in_cell, refuse_media
 from gfcr_jax.data._readers.named_sources import listed_sources
@@ -58,12 +58,12 @@ def read_rows(
     Raises:
         UserError: The source is missing, broken or ambiguous.
     """
-    files = ImageFiles()
+    files = ImageFiles() if require_prompt else None
     for part in listed_sources(source):
         for _, row in PlacedRows(
             part, prompt_column, answer_column, require_prompt, encoding=encoding, images=files
         ):
-            yield with_image_parts(row, files)
+            yield row if files is None else with_image_parts(row, files)
 
 
 class _BrokenLaterRow(Exception):
@@ -202,6 +202,7 @@ class PlacedRows:
         columns, place_images = _columns_of(record), None
         if not self._require_prompt:  # Rows that are only scored never reach a model, so they may hold media.
             columns = {name: with_parts_as_text(value, lambda _: BLANK) for name, value in columns.items()}
+            columns = self.images.unread(columns, where) if self.images else columns
         elif self.images:
             columns, place_images = self.images.read(columns, where)
         else:
@@ -281,5 +282,6 @@ def _read_answer(record: Record, columns: dict[str, Any], path: Path | None) -> 
 
 def as_row(task: Mapping[str, Any]) -> dict[str, Any]:
     """A dict with a `prompt`, and perhaps an `answer`, in the form that a data set's rows have."""
-    answer = task.get("answer")
-    return {**task, "prompt": as_prompt(task["prompt"]), "answer": as_answer(answer), ORIGINAL_ANSWER: answer}
+    answer, prompt = task.get("answer"), as_prompt(task["prompt"])
+    prompt = with_images(prompt, marks) if (marks := marks_in_columns(task)) else prompt
+    return {**task, "prompt": prompt, "answer": as_answer(answer), ORIGINAL_ANSWER: answer}

@@ -55,8 +55,8 @@ class PromptFormat:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Returns the ids that `load_prompts` stores for a row with this prompt."""
-        (ids,) = self.encode_shown([self.shown(prompt)])
-        return ids if self.images is None else self.images.numbered(ids, marks_in(prompt))
+        (ids,) = self.encode_shown([shown := self.shown(prompt)])
+        return ids if self.images is None else self.images.numbered(ids, marks_in(shown))
 
     def is_chat(self, prompt: Prompt) -> bool:
         """Whether the prompt goes through the chat template, or is its output already."""

@@ -1,13 +1,13 @@
 """Reads a model's tokenizer files through transformers."""
 
 import json
-import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 from gfcr_jax.data._images.processors import IMAGE_MODELS, ImageProcessor, image_processor
+from gfcr_jax.data._transformers import from_transformers
 from gfcr_jax.errors import UserError, require
 from gfcr_jax.mirror import mirrored
 
@@ -25,12 +25,11 @@ def load_backend(
     source = str(mirrored(name, _FILES)) if name.startswith("gs://") else name
     if not Path(source).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"{name}: no such folder. Give a model's folder, or its Hugging Face name.")
-    transformers = _import_transformers()
     try:
         config = _read_json(source, "config.json")
         # AutoTokenizer imports PyTorch wherever it is installed, which takes seconds.
         is_generic = _is_described_by_its_files(source, config)
-        loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
+        loader = from_transformers("PreTrainedTokenizerFast" if is_generic else "AutoTokenizer")
         backend = loader.from_pretrained(source, trust_remote_code=False)
         configs = [_read_json(source, "generation_config.json"), config]
         # SmolVLM's text config is that of the model that it began as, whose EOS now pads.
@@ -74,19 +73,6 @@ def _is_described_by_its_files(name: str, config: dict[str, Any]) -> bool:
     # DeepSeek's models name Llama's class for a byte-level tokenizer. Its rules would lose all whitespace.
     described = _read_json(name, "tokenizer.json")
     return '"ByteLevel"' in json.dumps([described.get("pre_tokenizer"), described.get("decoder")])
-
-
-def _import_transformers() -> Any:
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_relevant)
-    try:
-        import transformers
-    finally:
-        logger.removeFilter(is_relevant)
-    return transformers
 
 
 def _read_json(name: str, filename: str) -> dict[str, Any]:

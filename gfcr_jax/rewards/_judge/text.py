@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from gfcr_jax.data import without_marks
 from gfcr_jax.reasoning import after_thinking
 from gfcr_jax.rewards._reward import Row, message_text
 
@@ -23,6 +24,7 @@ def question(mode: str, criteria: str, row: Row, responses: Sequence[str]) -> st
     prompt = row.get("prompt") or ""
     if not isinstance(prompt, str):
         prompt = "\n".join(f"{message.get('role')}: {message_text(message)}" for message in prompt)
+    prompt = without_marks(prompt, "[an image, not shown here]")
     parts = [f"Judge by these criteria: {criteria}", f"<task>\n{prompt}\n</task>"]
     if row.get("answer") not in (None, ""):
         parts.append(f"<reference>\n{row['answer']}\n</reference>")
