@@ -42,29 +42,33 @@ class RewardFunctions:
         self.scorer = Scorer([functions[index] for index in self.on_host], timeout) if self.on_host else None
 
         names: dict[int, str] = {}
-        self._built_in, compares_text = np.zeros((2, count), bool)
+        self._built_in, compares_text, self._shapes = np.zeros((3, count), bool)
         if self.scorer:
             names.update(zip(self.on_host, self.scorer.names, strict=True))
             self._built_in[self.on_host] = self.scorer.checks_rows
             compares_text[self.on_host] = self.scorer.compares_text
+            self._shapes[self.on_host] = self.scorer.only_shapes
+            self._shapes[0] = False
         for index, function in self.on_device.items():
             names[index] = f"{function.name}_{index}" if function.name in names.values() else function.name
         self.names = [names[index] for index in range(count)]
 
         indices = np.arange(count)
-        self.declared = indices < num_tasks if num_tasks else (indices == 0) | self._built_in
+        self.declared = (
+            indices < num_tasks if num_tasks else (indices == 0) | (self._built_in & ~self._shapes)
+        )
         self.maths = self.declared & self._built_in & compares_text
         self.executed = self.declared & self._built_in & ~compares_text
         self._seen_beside_maths = np.zeros((2, count), bool)  # [gave a value, gave none]
         self.finder = None
-        if num_tasks is None and not self.declared.all():
+        if num_tasks is None and not (self.declared | self._shapes).all():
             self.finder = TaskFinder(self.names, self.declared, self.executed, self._score_stand_ins)
 
     def tasks(self, given: np.ndarray) -> np.ndarray:
         """[K] The functions that judge tasks. `given[n, K]` says which scored each of some new rollouts."""
         if not self.finder:
             return self.declared
-        tasks = self.finder.tasks(given)
+        tasks = self.finder.tasks(given & ~self._shapes) & ~self._shapes
         if self.maths.any():
             scored_by_maths = given[:, self.maths.argmax()]
             self._warn_of_a_hidden_task(given[scored_by_maths], tasks)
@@ -106,7 +110,9 @@ class RewardFunctions:
         """
         was_known = self._seen_beside_maths.all(axis=0)
         self._seen_beside_maths |= np.stack([given.any(axis=0), (~given).any(axis=0)])
-        for index in np.flatnonzero(self._seen_beside_maths.all(axis=0) & ~was_known & ~tasks):
+        for index in np.flatnonzero(
+            self._seen_beside_maths.all(axis=0) & ~was_known & ~tasks & ~self._shapes
+        ):
             _log.warning(
                 "The reward %s scores only some rows, but math scores those too, and decides what is "
                 "correct. If it judges a task of its own, list it before math. If not, say so with "

@@ -69,6 +69,8 @@ def map_bonus(reward: Any, column: str = "cognitive_map", *, size: int = 10) -> 
 
 
 class _MapBonus(Reward):
+    only_shapes = True
+
     def __init__(self, reward: Reward, column: str, size: int) -> None:
         self.__name__ = "map_bonus"
         self.can_vote = reward.can_vote

@@ -6,10 +6,17 @@ from gfcr_jax.errors import UserError, require
 from gfcr_jax.rewards._code.reward import code
 from gfcr_jax.rewards._function import DEFAULT_TIMEOUT, FunctionReward
 from gfcr_jax.rewards._math.reward import math
+from gfcr_jax.rewards._relative import relative_accuracy
 from gfcr_jax.rewards._reward import Reward
 from gfcr_jax.rewards._sql.reward import sql
+from gfcr_jax.rewards._steps import key_steps, structure
 
-_NEED_AN_ARGUMENT = {"format_gate": 'rewards.format_gate("math")', "judge": "rewards.judge(my_judge)"}
+_NEED_AN_ARGUMENT = {
+    "format_gate": 'rewards.format_gate("math")',
+    "judge": "rewards.judge(my_judge)",
+    "map_bonus": "rewards.map_bonus(rewards.relative_accuracy())",
+}
+_FACTORIES = (math, code, sql, key_steps, structure, relative_accuracy)
 
 
 def environment(environment_rewards: list[float | None]) -> list[float | None]:
@@ -29,7 +36,7 @@ def as_reward(reward: Any, timeout: float | None = DEFAULT_TIMEOUT) -> Reward:
     reward = by_name.get(reward, reward) if isinstance(reward, str) else reward
     if not callable(reward):
         raise UserError(f"{reward!r:.80} is not a reward. Give a function, or one of: {', '.join(by_name)}.")
-    if any(reward is factory for factory in (math, code, sql)):
+    if any(reward is factory for factory in _FACTORIES):
         return reward()
     if isinstance(reward, type):
         raise UserError(f"The reward {reward.__name__} is a class. Give an instance: {reward.__name__}().")

@@ -71,6 +71,7 @@ class Reward(abc.ABC):
     __name__: str
     names_columns = True  # Whether it reads the data's columns.
     can_vote = True  # Whether answers to its tasks can be compared as text.
+    only_shapes = False  # Whether it never says what is correct, unless it is listed first.
 
     @abc.abstractmethod
     def grade(self, batch: Submissions) -> list[Verdict]:

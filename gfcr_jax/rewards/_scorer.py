@@ -54,6 +54,7 @@ class Scorer:
         self.checks_rows: tuple[bool, ...] = tuple(item.row_check() is not None for item in self._rewards)
         """For each reward, whether it can tell from a row's columns that the row is of its task."""
         self.compares_text: tuple[bool, ...] = tuple(item.can_vote for item in self._rewards)
+        self.only_shapes: tuple[bool, ...] = tuple(item.only_shapes for item in self._rewards)
         self.names_columns: bool = any(item.names_columns for item in self._rewards)
         self._blank_row: dict[str, None] = {}
 

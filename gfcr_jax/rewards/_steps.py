@@ -80,6 +80,8 @@ def _pattern(heading: str) -> str:
 
 
 class _KeySteps(RuleReward):
+    only_shapes = True
+
     def __init__(self, column: str, heading: re.Pattern[str] | None) -> None:
         self.__name__ = "key_steps"
         self._column = column

@@ -28,7 +28,7 @@ _HARMLESS = (
     "epochs",  # `steps` shows its effect
     *("platform", "devices", "mesh", "driver.devices", "sampling.slots", "model", "data.train"),
     *("learner.microbatch_tokens", "learner.remat", "learner.attention", "learner.skip_zero_advantage"),
-    *("sampling.kv_bytes", "sampling.attention"),
+    *("sampling.kv_bytes", "sampling.attention", "data.image_cache_bytes"),
 )
 # Those of them that change a compared run's accuracy, its costs, or its chances to reach a target.
 _MEASURING = (

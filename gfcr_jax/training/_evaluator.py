@@ -101,6 +101,7 @@ class Evaluator:
         # The first task's way to find an answer says nothing of another's, such as a program.
         is_another_task = verifier.num_tasks > 1 and prompts.num_unanswered == len(prompts)
         self.final_answer = verifier.final_answer if samples and not is_another_task else None
+        self._has_written = False
         self._sample_rows, self._measure_rows = jax.jit(self._sample), jax.jit(self._measure)
 
     def __call__(self, params: Params, policy: Policy, step: int = 0) -> Results:
@@ -143,9 +144,11 @@ class Evaluator:
         )
 
     def lines(self, results: Results, name: str, step: int) -> Iterator[dict[str, Any]]:
-        """What `evaluations.jsonl` has for these results."""
+        """What `evaluations.jsonl` has for these results. Only the first lines have thumbnails."""
+        text, is_first, self._has_written = self.sampler.host.text, not self._has_written, True
         for at, row in enumerate(self.sampler.host.data.rows(self.prompt_ids)):
             reward = float(results.reward[at, 0])
+            thumbnails = is_first and text.thumbnails(row["prompt"])
             yield {
                 "step": step,
                 "set": name,
@@ -156,6 +159,7 @@ class Evaluator:
                 "correct": bool(results.correct[at, 0]),
                 "reward": reward if math.isfinite(reward) else None,
                 "length": int(results.length[at, 0]),
+                **({"thumbnails": thumbnails} if thumbnails else {}),
             }
 
     def close(self) -> None:

@@ -185,6 +185,8 @@ class Job:
     def data_fingerprint(self) -> str:
         """Of the training prompts as the model sees them, before any are left out."""
         content, arguments = self.datasets.training.fingerprint, self.chat_template_kwargs
+        if self.image_options:
+            arguments |= {"image_options": self.image_options}
         return f"{content}+{content_digest(arguments, {}).hex()}" if arguments else content
 
     @property

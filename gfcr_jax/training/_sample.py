@@ -135,10 +135,12 @@ def _decoded(setup: Setup, policy: Policy, prompts: data.PromptSet, temperature:
         blank = Pool.empty(spec).replace(temperature=jnp.full(rows, temperature, jnp.float32))
         context = sampler.context(policy, {}, table, jax.random.key(seed), jnp.int32(0), jnp.int32(0))
         pool = context.decode(started_pool(blank, sampler, np.arange(len(prompts), dtype=np.int32), first))
-        return setup.layout.constrain((pool.tokens[:, 0], pool.length[:, 0]))
+        return setup.layout.constrain((pool.tokens[:, 0], pool.length[:, 0], pool.failed))
 
     texts: list[str] = []
     for first in range(0, len(prompts), rows):
-        tokens, lengths = jax.device_get(decode(policy, table, setup.settings.seed, first))
+        tokens, lengths, failed = jax.device_get(decode(policy, table, setup.settings.seed, first))
+        if failed:
+            raise sampler.host.failure()
         texts += sampler.host.texts([ids[:length] for ids, length in zip(tokens, lengths, strict=True)])
     return texts[: len(prompts)]

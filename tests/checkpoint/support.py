@@ -34,9 +34,12 @@ def lines(path):
 
 
 def logs(workdir):
-    """Both logs, without the timings."""
+    """Both logs, without what depends on the process: timings, and misses of its cache of images."""
     metrics = lines(workdir / "metrics.jsonl")
-    untimed = [{key: row[key] for key in row if key not in ("step_time", "time")} for row in metrics]
+    untimed = [
+        {key: row[key] for key in row if key not in ("step_time", "time", "images/encoded")}
+        for row in metrics
+    ]
     return untimed, lines(workdir / "rollouts.jsonl")
 
 

@@ -47,7 +47,7 @@ SETTINGS = {
 
 
 def reply_logprobs(folder, rows=ROWS, reply=REPLY, **options):
-    """[rows, reply] From transformers. The data's own tests compare these ids and pixels with its processors."""
+    """[rows, reply] From transformers. tests/data compares these ids and pixels with its processors."""
     model, info = transformers.AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )

@@ -14,9 +14,11 @@ import gfcr_jax as gfcr
 from gfcr_jax import data, models
 from gfcr_jax.errors import StepFailed, UserError
 from gfcr_jax.vision import FeatureCache, Images
+from tests.checkpoint.support import assert_same_run, lines
 from tests.families.pictures import FIXTURES, IMAGE_TYPES, REPLY, ROWS
+from tests.families.tasks import keys
 from tests.image_support import picture
-from tests.support import Sampling, finished_pool, make_spec, packed_forward, table, with_tokens
+from tests.support import Sampling, finished_pool, make_spec, packed_forward, small_config, table, with_tokens
 
 GAP = "sampling/sampling_logp_difference/max"
 
@@ -145,9 +147,7 @@ def test_an_image_that_goes_missing_stops_the_step_and_nothing_is_sampled_withou
     (tmp_path / "moved.png").rename(tmp_path / "1.png")
     state, metrics = run.step(failure.value.state)
     assert (metrics["step"], metrics["updates"]) == (1, 1) and metrics[GAP] < 1e-4
-    np.testing.assert_equal(
-        *jax.device_get((state.rollouts.history, run.step(run.init())[0].rollouts.history))
-    )
+    jax.tree.map(np.testing.assert_array_equal, state.params, run.step(run.init())[0].params)
 
 
 def test_a_model_or_a_teacher_that_cannot_see_is_refused():
@@ -156,4 +156,32 @@ def test_a_model_or_a_teacher_that_cannot_see_is_refused():
     with pytest.raises(UserError, match="no vision tower"):
         algorithm(prompts, blind)
     with pytest.raises(UserError, match="images, which the teacher cannot read"):
-        algorithm(prompts, model, gfcr.generate.sync(), gfcr.filter.reward(None), gfcr.filter.distill(blind))
+        algorithm(
+            prompts,
+            model,
+            gfcr.generate.sync(),
+            gfcr.filter.reward(lambda completions: [0]),
+            gfcr.filter.distill(blind),
+        )
+
+
+@pytest.mark.full
+def test_the_cache_changes_only_the_work_and_the_options_belong_to_the_run(tmp_path):
+    settings = keys("images-idefics3", tmp_path / "model", pipeline="grpo", steps=8, eval__max_prompts=2)
+    settings |= {"data.eval": settings["data__train"], "data.image_options": {"do_image_splitting": False}}
+    encoded = {}
+    for size in 2**20, 1:
+        gfcr.train(small_config(**settings | {"data.image_cache_bytes": size}), tmp_path / str(size))
+        encoded[size] = sum(
+            row.get("images/encoded", 0) for row in lines(tmp_path / str(size) / "metrics.jsonl")
+        )
+    assert_same_run(tmp_path / "1", tmp_path / str(2**20))
+    assert encoded[2**20] == 32 and encoded[1] > 64  # two epochs of 32 pictures, one tile each
+    assert [bool(row.get("thumbnails")) for row in lines(tmp_path / "1" / "evaluations.jsonl")] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+    with pytest.raises(UserError, match="other training prompts"):
+        gfcr.train(small_config(**settings | {"data.image_options": None, "steps": 9}), tmp_path / "1")

@@ -17,19 +17,22 @@ GAP = "sampling/sampling_logp_difference/max"
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_it_learns_under_april_resumes_exactly_and_exports(family, tmp_path):
     held_out = rows(family, 16, seed=1)
-    settings = keys(family, tmp_path / "model", steps=150, data__eval=held_out, eval__every=75)
+    settings = keys(family, tmp_path / "model", steps=150)
     settings |= {"checkpoint__every": 3, "checkpoint__keep": 1}
     gfcr.train(small_config(**settings | {"steps": 6}), tmp_path / "whole")
     gfcr.train(small_config(**settings | {"steps": 3}), tmp_path / "resumed")
     gfcr.train(small_config(**settings | {"steps": 6}), tmp_path / "resumed")
-    assert lines(tmp_path / "resumed" / "metrics.jsonl")[3]["tokens/in_flight"] > 0
+    assert lines(tmp_path / "resumed" / "metrics.jsonl")[2]["tokens/in_flight"] > 0
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
-    gfcr.train(small_config(**settings | {"checkpoint__every": 150}), tmp_path / "resumed")
+    gfcr.train(
+        small_config(**settings | {"checkpoint__every": 150, "data__eval": held_out, "eval__every": 150}),
+        tmp_path / "resumed",
+    )
     metrics = lines(tmp_path / "resumed" / "metrics.jsonl")
-    accuracy = [row["eval/accuracy"] for row in metrics if "eval/accuracy" in row]
-    print(family, accuracy)
-    assert accuracy[0] <= 0.5 and accuracy[-1] >= 0.9
+    accuracy = metrics[-1]["eval/accuracy"]
+    print(family, [metrics[0]["reward"], accuracy])
+    assert metrics[0]["reward"] < 0.2 and accuracy >= 0.9
     assert max(row.get(GAP, 0) for row in metrics) < 1e-4
 
     gfcr.export(tmp_path / "resumed", tmp_path / "export")
@@ -40,7 +43,7 @@ def test_it_learns_under_april_resumes_exactly_and_exports(family, tmp_path):
         ]
         prompts = [[{"role": "user", "content": content}] for content in parts]
     texts = gfcr.sample(tmp_path / "export", prompts, max_new_tokens=10, temperature=0)
-    assert np.mean(np.equal(right_letters(texts, [row["answer"] for row in held_out]), 1)) == accuracy[-1]
+    assert np.mean(np.equal(right_letters(texts, [row["answer"] for row in held_out]), 1)) == accuracy
 
 
 def steps(count, **settings):
@@ -71,7 +74,6 @@ def test_replay_narrows_the_gap_in_bfloat16(tmp_path):
         steps(4, **settings, learner__routing_replay=each) for each in (True, False)
     )
     assert not [name for name in state.rollouts.pool.columns if "routing" in name]
-    print([[line[GAP] for line in each] for each in (replayed, free)])
     assert max(line[GAP] for line in replayed) < max(line[GAP] for line in free)
 
 

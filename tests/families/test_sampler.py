@@ -49,6 +49,13 @@ class Hybrid(Sampling):
         replaying = dataclasses.replace(self.forward, replays=True, prompt_width=self.spec.max_prompt_tokens)
         self.learner = jax.jit(lambda model, pool: replaying(model, pool, self.table, pool.token_mask)[0])
 
+    def paused(self):
+        """The first group has ended, and the second is under way."""
+        pool = self.start()
+        pool = self.decode(pool.replace(budget=pool.budget.at[0].set(12)), until=1)
+        assert ((pool.length > 0) & (pool.status == Status.RUNNING)).any()
+        return pool
+
     def start(self):
         columns = Routing.columns(self.model.config, self.spec)
         pool = running_pool(self.spec, range(len(self.prompts)), columns=columns)
@@ -86,12 +93,11 @@ def test_a_prompts_state_is_computed_once_and_every_input_is_on_record(rig, whol
 
 @pytest.mark.slow
 def test_paused_states_go_on_exactly_from_a_stored_copy(rig, whole):
-    paused = rig.decode(until=1)
-    assert ((paused.length > 0) & (paused.status == Status.RUNNING)).any()
+    paused = rig.paused()
     kv = KvCopy(rig.engine.core, paused.decode_state).put_back(rig.engine.core.empty())
     resumed, unbroken = (rig.decode(pool, until=9) for pool in (paused.replace(decode_state=kv), paused))
     np.testing.assert_array_equal(resumed.behaviour_logprobs, unbroken.behaviour_logprobs)
-    np.testing.assert_array_equal(resumed.tokens, whole.tokens)
+    np.testing.assert_array_equal(resumed.tokens[1:], whole.tokens[1:])
     assert resumed.decode_state.usage.prefilled_tokens == 0
 
 
@@ -115,7 +121,7 @@ def test_forks_and_edits_recompute_their_state_and_keep_only_the_records_that_st
 
 @pytest.mark.slow
 def test_a_prefill_under_new_weights_replays_the_old_choices_and_the_learner_follows(rig):
-    paused = rig.decode(until=1).replace(decode_state=rig.engine.core.empty())
+    paused = rig.paused().replace(decode_state=rig.engine.core.empty())
     moved = jax.tree.map_with_path(lambda path, w: -w if "router" in str(path) else w, rig.model)
     pool = rig.decode(paused, until=9, version=1, model=moved)
     before, after = Routing.of(paused), Routing.of(pool)

@@ -15,7 +15,7 @@ from gfcr_jax.step import Settings, Setup, Target
 from tests.support import PLAIN_SAMPLING, finished_pool, make_spec, table, tiny_model
 
 GIB = 2**30
-NO_KV = types.SimpleNamespace(sizes=types.SimpleNamespace(pages=0), page_bytes=0, rule=PLAIN_SAMPLING)
+NO_KV = types.SimpleNamespace(kv_bytes=0, rule=PLAIN_SAMPLING)
 
 
 def forward_for(spec, **settings):
