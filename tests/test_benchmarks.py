@@ -139,3 +139,15 @@ def test_throughput(stand_in_model, config):
 def test_peers_without_the_peers(tmp_path):
     _, table = run("peers", f"--out={tmp_path}", "--peers", "--steps=1", "--max-new-tokens=2", "--no-restart")
     assert [(row[0], row[5]) for row in table] == [("gfcr_jax", "32"), ("gfcr_jax, no skipping", "32")]
+
+
+def test_routing_replay_trains_both_ways(tmp_path):
+    from gfcr_jax import models
+    from tests.support import tiny_model
+    from tests.toy_chat import write_ascii_tokenizer
+
+    experts = {"model_type": "granitemoe", "num_experts": 8, "active_experts": 2}
+    models.save(tiny_model(vocab_size=128, **experts), tmp_path)
+    _, table = run("routing_replay", f"--model={write_ascii_tokenizer(tmp_path)}", "--steps=1")
+    assert [row[:2] for row in table] == [["on", "1"], ["off", "1"]]
+    assert table[0][2] == table[1][2]

@@ -60,6 +60,6 @@ def keys(family, folder, **changes):
         "batch__groups": 8,
         "sampling__max_prompt_tokens": 64,
         "sampling__max_new_tokens": 10,
-        "sampling__slots": 40,
-        "optimizer__learning_rate": 5e-3,
+        "sampling.slots": 40,
+        "optimizer.learning_rate": 5e-3,
     } | changes

@@ -135,3 +135,18 @@ def test_smollm2_matches_transformers_and_exports_whole(name, tmp_path):
     assert exported.generation_config.eos_token_id == reference.generation_config.eos_token_id
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"] == tokens[0].tolist()
+
+
+@pytest.mark.hub
+@pytest.mark.full
+def test_granite_moe_matches_transformers():
+    import transformers
+
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    chat = [{"role": "user", "content": " ".join(f"What is {n} times {n + 7}?" for n in range(12))}]
+    ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(chat, return_dict=True)
+    tokens = np.array([ids["input_ids"]])
+    expected = jax.nn.log_softmax(logits_of(load_in_transformers(name), tokens))
+    gap = np.abs(jax.nn.log_softmax(models.load(name)(tokens)) - expected).max()
+    print(f"{name}: largest log-prob difference over {tokens.size} tokens is {gap:.1e}")
+    assert gap < 1e-3

@@ -140,3 +140,17 @@ def test_in_a_chain_they_shape_the_score_and_leave_the_outcome_to_the_answer():
     batch, _ = ScriptedRun(reward, outcomes=[[1, 0]], rows=rows, own_reward=True).step()
     assert batch.score[0] == pytest.approx([1, 0.55])
     assert batch.outcome[0].tolist() == [1, 0]
+
+
+def test_key_steps_never_make_an_unjudged_answer_correct():
+    reward = gfcr.filter.reward(
+        [lambda completions: [None] * len(completions), rewards.key_steps(heading=None)]
+    )
+    rows = [{"prompt": "p0", "key_steps": ["2"]}]
+    batch, _ = ScriptedRun(reward, outcomes=[[1, 0]], rows=rows, own_reward=True).step()
+    assert batch.score[0].tolist() == [0, 1]
+    assert np.isnan(batch.outcome[0]).all() and not batch.correct.any()
+
+
+def test_a_factory_that_needs_no_argument_may_be_left_uncalled():
+    assert rewards.Scorer([rewards.key_steps, rewards.structure]).names == ("key_steps", "structure")

@@ -11,6 +11,7 @@ import numpy as np
 
 from gfcr_jax.step._target import Target
 from gfcr_jax.training._job import Job
+from tests.families import tasks
 from tests.support import small_config
 
 
@@ -22,7 +23,8 @@ def two_steps(devices, **keys):
     algorithm = job.algorithm(job.training_set())
     params = algorithm._load(0)[1]
     start = jax.tree.map(np.array, params)
-    shards = {"loaded": _share(params["layers"][0]["up_proj"]), "kv": 1.0}
+    layer = params["layers"][0]
+    shards = {"loaded": _share(layer.get("experts", layer)["down_proj"]), "kv": 1.0}
     state, metrics = algorithm.step(algorithm.init())
     gradient = jax.tree.map(np.subtract, start, jax.tree.map(np.array, state.params))
     if state.kv:
@@ -42,6 +44,8 @@ def _share(tree):
 
 if __name__ == "__main__":
     shared, meshes = map(json.loads, sys.argv[1:])
+    if "family" in shared:
+        shared = tasks.keys(*shared.pop("family")) | shared
     expected, facts = two_steps(1, **shared)
     for mesh in meshes:
         gradient, found = two_steps(8, **shared | mesh)

@@ -86,6 +86,23 @@ def test_gradients_agree_for_a_tree_whose_forks_copy_sharded_kv():
     compare_with_one_device(shared, {"mesh.fsdp": 2, "mesh.tensor": 2})
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("images-qwen3_5_moe", {}),
+        ("granitemoe", {"lora.rank": 2, "lora.targets": "experts,q_proj"}),
+        ("phi3", {}),
+        ("olmo3", {}),
+    ],
+)
+def test_gradients_agree_for_experts_recurrent_layers_and_images(family, changes, tmp_path):
+    shared = {"pipeline": "april", "family": [family, str(tmp_path / "model")]} | changes
+    meshes = {"mesh.fsdp": 2, "mesh.tensor": 2, "mesh.learner_tensor": 2}, {"mesh.tensor": 2}
+    rows = compare_with_one_device(shared, *meshes)
+    assert [row["loaded"] for row in rows] == ([1, 1] if changes else [1 / 4, 1 / 8])
+
+
 def test_a_frozen_base_reaches_the_devices_already_cast_and_nothing_else_changes(monkeypatch):
     stored, lora = gfcr.models.StoredModel(str(small_config().model)), _policy.Lora(2, 4.0, None)
     _, expected = _policy.load_policy(stored, dtype=jnp.float32, lora=lora)
