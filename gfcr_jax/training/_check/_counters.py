@@ -42,7 +42,9 @@ class Counters:
         passes, microbatches = (lines_in_loops(hlo, scope) for scope in ("passes", "microbatches"))
         devices, tensor = math.prod(layout.sizes.values()), layout.sizes["tensor"]
         vocab = {model.vocab_size // ways for ways in range(1, tensor + 1) if tensor % ways == 0}
-        pages = jax.tree.leaves(jax.eval_shape(core.empty).pages)[0]
+        kv = jax.eval_shape(core.empty)
+        pools = [jax.tree.leaves(kv.pages)[0], *(layer.matrices for layer in kv.recurrent[:1])]
+        in_loops, ways = lines_in_loops(hlo), layout.ways("slots") * layout.ways("heads")
 
         def of_vocabulary(lines: list[str]) -> int:
             return sum(any(vocab & set(shape) for _, shape in _moved(line)) for line in lines)
@@ -58,9 +60,7 @@ class Counters:
         collectives = list(filter(_moved, passes))
         return cls(
             open_loops=len(open_loops(passes)),
-            pool_copies=len(
-                copies(lines_in_loops(hlo), pages.size // layout.ways("slots") // layout.ways("heads"))
-            ),
+            pool_copies=sum(len(copies(in_loops, size)) for size in {pool.size // ways for pool in pools}),
             pass_collectives=len(collectives),
             across_data=sum(spans_data_axes(line, devices, tensor) for line in collectives),
             of_logits=of_vocabulary(collectives),
