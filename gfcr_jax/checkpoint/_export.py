@@ -6,7 +6,7 @@ from typing import Literal
 import jax.numpy as jnp
 
 from gfcr_jax import models
-from gfcr_jax.checkpoint._trained import checkpoint_path, load_trained
+from gfcr_jax.checkpoint._trained import checkpoint_path, load_trained, run_of
 from gfcr_jax.errors import require
 
 
@@ -37,4 +37,12 @@ def export(
         f"These adapters belong on {base.checkpoint}, which PEFT cannot read. Export that first, and name "
         "the result as the base model (--base-model). Or export the merged model.",
     )
-    models.save(policy.model(params), out, source=base.name, adapter_only=adapter_only, dtype=dtype)
+    config = run_of(checkpoint)[0].read_config() or {}
+    models.save(
+        policy.model(params),
+        out,
+        source=base.name,
+        adapter_only=adapter_only,
+        dtype=dtype,
+        image_options=config.get("data", {}).get("image_options"),
+    )

@@ -19,7 +19,7 @@ _NAMES = {
     for kind, words in _KINDS.items()
 }
 _SUFFIXES = {
-    "an image": "png|jpe?g|gif|webp|bmp|tiff?|svg|heic|avif",
+    "an image": "png|jpe?g|gif|webp|bmp|tiff?|jfif|p[pgb]m|svg|heic|avif",
     "audio": "wav|mp3|flac|ogg|opus|m4a|aac",
     "a video": "mp4|avi|mov|mkv|webm|mpe?g",
 }
@@ -160,6 +160,10 @@ def kind_of_base64(text: str) -> str | None:
         return _kind_of_bytes(base64.b64decode(text[:16], validate=True))
     except ValueError:
         return None
+
+
+def ends_like_an_image(text: str) -> bool:
+    return bool(_FILES[AN_IMAGE].search(text))
 
 
 def _kind_of_file(text: str) -> str | None:

@@ -9,7 +9,7 @@ from gfcr_jax.engine._routing import Routing
 from gfcr_jax.engine._sampling import SamplingRule, tempered_logits
 from gfcr_jax.engine._sizes import Sizes, Tuning
 from gfcr_jax.engine._state import NO_PAGE, DecodeState
-from gfcr_jax.engine._stop import stop_strings
+from gfcr_jax.engine._stop.automaton import stop_strings
+from gfcr_jax.engine._stop.turns import turn_start
 from gfcr_jax.engine._stored import BLOCK_AXES, StoredSequences, from_blocks, to_blocks
-from gfcr_jax.engine._turns import turn_start
 from gfcr_jax.engine._usage import Usage

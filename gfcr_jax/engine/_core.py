@@ -14,7 +14,7 @@ from gfcr_jax.engine._recurrent import DeltaState, state_axes
 from gfcr_jax.engine._sampling import SamplingRule
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import NO_PAGE, DecodeState, Requests
-from gfcr_jax.engine._stop import StopStrings
+from gfcr_jax.engine._stop.automaton import StopStrings
 from gfcr_jax.engine._usage import Usage
 from gfcr_jax.models import ONE_DEVICE, Decoder, DecoderConfig, Layout, for_cpu_decoding
 

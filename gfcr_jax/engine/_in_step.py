@@ -12,7 +12,7 @@ from gfcr_jax.engine._inputs import whole_sequences
 from gfcr_jax.engine._jetstream import Engine, unpack
 from gfcr_jax.engine._routing import Routing
 from gfcr_jax.engine._state import SKIP_MISSING, DecodeState, Drawn, Requests
-from gfcr_jax.engine._turns import read_turns
+from gfcr_jax.engine._stop.turns import read_turns
 from gfcr_jax.errors import describe, require
 from gfcr_jax.models import Decoder
 

@@ -18,7 +18,7 @@ from gfcr_jax.engine._recurrent import Stretches, advance, state_axes
 from gfcr_jax.engine._sampling import SamplingRule, draw, tempered
 from gfcr_jax.engine._sizes import Pass, Sizes
 from gfcr_jax.engine._state import Requests
-from gfcr_jax.engine._stop import StopStrings
+from gfcr_jax.engine._stop.automaton import StopStrings
 from gfcr_jax.models import (
     Axes,
     Decoder,

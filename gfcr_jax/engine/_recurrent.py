@@ -17,14 +17,16 @@ from gfcr_jax.models import CHUNK, Axes, DeltaConfig, DeltaInputs, Layout, delta
 class DeltaState(struct.PyTreeNode):
     """One layer's holders, shard after shard."""
 
-    matrices: jax.Array  # [holders, H, r, Dk, Dv] float32
+    # A key head's r matrices lie side by side, as a chunk's products want them. In any other order, XLA's GPU
+    # compiler transposes every holder before and after a prefill.
+    matrices: jax.Array  # [holders, H, Dk, r * Dv] float32
     tail: jax.Array  # [holders, H, W - 1, C] the convolution's latest inputs
 
     @classmethod
     def zeros(cls, delta: DeltaConfig, holders: int, dtype: DTypeLike) -> "DeltaState":
         first = holders, delta.key_heads
         return cls(
-            jnp.zeros((*first, delta.value_heads // delta.key_heads, delta.key_size, delta.value_size)),
+            jnp.zeros((*first, delta.key_size, delta.value_heads // delta.key_heads * delta.value_size)),
             jnp.zeros((*first, delta.conv_width - 1, delta.channels // delta.key_heads), dtype),
         )
 
@@ -60,13 +62,18 @@ def advance(
     tail = jnp.stack([channels(jnp.arange(len(tail)), seats.count - lag) for lag in lags], axis=2)
     tails = state.tail.at[jnp.where(seats.count > 0, seats.holder, -1)].set(tail, **SKIP_MISSING)
 
+    def apart(matrices: jax.Array) -> jax.Array:
+        return matrices.reshape(*matrices.shape[:-1], *tokens.v.shape[-2:]).swapaxes(-3, -2)
+
     alone = seats.count == 1
     output, stepped = delta_step(
-        _unless(seats.is_new, state.matrices[seats.holder]),
+        apart(_unless(seats.is_new, state.matrices[seats.holder])),
         jax.tree.map(lambda x: x.at[seats.first].get(mode="clip"), tokens),
     )
     outputs = jnp.zeros_like(tokens.v).at[jnp.where(alone, seats.first, -1)].set(output, **SKIP_MISSING)
-    matrices = state.matrices.at[jnp.where(alone, seats.holder, -1)].set(stepped, **SKIP_MISSING)
+    matrices = state.matrices.at[jnp.where(alone, seats.holder, -1)].set(
+        _side_by_side(stepped), **SKIP_MISSING
+    )
     if not prefills:
         return outputs, DeltaState(matrices, tails)
 
@@ -80,14 +87,19 @@ def advance(
         places = jnp.where(offsets < seats.count[seat], seats.first[seat] + offsets, len(outputs))
         # Past the end are zeros, which neither write nor decay.
         chunk = jax.tree.map(lambda x: x.at[places].get(mode="fill", fill_value=0), tokens)
-        before = jnp.where(seats.is_new[seat] & (offsets[0] == 0), 0, matrices[seats.holder[seat]])
+        before = jnp.where(seats.is_new[seat] & (offsets[0] == 0), 0, apart(matrices[seats.holder[seat]]))
         output, (after,) = delta_chunk(
             chunk, jnp.tri(size, dtype=bool), before[None], jnp.ones((size, 1), bool), jnp.array([size - 1])
         )
-        return outputs.at[places].set(output, mode="drop"), matrices.at[seats.holder[seat]].set(after)
+        matrices = matrices.at[seats.holder[seat]].set(_side_by_side(after))
+        return outputs.at[places].set(output, mode="drop"), matrices
 
     outputs, matrices = jax.lax.fori_loop(0, ends[-1], run_chunk, (outputs, matrices))
     return outputs, DeltaState(matrices, tails)
+
+
+def _side_by_side(matrices: jax.Array) -> jax.Array:
+    return jax.lax.collapse(matrices.swapaxes(-3, -2), -2)
 
 
 def _unless(is_new: jax.Array, states: jax.Array) -> jax.Array:

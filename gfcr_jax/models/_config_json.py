@@ -123,9 +123,11 @@ def export_settings(config: DecoderConfig, source: dict[str, Any] | None, dtype:
             f"The model has {name}={getattr(config, name)!r} but its source has "
             f"{getattr(described, name)!r}. Pass the model it was loaded from as `source`."
         )
+    if "mtp_num_hidden_layers" in text_settings(settings):  # or a server would look for the draft layer
+        own["mtp_num_hidden_layers"] = 0
     if settings.get("text_config"):
         return settings | {"text_config": settings["text_config"] | own | rope_settings(config)}
-    return settings | rope_settings(config)
+    return settings | own | rope_settings(config)
 
 
 def _describe(config: DecoderConfig) -> dict[str, Any]:
@@ -179,6 +181,10 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
     key = _activation_key(model_type)
     if settings.get(key, family.activation) != family.activation:
         raise UserError(f"{key} {settings[key]!r} is not supported; {model_type} uses {family.activation!r}.")
+    gate = settings.get("output_gate_type", "swish")
+    require(
+        gate in ("swish", "silu"), f"output_gate_type {gate!r} is not supported; {model_type} uses swish."
+    )
     if model_type == "mistral" and settings.get("layer_types"):
         # MistralForCausalLM ignores the key, while AutoModel switches to another architecture.
         raise UserError("layer_types in a mistral model (the Ministral architecture) is not supported.")

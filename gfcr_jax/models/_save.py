@@ -9,6 +9,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +24,7 @@ from gfcr_jax.models._files import NameOrFolder, fetch, read_settings, write_jso
 from gfcr_jax.models._lora import EXPERTS, merged_kernel, projections
 from gfcr_jax.models._names import HEAD, NamedParam, named_params, projection_name
 from gfcr_jax.models._stored_names import Tensor, to_stored
-from gfcr_jax.models._tokenizer_files import TOKENIZER_PATTERNS, copy_tokenizer
+from gfcr_jax.models._tokenizer_files import TOKENIZER_PATTERNS, copy_tokenizer, write_image_options
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -35,6 +36,7 @@ def save(
     source: NameOrFolder | None = None,
     adapter_only: bool = False,
     dtype: str = "float32",
+    image_options: dict[str, Any] | None = None,
 ) -> None:
     """Writes a folder that transformers 4 and 5 can load. It appears whole or not at all.
 
@@ -48,6 +50,7 @@ def save(
             template and generation config are carried over. Without it, only config and weights are written.
         adapter_only: write the LoRA adapters in PEFT's format instead of the whole model.
         dtype: "float32", "bfloat16" or "float16". The 16-bit types round small updates away.
+        image_options: as in `data.image_options`. They become the defaults of the written image processor.
 
     Raises:
         UserError: if the folder is in use or cannot be written, or the arguments do not fit the model.
@@ -62,6 +65,9 @@ def save(
             copy_tokenizer(source_folder, folder, settings)
             repeat_head = model.config.tie_embeddings and HEAD in local_tensor_names(source_folder)
         wrapper = WRAPPERS.get((source_settings or {}).get("model_type", ""))
+        if image_options:
+            require(source is not None, "image_options need the `source` whose image processor they change.")
+            write_image_options(source_folder, folder, image_options)
         if adapter_only:
             _write_adapter(model, folder, source, dtype, wrapper)
         else:

@@ -72,7 +72,7 @@ def from_stored(files: WeightFiles, config: DecoderConfig) -> dict[str, Tensor]:
 def to_stored(
     tensors: Mapping[str, Tensor], config: DecoderConfig, wrapper: Wrapper | None
 ) -> dict[str, Tensor]:
-    """The inverse of `from_stored`, in the layout of the family's published checkpoints."""
+    """The inverse of `from_stored`, in the layout that transformers saves the family in."""
     stored, form = {}, config.family.experts_stored
     for name, tensor in tensors.items():
         if not (found := _OURS.fullmatch(name)):

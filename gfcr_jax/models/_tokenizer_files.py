@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from gfcr_jax.data import load_tokenizer
 from gfcr_jax.models._files import read_json, write_json
 
 TOKENIZER_PATTERNS = [
@@ -44,6 +45,20 @@ def copy_tokenizer(source: Path, out: Path, settings: dict[str, Any]) -> None:
     every = list(dict.fromkeys([*listed, *_eos_ids(settings), *_tokenizer_eos_ids(source)]))
     if set(every) != set(listed):
         write_json(path, generation | {"eos_token_id": every})
+
+
+def write_image_options(source: Path, out: Path, options: dict[str, Any]) -> None:
+    """Makes the options the defaults of an export's image processor."""
+    processor = load_tokenizer(source, image_options=options).image_processor
+    assert processor is not None  # or the options would have been refused
+    inner, outer = processor.changed_settings()
+    if (path := out / "preprocessor_config.json").exists():
+        write_json(path, read_json(path) | inner)
+    settings = read_json(path) if (path := out / "processor_config.json").exists() else {}
+    if "image_processor" in settings:  # as transformers 5 saves it
+        settings["image_processor"] |= inner
+    if settings := settings | outer:
+        write_json(path, settings)
 
 
 def _eos_ids(settings: dict[str, Any]) -> list[int]:

@@ -71,6 +71,7 @@ def tiles_processor(source, tokens, options):
         ({}, 4),
         ({"do_image_splitting": False}, 4),
         ({"max_image_size": {"longest_edge": 4}}, 1),
+        ({"max_image_size": {"longest_edge": 9}}, 4),  # as the 2.2B models' 384 is no multiple of 14
         ({"size": {"longest_edge": 27}, "resample": 2}, 4),
     ],
 )
@@ -131,6 +132,7 @@ def test_smolvlm(options, tokens, sizes):
     [
         ("qwen3_vl", {"max_pixel": 9}, "'max_pixel', which is no option.* Did you mean 'max_pixels'"),
         ("qwen3_vl", {"max_pixels": "9"}, "'max_pixels' to '9'. Give a whole number"),
+        ("qwen3_vl", {"max_pixels": 16}, "min_pixels is 64, more than max_pixels"),
         ("idefics3", {"max_pixels": 9}, "'max_pixels', which is no option"),
         ("idefics3", {"do_image_splitting": "false"}, "Give True or False"),
         ("idefics3", {"max_image_size": 8}, "Give a dict such as"),

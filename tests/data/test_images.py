@@ -3,6 +3,7 @@
 import base64
 import concurrent.futures
 import csv
+import io
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ from PIL import Image
 from gfcr_jax import UserError, cli
 from gfcr_jax.data import FIRST_IMAGE_TOKEN, load_prompts, load_tokenizer, overlap, read_rows
 from gfcr_jax.data._images import store
+from gfcr_jax.data._readers.sources import source_folder
 from tests.image_support import encoded, picture, write_image_tokenizer
 
 IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "q"}
@@ -55,6 +57,7 @@ def is_usual(load, tmp_path, monkeypatch):
     "row",
     [
         *({"prompt": "q", "image": each} for each in (PNG, "a.png", URL, URL.partition(",")[2], [PNG])),
+        {"prompt": "q", "image": io.BytesIO(PNG), "image_path": "a.png"},
         {
             "prompt": "q",
             "Image": encoded(picture(0), "BMP"),
@@ -94,6 +97,7 @@ def test_files_hold_bytes_or_paths_that_are_relative_to_them(load, is_usual, tmp
         csv.writer(file).writerows([("question", "images"), ("q", ["no suffix"]), ("text", "")])
     for name in ("a.parquet", "a.jsonl", "a.csv"):
         assert is_usual(prompts := load(folder / name)) and len(prompts) == 2
+    assert source_folder(f"{folder}@train") == source_folder(folder) == folder
 
 
 def test_a_parquet_column_of_images_is_never_in_memory_whole(tmp_path, monkeypatch):
@@ -130,10 +134,38 @@ def test_a_data_set_is_read_undecoded_and_left_as_it_was(load, is_usual):
         lambda row: user([IMAGE, TEXT]),
         lambda row: user([IMAGE, {"type": "text", "text": row["prompt"]}]),
         lambda row: user([IMAGE | {"image": row["image"]}, TEXT]),
+        lambda row: user([IMAGE | {"image": row["image"]}, {"type": "text", "text": row["prompt"]}]),
     ],
 )
 def test_a_template_keeps_the_image(load, is_usual, template):
     assert is_usual(load([{"question": "q", "image": PNG}], template=template))
+
+
+def test_a_template_may_pick_among_the_row_s_images_or_add_its_own(load, is_usual):
+    def showing(image):
+        return lambda row: user([IMAGE | {"image": image(row)}, {"type": "text", "text": row["prompt"]}])
+
+    def tokens(images, **options):
+        return load([{"prompt": "q", "images": images}], **options).tokens.tolist()
+
+    both = [picture(1, 8, 16), PNG]
+    assert is_usual(load([{"prompt": "q", "images": both}], template=showing(lambda row: row["images"][1])))
+    assert tokens([PNG], template=showing(lambda row: both[0])) == tokens(both)
+
+
+@pytest.mark.parametrize("lost", ["0002", "sub/gone", "A cat on a mat."])
+def test_a_lost_file_among_images_is_never_taken_for_a_caption(load, lost):
+    rows = [{"prompt": "q", "image": each} for each in (PNG, lost)]
+    with pytest.raises(UserError, match=f"row 2: there is no image file {lost!r}"):
+        load(rows)
+    with pytest.raises(UserError, match=f"row 1 has {lost!r}, which is no image"):
+        load(rows[::-1])
+
+
+def test_a_second_picture_in_another_column_is_refused(load, write):
+    other = str(write("b.png", encoded(picture(1))))
+    with pytest.raises(UserError, match="'reference_image' holds an image"):
+        load([{"prompt": "q", "image": PNG, "reference_image": other}])
 
 
 def png_header(width, height):
@@ -145,6 +177,13 @@ def png_header(width, height):
     ("row", "message"),
     [
         ({"image": "gone.png"}, "there is no image file 'gone.png' in /"),
+        ({"image": "Screenshot 2024-01-02 at 10.00.00 AM.png"}, "there is no image file"),
+        ({"image": "gone.ppm"}, "there is no image file"),
+        ({"image": b""}, "is damaged"),
+        ({"image": {"bytes": b"", "path": None}}, "is damaged"),
+        ({"image": encoded(Image.new("F", (8, 8), 0.5), "TIFF")}, "floating-point pixels"),
+        ({"image": {"bytes": PNG, "resized_height": 8}}, "sets its own resized_height"),
+        ({"prompt": user([IMAGE | {"image": PNG, "max_pixels": 64}, TEXT])}, "sets its own max_pixels"),
         ({"image": "https://example.invalid/a.png"}, "is a URL.* Download it"),
         ({"image": b"not an image"}, "is damaged, or is none of PNG"),
         ({"image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n"}, "is none of PNG"),

@@ -21,12 +21,20 @@ from gfcr_jax.training._check._step import abstract_step
 from tests import gpu_compiler
 
 VOCAB, TENSOR = 50_002, 2
-Pages = collections.namedtuple("Pages", "pages")
+Kv, Holders = collections.namedtuple("Kv", "pages recurrent"), collections.namedtuple("Holders", "matrices")
+HYBRID = {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 16,
+    "active_experts": 2,
+    "shared_expert_size": 256,
+    "delta": gfcr.models.DeltaConfig(layers=(0,), key_heads=4, value_heads=8, key_size=128, value_size=128),
+}
 
 
-def step_for(target, pipeline="april", layers=1, **keys):
+def step_for(target, pipeline="april", layers=1, is_hybrid=False, **keys):
     config = gfcr.default_config()
     sizes = {"hidden_size": 256, "mlp_size": 512, "num_layers": layers, "num_heads": 8, "num_kv_heads": 4}
+    sizes |= HYBRID if is_hybrid else {}
     config.check.model = gfcr.models.DecoderConfig(
         vocab_size=VOCAB, head_size=128, max_positions=8192, rope_theta=1e6, **sizes
     )
@@ -89,6 +97,7 @@ def test_the_counters_see_each_fault():
 }
 %inner (p: f32[]) -> f32[] {
   %e = bf16[5,3]{1,0} copy(%x)
+  %k = f32[7,2]{0,1} copy(%x)
 }
 %microbatch (p: f32[]) -> f32[] {
   %f = (f32[64,512], f32[256,512]) all-gather-start(%x)
@@ -103,9 +112,9 @@ ENTRY %main (p: f32[]) -> f32[] {
     core = types.SimpleNamespace(
         config=types.SimpleNamespace(vocab_size=VOCAB, hidden_size=256, num_kv_heads=4, head_size=128),
         layout=gfcr.models.Layout(AbstractMesh((1, 2, 2), gfcr.models.MESH_AXES)),
-        empty=lambda: Pages(np.zeros((10, 6))),
+        empty=lambda: Kv(np.zeros((10, 6)), [Holders(np.zeros((14, 4)))]),
     )
-    assert dataclasses.astuple(Counters.of(hlo, core)) == (1, 1, 2, 1, 1, ["float32"], 1, 1, 10)
+    assert dataclasses.astuple(Counters.of(hlo, core)) == (1, 2, 2, 1, 1, ["float32"], 1, 1, 11)
 
 
 @pytest.mark.slow
@@ -115,6 +124,16 @@ def test_the_step_lowers_for_a_tpu_with_the_ragged_kernel():
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=chip)):
         text = program.step.trace(*inputs).lower(lowering_platforms=("tpu",)).as_text()
     assert 'kernel_name = "ragged_paged_attention' in text
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_experts_and_recurrent_layers_lower(platform):
+    program, inputs = step_for(Target(platform, jax.devices()[:1], 32 * 2**30), layers=2, is_hybrid=True)
+    chip = AbstractDevice(device_kind="TPU v6 lite", num_cores=1, platform="tpu")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=chip)):
+        text = program.step.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
+    assert "triangular_solve" in text
 
 
 @pytest.mark.slow
@@ -136,6 +155,13 @@ def test_on_h100s_a_pass_has_no_open_loop_and_nothing_copies_the_pool(count, pip
     if count > 1:
         assert_shards_keep_to_themselves(found)
         assert found["gathered_as"] == ["bfloat16"]
+
+
+@pytest.mark.full
+@gpu_compiler.needs_gpu_compiler
+def test_on_h100s_nothing_copies_the_recurrent_states():
+    found = gpu_compiler.run_with_gpu_compiler(facts, "cuda", 8, "april", {"layers": 2, "is_hybrid": True})
+    assert_shards_keep_to_themselves(found)
 
 
 @pytest.mark.full

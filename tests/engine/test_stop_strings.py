@@ -10,7 +10,7 @@ import pytest
 
 from gfcr_jax import UserError
 from gfcr_jax.core import Origin, Rollout, Status
-from gfcr_jax.engine._stop import stop_strings
+from gfcr_jax.engine._stop.automaton import stop_strings
 from gfcr_jax.replay import speculate
 from gfcr_jax.replay._speculate import EARLIER_ANSWERS
 from gfcr_jax.serving._scheduler import DriverScheduler

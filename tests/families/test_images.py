@@ -1,6 +1,7 @@
 """Image models from rows to log-probs, against transformers."""
 
 import dataclasses
+import json
 import shutil
 
 import jax
@@ -72,6 +73,33 @@ def test_an_export_has_the_same_tensors_and_reads_images_alike(model_type, tmp_p
     assert load_file(tmp_path / "model.safetensors").keys() == load_file(source / "model.safetensors").keys()
     jax.tree.map(np.testing.assert_array_equal, models.load(tmp_path), model)
     np.testing.assert_array_equal(prompts_of(tmp_path).tokens, prompts_of(source).tokens)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("smolvlm", {"do_image_splitting": False, "max_image_size": {"longest_edge": 4}}),
+        ("qwen2_5_vl", {"min_pixels": 16, "max_pixels": 32}),
+        ("qwen3_5", {"min_pixels": 16, "max_pixels": 32}),
+    ],
+)
+def test_an_export_reads_images_with_the_options_that_it_is_given(model_type, options, tmp_path):
+    source = FIXTURES / model_type
+    models.save(models.load(source), tmp_path, source=source, image_options=options)
+    wanted = prompts_of(source, image_options=options).tokens.tolist()
+    assert prompts_of(tmp_path).tokens.tolist() == wanted != prompts_of(source).tokens.tolist()
+    if model_type == "smolvlm":
+        assert json.loads((tmp_path / "processor_config.json").read_text())["image_seq_len"] == 1
+
+
+@pytest.mark.torch
+@pytest.mark.full
+def test_a_tile_that_is_no_whole_number_of_patches_matches_transformers():
+    from tests.families.make_fixtures import reply_logprobs
+
+    source, options = FIXTURES / "smolvlm", {"max_image_size": {"longest_edge": 9}}
+    ours = learner_logprobs(models.load(source), prompts_of(source, image_options=options))[:, 0]
+    np.testing.assert_allclose(ours, reply_logprobs(source, image_options=options), atol=1e-4)
 
 
 @pytest.mark.torch
@@ -183,5 +211,7 @@ def test_the_cache_changes_only_the_work_and_the_options_belong_to_the_run(tmp_p
         0,
         0,
     ]
+    gfcr.export(tmp_path / "1", tmp_path / "export")
+    assert len(prompts_of(tmp_path / "export", settings["data__train"]).images.grids) == 32
     with pytest.raises(UserError, match="other training prompts"):
         gfcr.train(small_config(**settings | {"data.image_options": None, "steps": 9}), tmp_path / "1")

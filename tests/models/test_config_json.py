@@ -87,6 +87,7 @@ def test_omitted_keys_take_the_defaults_of_transformers(model_type, fixtures, tm
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "'linear' is not supported for phi3"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "must have 4"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "7 of 6 experts"),
         ("granite", {"logits_scaling": None}, "logits_scaling must be a positive number"),

@@ -61,6 +61,8 @@ def test_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
         pytest.skip("set GFCR_TEST_TRANSFORMERS4 to a folder with transformers 4; see .ci/full")
     exports = {}
     for folder in (path.parent for path in fixtures.glob("*/config.json")):
+        if folder.name.startswith("qwen3_5"):  # which came with transformers 5
+            continue
         for suffix, source in (("source", folder), ("bare", None)):
             out = tmp_path / f"{folder.name}-{suffix}"
             exports[out] = tiny(folder.name)

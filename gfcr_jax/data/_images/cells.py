@@ -1,12 +1,13 @@
 """Finds the images in a row's columns and messages, and leaves marks in their place."""
 
+import io
 import itertools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gfcr_jax.data._images.files import ImageFiles, ImageReference, image_path
+from gfcr_jax.data._images.files import ImageFiles, ImageReference, image_path, own_size_keys
 from gfcr_jax.data._images.marks import (
     BLANK,
     MARK,
@@ -17,12 +18,20 @@ from gfcr_jax.data._images.marks import (
     with_images,
     without_marks,
 )
-from gfcr_jax.data._media import AN_IMAGE, kind_named, kind_of_object, media_in_cell, refuse_media
+from gfcr_jax.data._media import (
+    AN_IMAGE,
+    ends_like_an_image,
+    kind_named,
+    kind_of_object,
+    media_in_cell,
+    refuse_media,
+)
 from gfcr_jax.data._rows.columns import CONVERSATION_NAMES, fold
 from gfcr_jax.data._values import Prompt, as_prompt, is_chat_as_text, is_missing, parse_nested, to_plain
 from gfcr_jax.errors import UserError, require
 
 _IMAGE_KEYS = ("image", "path", "url", "image_url", "bytes", "base64")  # of a message's part
+_PLACED = "<image:placed>"  # stands for a part's own image while a template's text is edited
 
 
 def with_references(row: dict[str, Any], files: ImageFiles) -> dict[str, Any]:
@@ -55,6 +64,8 @@ class ImageCells:
     def __init__(self, files: ImageFiles, folder: Path):
         self._files, self._folder = files, folder
         self._has_met_images = False
+        self._columns_of_images: set[str] = set()
+        self._first_caption: dict[str, str] = {}  # by column: the row, and its cell
 
     def read(
         self, columns: dict[str, Any], row: str
@@ -62,19 +73,25 @@ class ImageCells:
         """Returns the columns with no image left in them, and what puts the image column's in a prompt."""
         read, others = dict(columns), dict(columns)
         marks: list[str] = []
+        in_parts: list[str] = []
+
+        def mark_of_part(image: Any) -> str:
+            in_parts.append(self._files.add(image, self._folder, row))
+            return in_parts[-1]
+
         has_image_parts = False
         for name, value in columns.items():
-            if is_image_column(name) and self._holds_images(name, value):
+            if is_image_column(name) and self._must_be_images(name, value, row):
                 found = [self._files.add(each, self._folder, row) for each in listed_images(value)]
                 require(marks in ([], found), "the columns `image` and `images` differ. Remove one of them.")
                 marks, references = found, list(map(self._files.reference, found))
                 read[name] = references if _is_list_of_images(name, value) else references[0]
                 del others[name]
-            elif (chat := self._marked(value, row)) is not value:
+            elif (chat := with_parts_as_text(value, mark_of_part)) is not value:
                 read[name] = others[name] = chat
                 has_image_parts = True
         has_images = bool(marks) or has_image_parts
-        _refuse_other_media(others, has_images)
+        self._refuse_other_media(others, {*marks, *in_parts}, row)
         # In data that has no images, "<image>" is only text.
         self._has_met_images = self._has_met_images or has_images
         if not self._has_met_images and not any(
@@ -88,10 +105,22 @@ class ImageCells:
 
     def templated(self, made: Any, original: Prompt, row: str) -> Prompt:
         """What a template made of a prompt. If it placed none of the images, they come first."""
-        marked, marks = self._marked(made, row), marks_in(original)
+        marks, placed = marks_in(original), list[str]()
+
+        def place(image: Any) -> str:
+            placed.append(self._files.add(image, self._folder, row))
+            return _PLACED
+
+        marked = with_parts_as_text(made, place)
         prompt = as_prompt(marked)
-        if count_blanks(prompt) and (marks or marked is not made):
-            return with_images(edited(prompt, lambda text: without_marks(text, "")), marks)
+        has_blanks = count_blanks(prompt) and (marks or marked is not made)
+        if has_blanks or set(placed) & set(marks):  # the row's text would show them a second time
+            prompt = edited(prompt, lambda text: without_marks(text, ""))
+        if has_blanks:
+            prompt = with_images(prompt, marks)
+        if placed:
+            remaining = iter(placed)
+            prompt = edited(prompt, lambda text: re.sub(_PLACED, lambda _: next(remaining), text))
         return with_images(prompt, marks) if marks and not marks_in(prompt) else prompt
 
     def unread(self, columns: dict[str, Any], row: str) -> dict[str, Any]:
@@ -115,15 +144,45 @@ class ImageCells:
                 read[name] = references if _is_list_of_images(name, value) else references[0]
         return read
 
+    def _must_be_images(self, name: str, value: Any, row: str) -> bool:
+        """All of a column's filled cells are images, or none is. So no lost file passes for a caption."""
+        if not listed_images(value):
+            return False
+        if name not in self._columns_of_images and not self._holds_images(name, value):
+            self._first_caption.setdefault(name, f"{row} has {value!r:.200}")
+            return False
+        require(
+            name not in self._first_caption,
+            f"the column {name!r} holds an image here, but {self._first_caption.get(name)}, which is no "
+            "image or file. Correct that cell, or empty it.",
+        )
+        self._columns_of_images.add(name)
+        return True
+
     def _holds_images(self, name: str, value: Any) -> bool:
         """A column of this name may also hold a caption, or the name of a container."""
-        if media_in_cell(name, value) == AN_IMAGE:
-            return True
-        texts = (each for each in listed_images(value) if isinstance(each, str))
-        return any(MARK.fullmatch(text) or image_path(text, self._folder) for text in texts)
 
-    def _marked(self, value: Any, row: str) -> Any:
-        return with_parts_as_text(value, lambda image: self._files.add(image, self._folder, row))
+        def is_image(item: Any) -> Any:
+            if isinstance(item, str):
+                return MARK.fullmatch(item) or ends_like_an_image(item) or image_path(item, self._folder)
+            return isinstance(item, bytes | io.BytesIO) or (isinstance(item, Mapping) and "bytes" in item)
+
+        return media_in_cell(name, value) == AN_IMAGE or any(map(is_image, listed_images(value)))
+
+    def _refuse_other_media(self, columns: dict[str, Any], marks: set[str], row: str) -> None:
+        for name, value in columns.items():
+            kind = media_in_cell(name, value)
+            if kind != AN_IMAGE:
+                refuse_media(name, kind)
+                continue
+            # Beside the image itself, its file's name or its URL is a note. `image_2` is another image.
+            is_note = marks and not re.search(r"\d$", name) and not media_in_cell("note", value, depth=1)
+            paths = (image_path(each, self._folder) for each in listed_images(value) if isinstance(each, str))
+            require(
+                is_note and all(self._files.add(path, self._folder, row) in marks for path in paths if path),
+                f"the column {name!r:.80} holds an image, which the model would not get. Put a row's images "
+                "in a column `image` or `images`, or remove this one.",
+            )
 
 
 def _is_list_of_images(name: str, value: Any) -> bool:
@@ -177,22 +236,9 @@ def _is_image_part(part: Any) -> bool:
 def _as_text_part(part: Any, name: Callable[[Any], str]) -> dict[str, str]:
     # Arrow gives every part every key, so empty ones are ignored.
     held = listed_images([part.get(key) for key in _IMAGE_KEYS]) if isinstance(part, Mapping) else [part]
+    if isinstance(part, Mapping) and own_size_keys(part):
+        held = [part]  # which is refused if the image is ever read
     return {"type": "text", "text": name(held[0]) if held else BLANK}
-
-
-def _refuse_other_media(columns: dict[str, Any], has_images: bool) -> None:
-    for name, value in columns.items():
-        kind = media_in_cell(name, value)
-        if kind != AN_IMAGE:
-            refuse_media(name, kind)
-            continue
-        # Beside the image itself, its file's name or its URL is a note. `image_2` is another image.
-        is_note = has_images and not re.search(r"\d$", name) and not media_in_cell("note", value, depth=1)
-        if not is_note:
-            raise UserError(
-                f"the column {name!r:.80} holds an image, which the model would not get. Put a row's images "
-                "in a column `image` or `images`, or remove this one."
-            )
 
 
 def with_image_parts(row: dict[str, Any], files: ImageFiles) -> dict[str, Any]:

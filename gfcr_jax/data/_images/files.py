@@ -141,13 +141,26 @@ def _read(source: str | bytes | Image.Image) -> Image.Image:
         raise UserError(f"the image {source} cannot be read ({error.strerror}).") from None
 
 
+def own_size_keys(image: Mapping[str, Any]) -> list[str]:
+    """Qwen's own tools resize an image by these keys, and answers in pixels depend on that."""
+    keys = ("resized_height", "resized_width", "min_pixels", "max_pixels")
+    return [key for key in keys if image.get(key) is not None]
+
+
 def _as_source(value: Any, folder: Path) -> str | bytes | Image.Image:
     """An absolute path, a file's bytes, or a picture."""
     if isinstance(value, Mapping):
+        require(
+            not (keys := own_size_keys(value)),
+            f"an image sets its own {' and '.join(keys)}, which is not supported. Resize the image, or set "
+            "data.image_options, instead.",
+        )
         held = filter(None, map(value.get, ("bytes", "image", "path", "url", "image_url", "base64")))
-        return _as_source(next(held, None), folder)
+        return _as_source(next(held, b""), folder)
     if isinstance(value, Image.Image):
         return value
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     require(

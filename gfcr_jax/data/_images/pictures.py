@@ -24,6 +24,9 @@ def decoded(source: BinaryIO | Image.Image, name: str) -> Image.Image:
         width, height = picture.size
         require(width * height <= MAX_IMAGE_PIXELS, f"{name}, of {width:,} x {height:,}, {_TOO_LARGE}")
         require(width and height, f"{name} has no pixels. Replace it, or remove the row.")
+        require(
+            picture.mode != "F", f"{name} has floating-point pixels, of no known range. Save it in 8 bits."
+        )
         return _in_rgb(ImageOps.exif_transpose(picture))
     except UserError:
         raise

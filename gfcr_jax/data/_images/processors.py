@@ -80,6 +80,10 @@ class ImageProcessor(abc.ABC):
     def pixels(self, picture: Image.Image) -> np.ndarray:
         """[pieces, ...] What the tower reads."""
 
+    @abc.abstractmethod
+    def changed_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the options change in transformers' image processor, and in the processor around it."""
+
     @functools.cached_property
     def settings(self) -> bytes:
         """Everything besides the picture that decides its pixels."""
@@ -140,9 +144,13 @@ class _Tiles(ImageProcessor):
 
     def _layout(self, width: int, height: int) -> ImageLayout:
         side = self._backend.max_image_size["longest_edge"]
-        token_side = self._config["vision_config"].get("patch_size", 32) * self._config.get("scale_factor", 2)
+        patch, scale = (
+            self._config["vision_config"].get("patch_size", 32),
+            self._config.get("scale_factor", 2),
+        )
+        token_side = patch * scale
         require(
-            side % token_side == 0,
+            side >= patch and side // patch % scale == 0,  # the tower drops what is left of a patch
             f"A tile of {side} pixels is not a whole number of this model's tokens. Set max_image_size in "
             f"{_SETTING} to a multiple of {token_side}.",
         )
@@ -157,6 +165,9 @@ class _Tiles(ImageProcessor):
             for row in range(rows)
         )
         return ImageLayout(rows * columns + 1, (across, across), "\n".join([*lines, "", whole]))
+
+    def changed_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._given, {"image_seq_len": math.prod(self.layout(1, 1).grid)}
 
     def _splits(self, width: int, height: int, side: int) -> tuple[int, int]:
         """The rows and columns of tiles. The processor's own `get_number_of_image_patches` can be one off."""
@@ -188,6 +199,10 @@ class _Patches(ImageProcessor):
         token_side, size = self._backend.patch_size * self._backend.merge_size, self._backend.size
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+        require(
+            size["shortest_edge"] <= size["longest_edge"],
+            f"min_pixels is {size['shortest_edge']}, more than max_pixels. Set both in {_SETTING}.",
+        )
         try:
             resized = smart_resize(height, width, token_side, size["shortest_edge"], size["longest_edge"])
         except ValueError as error:
@@ -197,6 +212,11 @@ class _Patches(ImageProcessor):
         rows, columns = (edge // token_side for edge in resized)
         text = self._slot.replace(self.placeholder, self.placeholder * (rows * columns))
         return ImageLayout(1, (rows, columns), text)
+
+    def changed_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        least, most = (self._backend.size[key] for key in ("shortest_edge", "longest_edge"))
+        size = {"shortest_edge": least, "longest_edge": most}
+        return self._given | {"size": size, "min_pixels": least, "max_pixels": most}, {}
 
     def pixels(self, picture: Image.Image) -> np.ndarray:
         return np.asarray(self._backend([picture], do_resize=True)["pixel_values"], np.float32)[None]

@@ -34,7 +34,9 @@ def source_name(source: Source) -> str:
 def source_folder(source: Source) -> Path:
     """What the paths in the source's rows are relative to."""
     name = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
-    return Path(name).parent if os.path.isfile(name) else Path(name if os.path.isdir(name) else "")
+    if os.path.isfile(name):
+        return Path(name).parent
+    return Path(next(filter(os.path.isdir, (name, dataset_location(name)[0])), ""))
 
 
 def names_a_source(text: Any) -> bool:

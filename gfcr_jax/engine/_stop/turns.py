@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.core import Origin, Pool, Status, is_written_or_shared
-from gfcr_jax.engine._stop import StopStrings
+from gfcr_jax.engine._stop.automaton import StopStrings
 
 
 def turn_start(origin: Any, length: Any) -> Any:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfcr_jax.data import checked_stop
-from gfcr_jax.engine._token_bytes import TokenBytes, token_bytes
+from gfcr_jax.engine._stop.token_bytes import TokenBytes, token_bytes
 
 _log = logging.getLogger("gfcr_jax")
 _TOKENS_AT_ONCE = 8192  # bounds the memory that a long string takes while the tables are built

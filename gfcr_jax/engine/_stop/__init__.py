@@ -1,0 +1,1 @@
+"""Stop strings, found on the device."""
