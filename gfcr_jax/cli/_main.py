@@ -52,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, extra = parser.parse_known_args(argv)
     if "config" in args:
         args.overrides = extra
+    elif "prompts" in args and not any(each.startswith("-") for each in extra):
+        args.prompts += extra  # argparse leaves over those that follow an option
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
 

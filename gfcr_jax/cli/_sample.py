@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder, or a run's workdir")
     add("prompts", nargs="*", metavar="PROMPT", help="text to answer")
-    add("--image", action="append", metavar="FILE", help="show this image before each PROMPT; repeatable")
+    add("--image", action="append", metavar="FILE", help="show it at <image>, or else first; repeatable")
     add("--data", metavar="FILE", help="answer this file's prompts, and print its other columns too")
     add("--prompt-column", metavar="NAME", help="the file's prompt column, if its name is not a usual one")
     add("--encoding", metavar="NAME", help="the file's text encoding, such as cp1252, if it is read wrongly")
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 
     require(bool(args.prompts) != bool(args.data), "Give either prompts after the model, or --data FILE.")
     require(not (args.image and args.data), "--image goes with prompts. With --data, use an `images` column.")
-    rows = [{"prompt": _after_images(each, args.image)} for each in args.prompts]
+    rows = [{"prompt": _with_images(each, args.image)} for each in args.prompts]
     rows = rows or list(read_rows(args.data, prompt_column=args.prompt_column, encoding=args.encoding))
     options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
     texts = gfcr.sample(args.model, [row["prompt"] for row in rows], **options)
@@ -57,6 +57,14 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(with_descriptions(row) | {"completion": text}, default=to_json_value))
 
 
-def _after_images(text: str, paths: list[str] | None) -> Any:
+def _with_images(text: str, paths: list[str] | None) -> Any:
+    """The images fill the text's tags, or else come first."""
     images = [{"type": "image", "path": path} for path in paths or ()]
-    return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}] if images else text
+    if not images:
+        return text
+    first, *rest = text.split("<image>") if "<image>" in text else [""] * len(images) + [text]
+    require(len(rest) == len(images), f"A prompt has {len(rest)} <image> tag(s). Give one --image for each.")
+    parts = [{"type": "text", "text": first}]
+    for image, after in zip(images, rest, strict=True):
+        parts += [image, {"type": "text", "text": after}]
+    return [{"role": "user", "content": parts}]

@@ -158,6 +158,11 @@ class Host:
         result, failures = jax.tree.map(lambda vector, leaf: vector.reshape(leaf.shape), flat, like)
         return result, failures > 0
 
+    def in_any_process(self, condition: Callable[[], bool]) -> jax.Array:
+        """From inside the step, whether `condition()` holds in any process."""
+        processes = len({device.process_index for device in self.mesh.devices.flat}) if self.mesh else 1
+        return self.call(lambda rows: condition(), np.int32(0), jnp.ones(processes, bool))[0] > 0
+
     def for_rollouts(
         self,
         function: Callable[..., Any],

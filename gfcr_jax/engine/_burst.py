@@ -12,7 +12,7 @@ from gfcr_jax.engine._copying import with_copies
 from gfcr_jax.engine._core import DecodeCore
 from gfcr_jax.engine._inputs import Lookups
 from gfcr_jax.engine._passes import Kv, Routed, Seats
-from gfcr_jax.engine._routing import prefix_marks
+from gfcr_jax.engine._routing import prefix_hashes
 from gfcr_jax.engine._seating import seat
 from gfcr_jax.engine._sizes import Pass
 from gfcr_jax.engine._state import SKIP_MISSING, DecodeState, Drawn
@@ -73,12 +73,10 @@ def burst(
     passes = (passes if max_passes is None else jnp.minimum(passes, max_passes)) * (fullest > 0)
 
     # One loop for each form, of which only one runs. Across a `switch`, XLA would copy the pages.
-    seats, kv, usage = (
-        _seated(core, state, occupant.ravel(), ahead),
-        Kv(state.pages, state.recurrent),
-        state.usage,
-    )
-    by_group, logs = state.tokens.reshape(sizes.groups, sizes.members, -1), list[Routed | None]()
+    seats = _seated(core, state, occupant.ravel(), ahead)
+    kv, usage = Kv(state.pages, state.recurrent), state.usage
+    logs: list[Routed | None] = []
+    by_group = state.tokens.reshape(sizes.groups, sizes.members, -1)
     lookups = Lookups.of(core.config, by_group, sizes.max_prompt_tokens, images, state.routing)
     for index, form in enumerate(forms):
         count = passes * (chosen == index)
@@ -180,8 +178,8 @@ def _with_routes(core: DecodeCore, state: DecodeState, logs: list[Routed | None]
     state = state.replace(usage=state.usage.replace(expert_load=load))
     if state.routing is None:
         return state
-    sequence, marks = jnp.where(is_kept, routed.sequence, -1), prefix_marks(state.tokens)
-    return state.replace(routing=state.routing.record(sequence, routed.position, marks, routed.experts))
+    sequence, hashes = jnp.where(is_kept, routed.sequence, -1), prefix_hashes(state.tokens)
+    return state.replace(routing=state.routing.record(sequence, routed.position, hashes, routed.experts))
 
 
 def _merged(

@@ -34,10 +34,12 @@ def with_copies(
         return state.replace(pages=pages)
     sources, targets = allocation.holder_source, state.holder
     assert sources is not None and targets is not None
-    recurrent = _copied(
-        *(layout, state.recurrent, state_axes(layout, delta), occupant, sources != NO_PAGE),
-        lambda sequence, _: (sources[sequence], targets[sequence]),
-    )
+
+    def holder_ends(sequence: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return sources[sequence], targets[sequence]
+
+    axes = state_axes(layout, delta)
+    recurrent = _copied(layout, state.recurrent, axes, occupant, sources != NO_PAGE, holder_ends)
     return state.replace(pages=pages, recurrent=recurrent)
 
 

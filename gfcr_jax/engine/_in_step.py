@@ -66,7 +66,7 @@ class InStepScheduler:
             )
             drawn = unpack(result.data[:, slice(*result.tokens_idx)])
             if self.prompts.images is not None:
-                # Nothing is kept that was computed without its image. A resumed run reads it again.
+                # No token that was drawn without its image may reach a reward or an environment.
                 failed = state.usage.unread_images > pool.decode_state.usage.unread_images
                 pool, state = pool.replace(failed=failed), state.replace(computed=state.computed * ~failed)
                 drawn = drawn.replace(tokens=jnp.where(failed, -1, drawn.tokens))
@@ -90,10 +90,8 @@ class InStepScheduler:
         has_current = (sampled & (pool.version == self.version)).any(axis=-1)
         decoded, _ = jax.lax.while_loop(more_to_do, burst_and_hook, (self._loaded(pool), has_current))
         # Decoding drops no group. Returning the same array tells `chain` not to report a count of drops.
-        state, routing = (
-            decoded.decode_state.replace(requests=None, routing=None),
-            decoded.decode_state.routing,
-        )
+        routing = decoded.decode_state.routing
+        state = decoded.decode_state.replace(requests=None, routing=None)
         decoded = decoded.replace(decode_state=state, group_status=pool.group_status)
         return decoded if routing is None else routing.into(decoded)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from gfcr_jax.core import Pool, PromptTable
-from gfcr_jax.engine._routing import Routing, prefix_marks
+from gfcr_jax.engine._routing import Routing, prefix_hashes
 from gfcr_jax.models import DecoderConfig, PassInputs, Spread
 from gfcr_jax.vision import Images, Tower
 
@@ -28,7 +28,7 @@ class Lookups(struct.PyTreeNode):
     images: Images | None = None
     rope_offsets: jax.Array | None = None  # [R, P, 3] the last holds for all later tokens
     routing: Routing | None = None
-    marks: jax.Array | None = None  # [R, G, L] of the sequences as they are now
+    hashes: jax.Array | None = None  # [R, G, L] of the sequences as they are now
 
     @classmethod
     def of(
@@ -40,7 +40,7 @@ class Lookups(struct.PyTreeNode):
             images=images,
             rope_offsets=images.rope_offsets(tokens[:, 0, :prompt_width]) if has_axes else None,
             routing=routing,
-            marks=None if routing is None else prefix_marks(tokens),
+            hashes=None if routing is None else prefix_hashes(tokens),
         )
 
     def inputs(
@@ -63,8 +63,8 @@ class Lookups(struct.PyTreeNode):
                 inputs = inputs.replace(positions=position[:, None] + offsets)
             if tables.images is not None:
                 inputs = inputs.replace(features=tables.images.features(tower, ids, name))
-            if tables.routing is not None and tables.marks is not None:
-                experts = tables.routing.look_up(row, member, position, tables.marks[row, member, position])
+            if tables.routing is not None and tables.hashes is not None:
+                experts = tables.routing.look_up(row, member, position, tables.hashes[row, member, position])
                 inputs = inputs.replace(experts=experts.reshape(len(ids), config.num_layers, -1))
             return inputs
 

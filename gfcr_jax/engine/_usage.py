@@ -12,7 +12,7 @@ _LARGE = ("kv_held", "kv_live", "kv_read", "kv_needed")
 
 
 class Usage(struct.PyTreeNode):
-    """The work done since the counters were last reset. Every field but the last is a scalar."""
+    """The work done since the counters were last reset. Only `expert_load` is no scalar."""
 
     steps: jax.Array  # passes that drew a token
     places: jax.Array  # tokens that all passes had room for
@@ -34,7 +34,7 @@ class Usage(struct.PyTreeNode):
 
     @classmethod
     def zeros(cls) -> "Usage":
-        names = [field.name for field in dataclasses.fields(cls)[:-1]]
+        names = [field.name for field in dataclasses.fields(cls) if field.name != "expert_load"]
         return cls(**{name: jnp.zeros((), jnp.float32 if name in _LARGE else jnp.int32) for name in names})
 
     def add(self, **counts: Any) -> "Usage":

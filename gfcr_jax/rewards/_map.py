@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from gfcr_jax.errors import require, require_column
-from gfcr_jax.rewards._cells import nested_cell
+from gfcr_jax.rewards._cells import is_padding, nested_cell
 from gfcr_jax.rewards._resolve import as_reward
 from gfcr_jax.rewards._reward import (
     CORRECT,
@@ -122,14 +122,14 @@ class _MapBonus(Reward):
             raise UnusableRowError(f'its `{column}` is {cell!r:.60}, not a dict like {{"bed": [[1, 2]]}}')
         objects: Objects = {}
         for name, value in cell.items():
-            # A table gives each row the classes of all the others, with None for their points.
-            for point in [] if value is None else value if _is_list_of_lists(value) else [value]:
+            # A table gives each row the classes of all the others.
+            for point in [] if is_padding(value) else value if _is_list_of_lists(value) else [value]:
                 if not self._is_on_grid(point):
                     raise UnusableRowError(
                         f"its `{column}` has {name!r:.40} at {point!r:.40}, which is not an [x, y] with both "
                         f"from 0 to the grid's size, {self._size}"
                     )
-                objects.setdefault(_class_name(str(name)), []).append((point[0], point[1]))
+                objects.setdefault(_class_name(str(name)), []).append((int(point[0]), int(point[1])))
         if not objects:
             raise UnusableRowError(f"its `{column}` has no objects")
         return objects

@@ -21,7 +21,7 @@ from gfcr_jax.rewards._reward import (
 )
 
 _TOLERANCES = [Fraction(twentieths, 20) for twentieths in range(1, 11)]
-_CHOICE = re.compile(r"[A-J]|\([A-J]\)")
+_CHOICE = re.compile(r"[A-J]|\([A-J]\)", re.IGNORECASE)
 # In algebra "2m" is a product, but an estimate is in metres.
 _BEFORE_METRES = re.compile(r"(?<=\d)(?=m\b)")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from gfcr_jax.errors import require, require_column
 from gfcr_jax.reasoning import CLOSING, OPENING, after_thinking
-from gfcr_jax.rewards._cells import nested_cell
+from gfcr_jax.rewards._cells import is_padding, nested_cell
 from gfcr_jax.rewards._reward import CORRECT, WRONG, Grade, Row, RuleReward, UnusableRowError, Verdict
 
 _NUMBER = "{n}"
@@ -113,7 +113,7 @@ class _KeySteps(RuleReward):
         return [self._spellings(step) for step in steps]
 
     def _spellings(self, step: object) -> list[str]:
-        given = [each for each in (step if isinstance(step, list) else [step]) if each is not None]
+        given = [each for each in (step if isinstance(step, list) else [step]) if not is_padding(each)]
         # Every text contains a blank, so that is no spelling.
         spellings = [str(each).lower() for each in given if str(each).strip()]
         if not spellings or any(type(each) in (bool, list, dict) for each in given):

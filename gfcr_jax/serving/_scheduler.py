@@ -289,6 +289,7 @@ class DriverScheduler:
                 for sequence in (each for each, _, ended in received if ended):
                     self._decoding.pop(sequence).sequence = None
                 self.drop_kv()
+                self._serials = None  # so that the engines get the pool's routing again
                 return
             self._steps += max(len(tokens.ids) for _, tokens, _ in received)
             for sequence, tokens, ended in received:

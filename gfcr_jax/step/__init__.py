@@ -4,6 +4,7 @@ from gfcr_jax.step._algorithm import Algorithm, Application, learnable_chain, wi
 from gfcr_jax.step._collector import Collector, Progress, Rollouts, Round, finish_groups, must_decode
 from gfcr_jax.step._frozen import FrozenWeights, opened
 from gfcr_jax.step._learner import AppliedRate, Extras
+from gfcr_jax.step._lost_images import unless_failed
 from gfcr_jax.step._mix import checked_weights
 from gfcr_jax.step._policy import Lora, Params, Policy, load_fixed_policy, load_policy, split_model
 from gfcr_jax.step._program import Program, Sampler, State

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import logging
 import math
 import weakref
 from collections.abc import Callable
@@ -30,6 +31,8 @@ from gfcr_jax.step._sample import describe_sample
 from gfcr_jax.step._settings import Settings
 from gfcr_jax.step._setup import Setup
 from gfcr_jax.step._target import Target
+
+_log = logging.getLogger("gfcr_jax")
 
 _DEFAULT_MAX_BATCHES = 10
 _ESSENTIAL_PHASES = {
@@ -143,12 +146,13 @@ class Algorithm:
         state, metrics = (self._runner or self.program).step(state, self.policy, self.prompts)
         self._latest = weakref.ref(state)
         metrics, step, failed = jax.device_get((metrics, state.step, state.rollouts.pool.failed))
-        images = self.prompts.images
-        if failed or (
-            images is not None and host.errors
-        ):  # the learner may have been the one to miss an image
+        if failed:
             cause = host.failure()
             raise StepFailed(cause, state) from cause
+        images = self.prompts.images
+        if images is not None and host.errors:  # it went between the check and the update
+            _log.warning("Step %d skipped the updates that needed an image. %s", step, host.failure())
+            host.errors.clear()
         sample = metrics.pop("sample", None)
         if on_rollouts and sample:
             rollouts = [{"step": int(step)} | each for each in describe_sample(sample, host)]

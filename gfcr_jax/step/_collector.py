@@ -31,6 +31,7 @@ from gfcr_jax.step._admission import Cursor, admit, offer
 from gfcr_jax.step._closed_groups import describe_closed, describe_sources
 from gfcr_jax.step._host_work import EarlyScoring, must_wait, past_waiting_groups, without_waiting
 from gfcr_jax.step._live_tokens import over_live_tokens
+from gfcr_jax.step._lost_images import undone_if_failed, with_images_checked
 from gfcr_jax.step._mix import Mix
 from gfcr_jax.step._probes import Probes
 
@@ -110,7 +111,8 @@ class Collector:
             return self.close_round(self.generate_all(self.open_round(progress, context), context), context)
 
         def next_round(progress: Progress) -> Progress:
-            return self.advance(progress, *run_round(progress.replace(metrics={})))
+            rollouts, metrics = run_round(progress.replace(metrics={}))
+            return self.advance(progress, rollouts, metrics, context)
 
         with must_decode(self.chain, self._early.between_bursts(context)) as context:  # `run_round` reads it
             first = self.begin(rollouts, run_round.eval_shape(self.begin(rollouts, {}))[1])
@@ -216,8 +218,9 @@ class Collector:
         }
         return Rollouts(pool.replace(candidates=None), states, rollouts.cursor, history), metrics
 
-    def advance(self, progress: Progress, rollouts: Rollouts, metrics: Metrics) -> Progress:
+    def advance(self, progress: Progress, rollouts: Rollouts, metrics: Metrics, context: Context) -> Progress:
         """Takes in what `close_round` returned."""
+        rollouts = undone_if_failed(progress.rollouts, rollouts, context)
         idle = (metrics["tokens/generated"] == 0) & (metrics["groups/closed"] == 0)
         charge = jnp.maximum(metrics["groups/admitted"], jnp.where(idle, self.spec.batch_groups, 1))
         total = jax.tree.map(jnp.add, progress.metrics, metrics)
@@ -227,7 +230,7 @@ class Collector:
         """Takes the batch after the last round. Returns what `collect` does."""
         rollouts, metrics = progress.rollouts, dict(progress.metrics)
         sampled = _count_sampled(rollouts.pool)
-        pool, batch = self._take(rollouts.pool)
+        pool, batch = self._take(with_images_checked(rollouts.pool, context))
         if not self.spec.needs.carry_over:
             pool, surplus = self._clear_dropped(pool.abandon(~pool.failed), sampled)
             metrics |= {name: metrics[name] + count for name, count in surplus.items()}

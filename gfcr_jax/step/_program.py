@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from gfcr_jax.core import (
@@ -67,14 +66,6 @@ class Sampler:
             self.host.errors.append(Interrupted())
         return interrupted
 
-    def _poll(self) -> jax.Array:
-        """From inside the step, whether any process is interrupted."""
-        mesh = self.host.mesh
-        processes = len({device.process_index for device in mesh.devices.flat}) if mesh else 1
-        return (
-            self.host.call(lambda rows: self.is_interrupted(), np.int32(0), jnp.ones(processes, bool))[0] > 0
-        )
-
     def context(
         self,
         policy: Policy,
@@ -112,7 +103,7 @@ class Sampler:
                 key=sampling_key,
                 version=version,
                 pause_every=self.spec.needs.pause_every,
-                poll=self._poll,
+                poll=functools.partial(self.host.in_any_process, self.is_interrupted),
                 poll_every=self.poll_every,
             ),
             score=score,

@@ -192,8 +192,8 @@ class DriverStep:
         return self.collector.open_round(progress, self._jitted_context(*inputs))
 
     def _close(self, inputs: _Inputs, progress: Progress, generated: Round) -> tuple[Progress, jax.Array]:
-        closed = self.collector.close_round(generated, self._jitted_context(*inputs))
-        progress = self.collector.advance(progress, *closed)
+        context = self._jitted_context(*inputs)
+        progress = self.collector.advance(progress, *self.collector.close_round(generated, context), context)
         return progress, self.collector.unfilled(progress)
 
     def _score(self, inputs: _Inputs, pool: Pool, members: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -28,7 +28,7 @@ from gfcr_jax.core import (
 )
 from gfcr_jax.data import PromptSet, to_json_value
 from gfcr_jax.errors import require
-from gfcr_jax.step import Collector, Params, Policy, Round, Sampler, finish_groups
+from gfcr_jax.step import Collector, Params, Policy, Round, Sampler, finish_groups, unless_failed
 from gfcr_jax.training._job import Job
 from gfcr_jax.training._problems import first_rows, problem_numbers
 
@@ -202,6 +202,10 @@ class Evaluator:
             after, reported = part.measure(pool, context)
             metrics |= {f"{part.name}/{name}": value for name, value in reported.items()}
             failed |= after.failed
+        if context.prompts.images is not None:
+            metrics, failed = unless_failed(
+                context.host, failed, metrics, jax.tree.map(jnp.zeros_like, metrics)
+            )
         return self.sampler.engine.core.layout.constrain((metrics, failed))
 
     def _sample(self, *inputs: Any) -> tuple[Pool, tuple[jax.Array, ...]]:

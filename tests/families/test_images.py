@@ -12,7 +12,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import gfcr_jax as gfcr
-from gfcr_jax import data, models
+from gfcr_jax import cli, data, models
 from gfcr_jax.errors import StepFailed, UserError
 from gfcr_jax.vision import FeatureCache, Images
 from tests.checkpoint.support import assert_same_run, lines
@@ -162,20 +162,46 @@ def algorithm(prompts, model, *parts, **settings):
     return gfcr.Algorithm(model, prompts, chain, gfcr.objectives.grpo(), optax.sgd(0.01), **settings)
 
 
+def stored_pictures(folder, count=2):
+    for seed in range(count):
+        picture(seed).save(folder / f"{seed}.png")
+    return [{"prompt": "what?", "image": str(folder / f"{n}.png"), "answer": "a"} for n in range(count)]
+
+
 @pytest.mark.full
-def test_an_image_that_goes_missing_stops_the_step_and_nothing_is_sampled_without_it(tmp_path):
-    for seed in range(2):
-        picture(seed).save(tmp_path / f"{seed}.png")
-    source = FIXTURES / "idefics3"
-    prompts = prompts_of(source, [{"prompt": "what?", "image": str(tmp_path / f"{n}.png")} for n in range(2)])
-    run = algorithm(prompts, models.load(source))
-    (tmp_path / "1.png").rename(tmp_path / "moved.png")
-    with pytest.raises(StepFailed, match=r"row 2.*1\.png") as failure:
-        run.step(run.init())
-    (tmp_path / "moved.png").rename(tmp_path / "1.png")
-    state, metrics = run.step(failure.value.state)
-    assert (metrics["step"], metrics["updates"]) == (1, 1) and metrics[GAP] < 1e-4
-    jax.tree.map(np.testing.assert_array_equal, state.params, run.step(run.init())[0].params)
+@pytest.mark.parametrize(
+    ("family", "pipeline", "scheduler"),
+    [
+        ("qwen3_vl_moe", "grpo", "in_step"),
+        ("qwen3_vl_moe", "grpo", "driver"),
+        ("idefics3", "dots", "in_step"),  # which reads prompts before it samples
+        ("idefics3", "sft", "in_step"),  # in which the learner is the first to read them
+    ],
+)
+def test_an_image_that_goes_missing_stops_the_step_and_leaves_no_trace(family, pipeline, scheduler, tmp_path):
+    settings = keys(f"images-{family}", tmp_path / "model", pipeline=pipeline, batch__groups=4)
+    settings |= {"data__train": stored_pictures(tmp_path, 4), "sampling__scheduler": scheduler}
+    settings |= {"data.solution_column": "answer"} if pipeline == "sft" else {}
+    with gfcr.build(small_config(**settings | {"data.image_cache_bytes": 1})) as run:
+        (tmp_path / "1.png").rename(tmp_path / "moved.png")
+        with pytest.raises(StepFailed, match=r"row 2.*1\.png") as failure:
+            run.step(run.init())
+        (tmp_path / "moved.png").rename(tmp_path / "1.png")
+        state, metrics = run.step(failure.value.state)
+        assert (metrics["step"], metrics["updates"]) == (1, 1) and metrics.get(GAP, 0) < 1e-4
+        state = jax.device_get(state)
+        jax.tree.map(np.testing.assert_array_equal, state, run.step(run.init())[0])
+
+
+@pytest.mark.full
+def test_gfcr_sample_shows_an_image_first_or_at_its_tag(tmp_path, capsys):
+    picture(0).save(path := tmp_path / "a.png")
+    source, options = str(FIXTURES / "idefics3"), ["--image", str(path), "--max-new-tokens", "4"]
+    assert cli.main(["sample", source, *options, "what?", "<image>what?", "what<image>?"]) == 0
+    plain, tagged, later = map(json.loads, capsys.readouterr().out.splitlines())
+    assert plain["completion"] == tagged["completion"]
+    assert [part.get("text") for part in later["prompt"][0]["content"]] == ["what", None, "?"]
+    assert cli.main(["sample", source, *options, "<image><image>"]) == 2
 
 
 def test_a_model_or_a_teacher_that_cannot_see_is_refused():

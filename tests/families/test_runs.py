@@ -62,7 +62,7 @@ def test_the_driver_samples_and_records_what_the_step_does(tmp_path):
         steps(3, **settings, sampling__scheduler=each) for each in ("in_step", "driver")
     )
     np.testing.assert_array_equal(ours.rollouts.pool.tokens, theirs.rollouts.pool.tokens)
-    assert ours.rollouts.pool.columns["routing/marks"].any()
+    assert ours.rollouts.pool.columns["routing/hashes"].any()
     np.testing.assert_equal(ours.rollouts.pool.columns, theirs.rollouts.pool.columns)
     assert all(line[GAP] < 1e-4 and line["experts/max_load"] > 1 for line in metrics)
 

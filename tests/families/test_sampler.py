@@ -125,7 +125,7 @@ def test_a_prefill_under_new_weights_replays_the_old_choices_and_the_learner_fol
     moved = jax.tree.map_with_path(lambda path, w: -w if "router" in str(path) else w, rig.model)
     pool = rig.decode(paused, until=9, version=1, model=moved)
     before, after = Routing.of(paused), Routing.of(pool)
-    np.testing.assert_array_equal(after.experts[before.marks > 0], before.experts[before.marks > 0])
+    np.testing.assert_array_equal(after.experts[before.hashes > 0], before.experts[before.hashes > 0])
 
     fresh = pool.token_mask & (pool.version == 1)
     assert np.abs(rig.learner(moved, pool) - pool.behaviour_logprobs)[fresh].max() < 1e-4

@@ -27,6 +27,7 @@ def reply(drawn, answer=4):
 @pytest.mark.parametrize(
     ("gold", "answer", "expected"),
     [
+        ("b", "B", 1),
         *[("4", "4.2", 1), ("4", "4.21", 0.9), ("4", "3", 0.6), ("4", "6", 0.1), ("4", "6.01", 0)],
         *[("-4", "-5", 0.6), ("-4", "4", 0), ("0", "0.0", 1), ("0", "0.001", 0), ("4", "1e999", 0)],
         *[("4 m", "5m", 0.6), ("4", "about 5 meters", 0.6), ("4 m", "4 cm", 0), ("4", "d = 9/2", 0.8)],
@@ -123,6 +124,11 @@ def test_guessing_the_middle_pays_what_the_manual_says(grade):
     cells = [{**ROW, "cognitive_map": {"bed": [x, y]}} for x in range(10) for y in range(10)]
     found = [grade(BONUS, row, reply({"bed": [5, 5]}))[0][0] for row in cells]
     assert (min(found), np.mean(found)) == pytest.approx((0.5, 0.727), abs=1e-3)
+
+
+def test_a_gold_point_counts_by_its_cell_and_a_padded_class_is_none(grade):
+    row = ROW | {"cognitive_map": {"bed": [[0.9, 2.5]], "sofa": float("nan")}}
+    assert grade(BONUS, row, reply('{"bed": [[0.9, 2.5]]}')) == [(1, "correct")]
 
 
 def test_maps_are_read_from_csv_and_parquet(tmp_path, grade):

@@ -48,11 +48,17 @@ def test_each_step_counts_once_and_only_under_a_heading(heading, text, expected,
         (("radius", "", None), [" ", "12"]),
         np.array([np.array(["radius"]), np.array(["12", "twelve"])], object),
         "{'Steps': [['radius'], ['12']]}",
+        """[["radius", "the 'x' 'y' plane"], ["12"]]""",
     ],
 )
 def test_steps_may_be_saved_in_many_forms_and_a_blank_matches_nothing(cell, grade):
     found = grade(rewards.key_steps("steps", heading=None), {"steps": cell}, "a b", "a radius", "radius 12")
     assert [reward for reward, _ in found] == [0, 0.5, 1]
+
+
+def test_the_nan_that_pandas_pads_with_is_no_spelling(grade):
+    row = {"key_steps": [["zz", float("nan")]]}
+    assert grade(rewards.key_steps(heading=None), row, "banana") == [(0, "wrong")]
 
 
 def test_steps_are_read_from_a_csv_file(tmp_path, grade):
@@ -69,6 +75,8 @@ def test_steps_are_read_from_a_csv_file(tmp_path, grade):
         (float("nan"), "is empty"),
         ("radius; area", "not a list or dict in JSON"),
         ("['radius' 'area']", "not a list or dict in JSON"),
+        ("[['radius' 'area'], ['12']]", "not a list or dict in JSON"),
+        ("""["it's" 'area']""", "not a list or dict in JSON"),
         pytest.param("[" * 100_000, "cannot be read", id="deep"),
         ("[]", "lists no steps"),
         ({"Rationales": ["a"]}, "lists no steps"),

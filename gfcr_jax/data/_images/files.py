@@ -45,6 +45,7 @@ class _Stored(NamedTuple):
     height: int
     source: str | tuple[int, int]  # a path, or the size and the start of a stretch of the temporary file
     row: str
+    stamp: int | None  # see `_stamp`
 
 
 class ImageFiles:
@@ -84,13 +85,13 @@ class ImageFiles:
         return self._stored[mark][:2]
 
     def reference(self, mark: str) -> ImageReference:
-        width, height, source, _ = self._stored[mark]
+        width, height, source, *_ = self._stored[mark]
         description = source if isinstance(source, str) else f"<{width} x {height} pixels>"
         return ImageReference.of(mark, functools.partial(self.open, mark), description)
 
     def open(self, mark: str) -> Image.Image:
         """The picture, as it was when it was added. Any thread may call this."""
-        *_, source, row = self._stored[mark]
+        *_, source, row, _ = self._stored[mark]
         if not isinstance(source, str):
             return _read(os.pread(self._spill.fileno(), *source))
         try:
@@ -103,13 +104,18 @@ class ImageFiles:
             )
         return picture
 
+    def check(self, mark: str) -> None:
+        """Raises what `open` would, but decodes only a file that looks different."""
+        if _stamp(self._stored[mark].source) != self._stored[mark].stamp:
+            self.open(mark)
+
     def _add(self, source: str | bytes | Image.Image, row: str) -> str:
         with warnings.catch_warnings(action="ignore"):  # about sizes that are refused, and damaged metadata
             picture = _read(source)
         if (mark := mark_of(picture)) not in self._stored:
             content = as_png(picture) if isinstance(source, Image.Image) else source
             place = content if isinstance(content, str) else self._write(content)
-            self._stored[mark] = _Stored(*picture.size, place, row)
+            self._stored[mark] = _Stored(*picture.size, place, row, _stamp(place))
         return mark
 
     def _write(self, content: bytes) -> tuple[int, int]:
@@ -129,6 +135,15 @@ class ImageFiles:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
+
+
+def _stamp(source: str | tuple[int, int]) -> int | None:
+    """A hash of a file's size and time of change, or None if there is no such file."""
+    try:
+        status = Path(source).stat() if isinstance(source, str) else None
+    except OSError:
+        return None
+    return None if status is None else hash((status.st_size, status.st_ctime_ns))
 
 
 def _read(source: str | bytes | Image.Image) -> Image.Image:

@@ -13,7 +13,9 @@ import numpy as np
 
 from gfcr_jax.data._images.cells import with_references
 from gfcr_jax.data._images.files import ImageFiles
+from gfcr_jax.data._images.marks import marks_in
 from gfcr_jax.data._images.processors import ImageLayout, ImageProcessor
+from gfcr_jax.data._values import Prompt
 from gfcr_jax.errors import require
 
 FIRST_IMAGE_TOKEN = 2**24
@@ -76,6 +78,11 @@ class ImageStore:
             with self._lock:
                 self._recent = dict([*self._recent.items(), (image, pieces)][-_IMAGES_KEPT:])
         return pieces[tile].copy()
+
+    def check(self, prompt: Prompt) -> None:
+        """Raises UserError if the file of one of the prompt's images has gone or changed."""
+        for mark in marks_in(prompt):
+            self.files.check(mark)
 
     def with_references(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row that was pickled or written as JSON, whose image column can load its pictures again."""
