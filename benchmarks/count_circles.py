@@ -44,5 +44,6 @@ def get_config():
     config.reward = first_number
     config.steps, config.eval.every, config.checkpoint.every = 90, 30, 0
     config.sampling.max_prompt_tokens, config.sampling.max_new_tokens = 64, 6
+    config.sampling.stop = ["\n"]  # the model goes on to explain itself
     config.optimizer.learning_rate = 1e-5
     return config
