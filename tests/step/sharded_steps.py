@@ -5,6 +5,7 @@ It is a script, because the number of virtual devices is fixed when JAX starts.
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -45,7 +46,8 @@ def _share(tree):
 if __name__ == "__main__":
     shared, meshes = map(json.loads, sys.argv[1:])
     if "family" in shared:
-        shared = tasks.keys(*shared.pop("family")) | shared
+        family, folder = shared.pop("family")
+        shared = tasks.keys(family, Path(folder)) | shared
     expected, facts = two_steps(1, **shared)
     for mesh in meshes:
         gradient, found = two_steps(8, **shared | mesh)
