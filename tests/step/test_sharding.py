@@ -91,7 +91,8 @@ def test_gradients_agree_for_a_tree_whose_forks_copy_sharded_kv():
     ("family", "changes"),
     [
         ("images-qwen3_5_moe", {}),
-        ("granitemoe", {"lora.rank": 2, "lora.targets": "experts,q_proj"}),
+        # At temperature 1 this one only repeats itself at first, which leaves no gradient to compare.
+        ("granitemoe", {"lora.rank": 2, "lora.targets": "experts,q_proj", "sampling.temperature": 4.0}),
         ("phi3", {}),
         ("olmo3", {}),
     ],
