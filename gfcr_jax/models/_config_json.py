@@ -27,7 +27,7 @@ _DELTA_KEYS = {
     "value_size": "linear_value_head_dim",
     "conv_width": "linear_conv_kernel_dim",
 }
-_EXPERT_COUNTS = ("num_local_experts", "num_experts")  # transformers reads either for the other
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")  # transformers 5 reads either for the other
 _OLMO_PATTERN = 4  # every fourth layer has no window
 
 
@@ -125,6 +125,8 @@ def export_settings(config: DecoderConfig, source: dict[str, Any] | None, dtype:
         )
     if "mtp_num_hidden_layers" in text_settings(settings):  # or a server would look for the draft layer
         own["mtp_num_hidden_layers"] = 0
+    # transformers 4 reads only the family's own name for the count, and 5 may have saved the other.
+    own |= {key: config.num_experts for key in _EXPERT_COUNTS if key in config.family.keys}
     if settings.get("text_config"):
         return settings | {"text_config": settings["text_config"] | own | rope_settings(config)}
     return settings | own | rope_settings(config)

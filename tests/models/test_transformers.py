@@ -63,9 +63,14 @@ def test_exports_match_in_transformers_4(tiny, fixtures, tmp_path):
     for folder in (path.parent for path in fixtures.glob("*/config.json")):
         if folder.name.startswith("qwen3_5"):  # which came with transformers 5
             continue
+        model, name = tiny(folder.name), folder.name
+        if name == "granitemoe":  # In transformers 4 its heads are always hidden_size / heads wide.
+            model = models.Decoder(dataclasses.replace(model.config, head_size=4))
+            folder = tmp_path / "sources" / name
+            models.save(model, folder)
         for suffix, source in (("source", folder), ("bare", None)):
-            out = tmp_path / f"{folder.name}-{suffix}"
-            exports[out] = tiny(folder.name)
+            out = tmp_path / f"{name}-{suffix}"
+            exports[out] = model
             models.save(exports[out], out, source=source)
     np.save(tmp_path / "tokens.npy", LONG_TOKENS)
     command = [sys.executable, "-c", TRANSFORMERS4_SCRIPT, tmp_path]
